@@ -1,0 +1,54 @@
+"""What a device is asked to do, and the record of one way to do it."""
+
+from collections.abc import Callable
+from enum import StrEnum
+from typing import Any, NamedTuple
+
+from numbaconv.arrays import Format
+
+
+class Pass(StrEnum):
+    """One computation. The comments give its operands and results, in order."""
+
+    CONV = "forward"  # x, weight, [bias] -> y
+    CONV_INPUT = "input gradient"  # dy, weight, [bias] -> dx; also the transposed convolution
+    CONV_WEIGHT = "weight gradient"  # x, dy -> dweight
+    CHANNEL_SUM = "bias gradient"  # dy -> dbias; its problem is a global pooling of dy
+    AVERAGE = "average"  # x -> y
+    AVERAGE_INPUT = "average gradient"  # dy -> dx
+    MAX = "maximum"  # x -> y, [indices]
+    MAX_INPUT = "maximum gradient"  # dy, x -> dx
+    MAX_ROUTE = "maximum gradient by indices"  # dy, indices -> dx
+
+
+class Task(NamedTuple):
+    """Everything that a plan may depend on."""
+
+    pass_: Pass
+    problem: Any  # a ConvProblem for the convolution passes, a PoolProblem for the rest
+    operands: tuple[Format, ...]
+    results: tuple[Format, ...]
+
+
+class Plan(NamedTuple):
+    """A task made ready to run. It holds tables and launch geometry, never weights."""
+
+    run: Callable[..., None]  # takes the operands, then the results, all dense and not empty
+    workspace_bytes: int
+
+
+Planner = Callable[[Task, int], Plan]
+
+
+class Algorithm(NamedTuple):
+    """An entry in a device's ordered list. `auto` takes the first that accepts and prefers a task."""
+
+    name: str
+    planners: dict[Pass, Planner]  # each takes the task and the device's `workers()`
+    rejects: Callable[[Task], str | None] = lambda task: None  # why it cannot run
+    prefers: Callable[[Task], bool] = lambda task: True  # whether it is fast there
+
+    def rejection(self, task: Task) -> str | None:
+        if task.pass_ not in self.planners:
+            return f"it has no kernel for the {task.pass_}"
+        return self.rejects(task)

@@ -1,0 +1,160 @@
+"""Arrays as people have them: element types, memory orders, and clean copies."""
+
+from functools import lru_cache
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+CACHE_LINE = 64
+
+
+class Format(NamedTuple):
+    """How a dense array is stored."""
+
+    dtype: np.dtype
+    channels_last: bool = False
+
+
+def as_array(name: str, value: Any) -> np.ndarray:
+    """View `value` as a plain array of real numbers, or say why it is not one."""
+    if type(value) is not np.ndarray:
+        if isinstance(value, np.ma.MaskedArray):
+            raise TypeError(f"{name} is a masked array; pass {name}.filled(value) instead")
+        try:
+            value = np.asarray(value)
+        except (ValueError, TypeError, RuntimeError) as error:
+            raise TypeError(f"{name} cannot be read as a NumPy array: {error}") from None
+    if value.dtype.kind not in "fiub" or value.itemsize > 8:
+        raise TypeError(
+            f"{name} must hold booleans, integers or floats of up to 64 bits, got {value.dtype}"
+        )
+    return value
+
+
+@lru_cache(maxsize=256)
+def result_dtype(*dtypes: np.dtype) -> np.dtype:
+    """NumPy's promotion of the floating-point types; float64 if there is none."""
+    sizes = [dtype.itemsize for dtype in dtypes if dtype.kind == "f"]
+    return np.dtype(f"f{max(sizes, default=8)}")
+
+
+def sum_dtype(result: np.dtype) -> np.dtype:
+    """The type in which a result is accumulated."""
+    return np.promote_types(result, np.float32)
+
+
+@lru_cache(maxsize=1024)
+def dense_steps(shape: tuple[int, ...], channels_last: bool, unit: int = 1) -> tuple[int, ...]:
+    """The distance between neighbours along each axis of a dense array."""
+    steps = [0] * len(shape)
+    for axis in _innermost_first(len(shape), channels_last):
+        steps[axis] = unit
+        unit *= max(shape[axis], 1)
+    return tuple(steps)
+
+
+def format_of(array: np.ndarray) -> Format:
+    """The format of `array`, or of its clean copy if it needs one."""
+    return _format(array.shape, array.strides, array.dtype)
+
+
+def is_clean(array: np.ndarray, form: Format) -> bool:
+    """Whether kernels can use `array` as it is, as an array of this format."""
+    return array.flags.aligned and _is_dense(array.shape, array.strides, array.dtype, form)
+
+
+def clean(array: np.ndarray, form: Format) -> np.ndarray:
+    """`array` itself if it has this format, otherwise a copy that has."""
+    if is_clean(array, form):
+        return array
+    copy = empty(array.shape, form)
+    copy[...] = array
+    return copy
+
+
+def empty(shape: tuple[int, ...], form: Format) -> np.ndarray:
+    """A new array that starts on a cache line, so that no vector straddles two."""
+    dtype, channels_last = form
+    size = prod(shape) * dtype.itemsize
+    try:
+        memory = np.empty(size + CACHE_LINE, np.uint8)
+    except MemoryError:
+        raise ValueError(
+            f"a {dtype} array of shape {shape} takes {size / 2**30:,.0f} GiB, more than this "
+            "machine can allocate; check the options, or work in smaller pieces"
+        ) from None
+    offset = -memory.ctypes.data % CACHE_LINE
+    strides = dense_steps(shape, channels_last, dtype.itemsize)
+    return np.ndarray(shape, dtype, memory, offset, strides)
+
+
+def channels_last(x: ArrayLike) -> np.ndarray:
+    """Return `x`, shaped `(batch, channels, *spatial)`, with the channels innermost in memory.
+
+    This is the order in which the kernels are fastest, and their results keep it.
+    """
+    array = as_array("x", x)
+    if array.ndim < 3:
+        raise ValueError(f"x must have shape (batch, channels, *spatial), got {array.shape}")
+    form = Format(format_of(array).dtype, channels_last=True)
+    array = clean(array, form)
+    # An axis of length one can have any stride, and with one channel only that shows the order.
+    strides = dense_steps(array.shape, True, array.itemsize)
+    return (
+        array if array.strides == strides else np.lib.stride_tricks.as_strided(array, None, strides)
+    )
+
+
+def check_out(out: Any, shape: tuple[int, ...], dtype: np.dtype, *inputs: np.ndarray) -> np.ndarray:
+    """Check that a result of this shape and type can be written to `out`."""
+    if not isinstance(out, np.ndarray) or isinstance(out, np.ma.MaskedArray):
+        raise TypeError(f"out must be a NumPy array, got {type(out).__name__}")
+    if out.shape != shape:
+        raise ValueError(f"out must have shape {shape}, got {out.shape}")
+    if out.dtype.newbyteorder("=") != dtype:
+        raise TypeError(f"out must have dtype {dtype}, got {out.dtype}")
+    if not out.flags.writeable:
+        raise ValueError("out is read-only; pass a writable array")
+    if _overlaps_itself(out):
+        raise ValueError(f"out has strides {out.strides}, whose cells overlap; pass a plain array")
+    if any(np.shares_memory(out, array) for array in inputs):
+        raise ValueError("out shares memory with an input; pass a separate array")
+    return np.asarray(out)
+
+
+def _innermost_first(ndim: int, channels_last: bool) -> list[int]:
+    axes = list(reversed(range(ndim)))
+    return [1, *axes[:-2], 0] if channels_last else axes
+
+
+@lru_cache(maxsize=1024)
+def _format(shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype) -> Format:
+    native = np.dtype(f"{dtype.kind}{dtype.itemsize}")
+    if len(shape) < 3 or strides[1] != dtype.itemsize:
+        return Format(native)
+    if _is_dense(shape, strides, native, Format(native)):
+        # Both orders fit, through axes of length one: go by the strides written on those.
+        last, first = (dense_steps(shape, order, dtype.itemsize) for order in (True, False))
+        return Format(native, strides[1:] == last[1:] != first[1:])
+    steps = [strides[axis] for axis in _innermost_first(len(shape), True) if shape[axis] > 1]
+    return Format(native, steps == sorted(steps) and min(steps) > 0)
+
+
+@lru_cache(maxsize=1024)
+def _is_dense(
+    shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype, form: Format
+) -> bool:
+    dense = dense_steps(shape, form.channels_last, dtype.itemsize)
+    axes = zip(shape, strides, dense, strict=True)
+    return dtype == form.dtype and all(size < 2 or stride == step for size, stride, step in axes)
+
+
+def _overlaps_itself(array: np.ndarray) -> bool:
+    reach = array.itemsize
+    for stride, size in sorted(zip(map(abs, array.strides), array.shape, strict=True)):
+        if size > 1 and stride < reach:
+            return array.size > 0
+        reach += stride * (size - 1)
+    return False

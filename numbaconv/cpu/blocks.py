@@ -1,0 +1,99 @@
+"""Cut a grid of cells into cache-sized boxes, and deal the boxes out to threads.
+
+Every problem here has four axes: the batch, then depth, height and width. A lower rank has axes of
+length one in front. Boxes grow from the last axis, so each is also a run of consecutive cells.
+"""
+
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from functools import cache
+from math import prod
+from typing import Any, TypeVar
+
+import numpy as np
+
+from numbaconv.cpu.threads import compiled
+from numbaconv.problem import Shape
+from numbaconv.window import ceil_div
+
+Item = TypeVar("Item")
+AXES = 4
+
+
+def four_axes(batch: Item, spatial: Sequence[Item], filler: Item) -> tuple[Item, ...]:
+    return (batch, *[filler] * (AXES - 1 - len(spatial)), *spatial)
+
+
+def records(*rows: dict[str, int]) -> np.ndarray:
+    """Named integers, in a form that is quick to pass to a kernel: `table[row].name`."""
+    dtype = _record_dtype(tuple(rows[0]))
+    return np.array([tuple(row.values()) for row in rows], dtype)
+
+
+@cache  # Numba remembers every dtype object that it meets
+def _record_dtype(names: tuple[str, ...]) -> np.dtype:
+    return np.dtype([(name, np.int64) for name in names])
+
+
+def largest_box(lengths: Shape, fits: Callable[[Shape], bool]) -> Shape:
+    """The largest box that `fits`, evened out so that the last one along an axis is no sliver."""
+    box = [1] * len(lengths)
+    for axis in reversed(range(len(lengths))):
+        sizes = range(1, lengths[axis] + 1)
+        outer, inner = box[:axis], box[axis + 1 :]
+        size = max(bisect_right(sizes, False, key=lambda size: not fits((*outer, size, *inner))), 1)
+        box[axis] = ceil_div(lengths[axis], ceil_div(lengths[axis], size))
+        if size < lengths[axis]:
+            break
+    return tuple(box)
+
+
+class Grid:
+    """Ranges of cells, cut into blocks of the size `box` and numbered along the last axis first."""
+
+    def __init__(self, ranges: Sequence[range], box: Shape) -> None:
+        self.lengths, self.box = tuple(map(len, ranges)), box
+        self.counts = tuple(map(ceil_div, self.lengths, box))
+        self.cells, self.blocks = prod(self.lengths), prod(self.counts)
+        self.table = records(
+            *(
+                {
+                    "start": cells.start,
+                    "stop": cells.stop,
+                    "box": box[axis],
+                    "blocks": self.counts[axis],
+                    "blocks_inside": prod(self.counts[axis + 1 :]),
+                }
+                for axis, cells in enumerate(ranges)
+            )
+        )
+
+    def split(self, parts: int, items_per_block: int = 1) -> np.ndarray:
+        """Bounds that cut the items, numbered block by block, into runs of near-equal work."""
+        bounds = []
+        for part in range(parts):
+            work = self.cells * items_per_block * part // parts
+            block, first_cell, cells = self._locate(work // items_per_block)
+            items = round((work - first_cell * items_per_block) / cells)
+            bounds.append(block * items_per_block + items)
+        return np.array([*bounds, self.blocks * items_per_block], np.int64)
+
+    def _locate(self, cell: int) -> tuple[int, int, int]:
+        """The block that holds a cell, its first cell, and how many it has."""
+        block, first_cell, cells = 0, 0, 1
+        position = map(int, np.unravel_index(cell, self.lengths))
+        for index, length, box, count in zip(
+            position, self.lengths, self.box, self.counts, strict=True
+        ):
+            start = index - index % box
+            block = block * count + index // box
+            first_cell = first_cell * length + start
+            cells *= min(box, length - start)
+        return block, first_cell, cells
+
+
+@compiled
+def block_range(axis: Any, block: int) -> tuple[int, int]:
+    """Where a block starts and stops along one axis of a grid's table."""
+    start = axis.start + block // axis.blocks_inside % axis.blocks * axis.box
+    return start, min(start + axis.box, axis.stop)

@@ -1,0 +1,49 @@
+"""The bias gradient: each channel of `dy`, summed in float64."""
+
+from math import prod
+
+import numpy as np
+
+from numbaconv import arrays
+from numbaconv.algorithm import Plan, Task
+from numbaconv.cpu.limits import affordable
+from numbaconv.cpu.simd import read
+from numbaconv.cpu.threads import compiled, flat_operand, parallel, parts_for
+
+SMALLEST_PART = 2**16  # values
+
+
+@compiled(fastmath={"reassoc"})
+def sum_run(dy: np.ndarray, start: int, length: int) -> float:
+    total = 0.0
+    for index in range(start, start + length):
+        total += read(dy, index)
+    return total
+
+
+@parallel
+def sum_channels(part: int, dy: np.ndarray, sums: np.ndarray, channels: int, run: int) -> None:
+    """`dy` is rows that hold a run of values for each channel. Add this part's rows to its sums."""
+    totals, rows = sums[part], len(dy) // (channels * run)
+    for row in range(rows * part // len(sums), rows * (part + 1) // len(sums)):
+        if run == 1:
+            for channel in range(channels):
+                totals[channel] += read(dy, row * channels + channel)
+        else:
+            for channel in range(channels):
+                totals[channel] += sum_run(dy, (row * channels + channel) * run, run)
+
+
+def plan(task: Task, threads: int) -> Plan:
+    shape, channels = task.problem.input_shape, task.problem.channels
+    run_length = arrays.dense_steps(shape, task.operands[0].channels_last)[1]
+    row_size = channels + arrays.CACHE_LINE  # so that two threads share no line
+    parts = min(parts_for(prod(shape), SMALLEST_PART, threads), affordable(8 * row_size))
+
+    @np.errstate(invalid="ignore", over="ignore")
+    def run(dy: np.ndarray, dbias: np.ndarray) -> None:
+        sums = np.zeros((parts, row_size))
+        sum_channels(parts, flat_operand(dy), sums, channels, run_length)
+        dbias[:] = sums[:, :channels].sum(axis=0)
+
+    return Plan(run, 8 * parts * row_size)

@@ -1,0 +1,163 @@
+"""Plan the forward pass and the input gradient."""
+
+from collections.abc import Iterator, Sequence
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from numbaconv import arrays
+from numbaconv.algorithm import Pass, Plan, Task
+from numbaconv.arrays import Format
+from numbaconv.cpu.blocks import Grid, four_axes, largest_box, records
+from numbaconv.cpu.gemm.correlate import TABLES, correlate
+from numbaconv.cpu.gemm.product import Panels
+from numbaconv.cpu.gemm.views import Reach, View, staging_pitch
+from numbaconv.cpu.gemm.weights import Packing
+from numbaconv.cpu.limits import BLOCK_BYTES, BLOCK_ROWS, SMALLEST_PART, affordable
+from numbaconv.cpu.threads import flat_operand, flat_result, parts_for
+from numbaconv.problem import ConvProblem, Shape
+from numbaconv.window import Window
+
+
+class Launch(NamedTuple):
+    parts: int
+    scratch_size: int
+    tables_shape: Shape
+    arguments: tuple[np.ndarray, ...]
+
+
+class Correlation:
+    """The plan: pack the weights, then launch the kernel over the result and over its margins."""
+
+    def __init__(self, task: Task, threads: int) -> None:
+        problem: ConvProblem = task.problem
+        backward = task.pass_ is Pass.CONV_INPUT
+        shapes = problem.input_shape, problem.output_shape
+        source_shape, target_shape = reversed(shapes) if backward else shapes
+        windows = four_axes(Window(), problem.windows, Window())
+        reaches = [(Reach.backward if backward else Reach.forward)(window) for window in windows]
+        source_format, weight_format, *_ = task.operands
+        (target_format,) = task.results
+
+        self.threads, self.dtype = threads, arrays.sum_dtype(target_format.dtype)
+        self.channels = source_shape[1] // problem.groups
+        self.panels = Panels.fit(problem.groups, target_shape[1] // problem.groups, self.dtype)
+        self.tap_order, self.phases = _phases(reaches, self.channels)
+        self.has_gaps = len(self.phases) < prod(reach.spread for reach in reaches)
+        tap_places = np.argsort(self.tap_order)
+        self.packing = Packing(problem, weight_format, self.panels, tap_places, backward, threads)
+        self.buffers = self.packing.size + self.panels.total * self.panels.width
+
+        pitch = staging_pitch(self.channels, self.dtype)
+        source = View(source_shape, source_format, reaches, pitch)
+        pointwise = all((w.size, w.before, w.after) == (1, 0, 0) for w in windows)
+        self.source = source._replace(in_place=pointwise and self._is_usable(source))
+        folds = [Reach(mode=window.mode) for window in windows]
+        target = View(target_shape, target_format, folds, self.panels.width)
+
+        inside = [range(length) for length in four_axes(problem.batch, target_shape[2:], 1)]
+        in_place = self._is_usable(target) and not self.panels.ragged
+        self.launches = [self._launch(inside, target._replace(in_place=in_place), False)]
+        if backward:
+            self.launches += [self._launch(box, target, True) for box in _margins(inside, windows)]
+        self.scratch_size = max(launch.scratch_size for launch in self.launches)
+
+    @property
+    def workspace_bytes(self) -> int:
+        tables = max(prod(launch.tables_shape) for launch in self.launches)
+        return self.scratch_size * self.dtype.itemsize + tables * 8
+
+    def run(self, source: np.ndarray, weight: np.ndarray, *bias_and_target: np.ndarray) -> None:
+        *bias, target = bias_and_target
+        scratch = arrays.empty((self.scratch_size,), Format(self.dtype))
+        self.packing.pack(weight, scratch[: self.packing.size])
+        packed_bias = scratch[self.packing.size : self.buffers].reshape(self.panels.groups, -1)
+        packed_bias[...] = 0
+        if bias:
+            packed_bias[:, : self.panels.columns] = bias[0].reshape(self.panels.groups, -1)
+        source, target = flat_operand(source), flat_result(target)
+        for parts, _, tables_shape, arguments in self.launches:
+            correlate(parts, source, target, scratch, np.empty(tables_shape, np.int64), *arguments)
+            packed_bias[...] = 0  # margins add to cells that have their bias already
+
+    def _is_usable(self, view: View) -> bool:
+        """Whether the product could work on the array itself, with no buffer in between."""
+        return view.channel_step == 1 and view.form.dtype == self.dtype
+
+    def _launch(self, ranges: Sequence[range], target: View, is_margin: bool) -> Launch:
+        source, panels, itemsize = self.source, self.panels, self.dtype.itemsize
+        lengths = tuple(map(len, ranges))
+        phase_count = prod(reach.spread for reach in source.reaches)
+        work = prod(lengths) * (self.packing.size // phase_count + panels.total * panels.width)
+        parts = parts_for(work, SMALLEST_PART, self.threads)
+        most_outputs = BLOCK_ROWS * len(self.phases)
+        if parts > 1:  # several items for each thread, so that they finish together
+            most_outputs = min(most_outputs, max(prod(lengths) * panels.total // (8 * parts), 48))
+
+        def fits(box: Shape) -> bool:
+            values = source.cells(box) * source.pitch + prod(box) * panels.width
+            return prod(box) <= most_outputs and values * itemsize <= BLOCK_BYTES
+
+        box = largest_box(lengths, fits)
+        grid = Grid(ranges, box)
+        stage_size, sums_size = source.buffer_size(box), target.buffer_size(box)
+        entries = max(source.cells(box), prod(box), len(self.phases))
+        parts = min(parts, affordable((stage_size + sums_size) * itemsize + TABLES * entries * 8))
+        bounds = grid.split(parts, panels.total)
+        if is_margin:
+            # Several margin cells fold into one, so only different images may run side by side.
+            per_image = grid.blocks // grid.counts[0] * panels.total
+            bounds = bounds // per_image * per_image
+
+        source_table, tap_offsets = source.lay_out(box)
+        depth = np.add.outer(tap_offsets[self.tap_order], np.arange(self.channels)).ravel()
+        sizes = {
+            **panels.sizes,
+            "channels": self.channels,
+            "source_channel_step": source.channel_step,
+            "target_channel_step": target.channel_step,
+            "bias": self.packing.size,
+            "buffers": self.buffers,
+            "stage_size": stage_size,
+            "sums_size": sums_size,
+            "has_gaps": self.has_gaps,
+            "is_margin": is_margin,
+        }
+        views = source_table, target.lay_out(box)[0]
+        arguments = records(sizes), bounds, grid.table, *views, self.phases, depth
+        scratch_size = self.buffers + parts * (stage_size + sums_size)
+        return Launch(parts, scratch_size, (parts, TABLES, entries), arguments)
+
+
+def plan(task: Task, threads: int) -> Plan:
+    correlation = Correlation(task, threads)
+    return Plan(correlation.run, correlation.workspace_bytes)
+
+
+def _phases(reaches: Sequence[Reach], channels: int) -> tuple[np.ndarray, np.ndarray]:
+    """The taps in order of phase, and the kernel's table of the phases that have any."""
+    by_axis = np.meshgrid(*(reach.phase(np.arange(reach.taps)) for reach in reaches), indexing="ij")
+    by_tap = np.stack([phases.ravel() for phases in by_axis], axis=1)
+    order = np.lexsort(by_tap.T[::-1])
+    by_tap = by_tap[order]
+    starts = np.flatnonzero(np.r_[True, (by_tap[1:] != by_tap[:-1]).any(axis=1)])
+    stops = np.r_[starts[1:], len(order)]
+    return order, np.column_stack([by_tap[starts], starts * channels, stops * channels])
+
+
+def _margins(inside: Sequence[range], windows: Sequence[Window]) -> Iterator[Sequence[range]]:
+    """Boxes that together cover the padding, where it copies cells and so has a gradient."""
+    sides = [
+        (range(-window.before, 0), range(cells.stop, cells.stop + window.after))
+        if window.mode != "zeros"
+        else ()
+        for cells, window in zip(inside, windows, strict=True)
+    ]
+    padded = [
+        range(ends[0].start, max(ends[1].stop, cells.stop)) if ends else cells
+        for cells, ends in zip(inside, sides, strict=True)
+    ]
+    for axis, ends in enumerate(sides):
+        for end in filter(None, ends):
+            yield (*inside[:axis], end, *padded[axis + 1 :])

@@ -1,0 +1,97 @@
+"""Move cells between an array in any memory order and a buffer that has channels innermost.
+
+Channel `c` of cell `j` is `array[offsets[j] + c * channel_step]` and `buffer[slots[j] + c]`.
+This pads and converts activations, packs weights, and writes results back.
+"""
+
+import numpy as np
+
+from numbaconv.cpu import simd
+from numbaconv.cpu.simd import read, write
+from numbaconv.cpu.threads import compiled
+
+
+@compiled
+def run_length(offsets: np.ndarray, first: int) -> int:
+    """How many cells from `first` on are neighbours in the array."""
+    stop = first + 1
+    while stop < len(offsets) and read(offsets, stop) == read(offsets, stop - 1) + 1:
+        stop += 1
+    return stop - first
+
+
+@compiled
+def gather(
+    array: np.ndarray,
+    offsets: np.ndarray,
+    channel_step: int,
+    buffer: np.ndarray,
+    slots: np.ndarray,
+    channels: int,
+) -> None:
+    lanes = simd.lanes_of(buffer)
+    if channel_step == 1:
+        for cell in range(len(offsets)):
+            offset, slot = offsets[cell], slots[cell]
+            for channel in range(0, channels, lanes):
+                count = min(lanes, channels - channel)
+                simd.copy_vector(buffer, array, offset + channel, buffer, slot + channel, count)
+        return
+    for channel in range(0, channels, lanes):
+        height = min(lanes, channels - channel)
+        cell = 0
+        while cell < len(offsets):
+            width = run_length(offsets[: cell + lanes], cell)
+            start = read(offsets, cell) + channel * channel_step
+            if width == 1:
+                for row in range(height):
+                    value = read(array, start + row * channel_step)
+                    write(buffer, read(slots, cell) + channel + row, value)
+            else:
+                square = simd.load_square(buffer, array, start, channel_step, height, width)
+                square = simd.transpose(square)
+                simd.store_square(square, buffer, channel, slots[cell:], width, height)
+            cell += width
+
+
+@compiled
+def scatter(
+    array: np.ndarray,
+    offsets: np.ndarray,
+    channel_step: int,
+    buffer: np.ndarray,
+    slots: np.ndarray,
+    channels: int,
+) -> None:
+    lanes = simd.lanes_of(buffer)
+    if channel_step == 1:
+        for cell in range(len(offsets)):
+            offset, slot = offsets[cell], slots[cell]
+            for channel in range(0, channels, lanes):
+                count = min(lanes, channels - channel)
+                simd.copy_vector(buffer, buffer, slot + channel, array, offset + channel, count)
+        return
+    for channel in range(0, channels, lanes):
+        height = min(lanes, channels - channel)
+        cell = 0
+        while cell < len(offsets):
+            width = run_length(offsets[: cell + lanes], cell)
+            start = read(offsets, cell) + channel * channel_step
+            square = simd.load_square(buffer, buffer, channel, slots[cell:], width, height)
+            simd.store_square(simd.transpose(square), array, start, channel_step, height, width)
+            cell += width
+
+
+@compiled
+def scatter_add(
+    array: np.ndarray,
+    offsets: np.ndarray,
+    channel_step: int,
+    buffer: np.ndarray,
+    slots: np.ndarray,
+    channels: int,
+) -> None:
+    for cell in range(len(offsets)):
+        for channel in range(channels):
+            index = offsets[cell] + channel * channel_step
+            write(array, index, read(array, index) + read(buffer, slots[cell] + channel))

@@ -1,0 +1,139 @@
+"""How a block of outputs sees an array: which cells it needs, and their layout in a buffer."""
+
+from collections.abc import Sequence
+from functools import reduce
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from numbaconv.arrays import CACHE_LINE, Format, dense_steps
+from numbaconv.cpu.blocks import four_axes, records
+from numbaconv.cpu.padding import MODES
+from numbaconv.problem import Shape
+from numbaconv.window import Window, ceil_div
+
+
+class Reach(NamedTuple):
+    """What the outputs along one axis read.
+
+    Output `o` uses window number `(o + lead) // spread`, and tap `t` of window `w` is at position
+    `w * stride + shift(t)`. Only an input gradient has a `spread`: that many consecutive outputs,
+    its phases, share a window, and each uses its own subset of the taps.
+    """
+
+    taps: int = 1
+    stride: int = 1
+    dilation: int = 1
+    origin: int = 0
+    spread: int = 1
+    lead: int = 0
+    mode: str = "zeros"
+
+    @classmethod
+    def forward(cls, window: Window) -> "Reach":
+        return cls(window.size, window.stride, window.dilation, -window.before, mode=window.mode)
+
+    @classmethod
+    def backward(cls, window: Window) -> "Reach":
+        """Cell `i` gets tap `t` of output `(i + before - t * dilation) / stride`, if that is whole."""
+        spread = window.stride
+        return cls(window.size, 1, -window.dilation, spread - 1, spread, lead=window.before)
+
+    def shift(self, tap: int) -> int:
+        return (tap * self.dilation + self.origin) // self.spread
+
+    def phase(self, tap: int) -> int:
+        return -tap * self.dilation % self.spread
+
+    @property
+    def lowest_shift(self) -> int:
+        return min(self.shift(0), self.shift(self.taps - 1))
+
+    @property
+    def span(self) -> int:
+        return abs(self.shift(self.taps - 1) - self.shift(0)) + 1
+
+    def strips(self, outputs: int, prefer_whole: bool) -> tuple[int, int]:
+        """The number of strips that hold what so many outputs read, and the cells in each.
+
+        One strip of consecutive cells serves overlapping windows best. Wide strides and dilations
+        would fill it with unread cells, so then each tap gets a strip, with a cell per window.
+        """
+        windows = ceil_div(outputs - 1, self.spread) + 1
+        whole = (windows - 1) * self.stride + self.span
+        if whole <= self.taps * windows * (2 if prefer_whole else 1):
+            return 0, whole
+        return self.taps, windows
+
+
+class View(NamedTuple):
+    """A batch of shape `shape`, read by blocks through a buffer with `pitch` values per cell."""
+
+    shape: Shape
+    form: Format
+    reaches: Sequence[Reach]
+    pitch: int
+    in_place: bool = False
+
+    @property
+    def channel_step(self) -> int:
+        return dense_steps(self.shape, self.form.channels_last)[1]
+
+    def cells(self, box: Shape) -> int:
+        """The most cells that a block of this size needs."""
+        return prod(max(strips, 1) * cells for strips, cells in self._strips(box))
+
+    def buffer_size(self, box: Shape) -> int:
+        """In values, rounded so that the next buffer is aligned too."""
+        return 0 if self.in_place else ceil_div(self.cells(box) * self.pitch, 16) * 16
+
+    def lay_out(self, box: Shape) -> tuple[np.ndarray, np.ndarray]:
+        """The table that `tables.py` reads, and the offset of each tap from its window."""
+        batch_step, _, *spatial_steps = dense_steps(self.shape, self.form.channels_last)
+        array_steps = four_axes(batch_step, spatial_steps, 0)
+        lengths = four_axes(self.shape[0], self.shape[2:], 1)
+        axes, tap_offsets, buffer_step = [], [], self.pitch
+        for reach, (strips, cells), length, array_step in reversed(
+            [*zip(self.reaches, self._strips(box), lengths, array_steps, strict=True)]
+        ):
+            cells_per_window = 1 if strips else reach.stride
+            in_place_step = min(reach.stride, length) * array_step
+            axes.append(
+                {
+                    "length": length,
+                    "mode": MODES[reach.mode],
+                    "array_step": array_step,
+                    "lead": reach.lead,
+                    "spread": reach.spread,
+                    "stride": reach.stride,
+                    "dilation": reach.dilation,
+                    "origin": reach.origin if strips else reach.lowest_shift * reach.spread,
+                    "strips": max(strips, 1),
+                    "cell_spacing": reach.stride if strips else 1,
+                    "cells_of_window": 1 if strips else reach.span,
+                    "cells_per_window": cells_per_window,
+                    "buffer_step": buffer_step,
+                    "strip_step": cells * buffer_step,
+                    "in_place": self.in_place,
+                    "row_step": in_place_step
+                    if self.in_place
+                    else min(cells_per_window, cells) * buffer_step,
+                }
+            )
+            taps = np.arange(reach.taps)
+            positions = taps * cells if strips else reach.shift(taps) - reach.lowest_shift
+            tap_offsets.append(positions * buffer_step)
+            buffer_step *= max(strips, 1) * cells
+        return records(*reversed(axes)), reduce(np.add.outer, reversed(tap_offsets)).ravel()
+
+    def _strips(self, box: Shape) -> list[tuple[int, int]]:
+        # Without channels innermost, only consecutive cells of a line can be moved as vectors.
+        prefer_whole = (False, False, False, self.channel_step > 1)
+        return list(map(Reach.strips, self.reaches, box, prefer_whole))
+
+
+def staging_pitch(channels: int, dtype: np.dtype) -> int:
+    """Room for a cell's channels. Cells a large power of two apart would share a few cache sets."""
+    crowds_cache = channels * dtype.itemsize % (2 * CACHE_LINE) == 0
+    return channels + (CACHE_LINE // dtype.itemsize if crowds_cache else 0)

@@ -1,0 +1,115 @@
+"""Weights, and their gradient, to and from panels."""
+
+import numpy as np
+
+from numbaconv import arrays
+from numbaconv.arrays import Format
+from numbaconv.cpu.blocks import records
+from numbaconv.cpu.gemm.product import Panels, locate_panel
+from numbaconv.cpu.gemm.transfer import gather, scatter
+from numbaconv.cpu.simd import read, write
+from numbaconv.cpu.threads import compiled, flat_operand, flat_result, parallel, parts_for
+from numbaconv.problem import ConvProblem
+
+SMALLEST_PART = 2**14  # values
+
+
+class Packing:
+    """Where each weight lies in the panels.
+
+    The columns are the output channels or, if `transposed`, the input channels. A panel has a row
+    for each tap and each channel of the other kind; tap `t` comes in place `tap_places[t]`.
+    """
+
+    def __init__(
+        self,
+        problem: ConvProblem,
+        form: Format,
+        panels: Panels,
+        tap_places: np.ndarray,
+        transposed: bool,
+        threads: int,
+    ) -> None:
+        shape = problem.weight_shape
+        out_step, in_step, *_, tap_step = arrays.dense_steps(shape, form.channels_last)
+        filters = shape[0] // problem.groups
+        channels, row_step, column_step = (
+            (filters, out_step, in_step) if transposed else (shape[1], in_step, out_step)
+        )
+        offsets = np.add.outer(
+            np.arange(len(tap_places)) * tap_step, np.arange(channels) * row_step
+        )
+        slots = np.add.outer(tap_places * channels, np.arange(channels)) * panels.width
+        # Rows are visited in memory order, so that they come in runs.
+        order = "C" if tap_step > row_step else "F"
+        self.offsets, self.slots = offsets.ravel(order), slots.ravel(order)
+        self.panels, self.panel_size = panels, offsets.size * panels.width
+        self.size = panels.total * self.panel_size
+        self.parts = parts_for(self.size, SMALLEST_PART, threads)
+        self.sizes = records(
+            {
+                **panels.sizes,
+                "parts": self.parts,
+                "group_step": filters * out_step,
+                "column_step": column_step,
+                "panel_size": self.panel_size,
+            }
+        )
+
+    def pack(self, weight: np.ndarray, packed: np.ndarray) -> None:
+        if self.panels.ragged:
+            packed[:] = 0  # the spare columns are never stored, but junk in them could be slow
+        pack(self.parts, flat_operand(weight), packed, self.sizes, self.offsets, self.slots)
+
+    def unpack(self, partial_sums: np.ndarray, weight: np.ndarray) -> None:
+        """Add up several sets of panels, in order, into `weight`."""
+        unpack(self.parts, flat_result(weight), partial_sums, self.sizes, self.offsets, self.slots)
+
+
+@compiled
+def share(sizes: np.record, rows: int, part: int, panel: int) -> tuple[int, int]:
+    """The rows of a panel that fall to a part, when all rows of all panels are split evenly."""
+    total = sizes.panels * rows
+    start, stop = total * part // sizes.parts, total * (part + 1) // sizes.parts
+    return min(max(start - panel * rows, 0), rows), min(max(stop - panel * rows, 0), rows)
+
+
+@parallel
+def pack(
+    part: int,
+    weight: np.ndarray,
+    packed: np.ndarray,
+    table: np.ndarray,
+    offsets: np.ndarray,
+    slots: np.ndarray,
+) -> None:
+    sizes = table[0]
+    for panel in range(sizes.panels):
+        start, stop = share(sizes, len(offsets), part, panel)
+        group, column, columns = locate_panel(sizes, panel)
+        source = weight[group * sizes.group_step + column * sizes.column_step :]
+        rows = packed[panel * sizes.panel_size :]
+        gather(source, offsets[start:stop], sizes.column_step, rows, slots[start:stop], columns)
+
+
+@parallel
+def unpack(
+    part: int,
+    weight: np.ndarray,
+    partial_sums: np.ndarray,
+    table: np.ndarray,
+    offsets: np.ndarray,
+    slots: np.ndarray,
+) -> None:
+    sizes = table[0]
+    set_size = sizes.panels * sizes.panel_size
+    for panel in range(sizes.panels):
+        start, stop = share(sizes, len(offsets), part, panel)
+        group, column, columns = locate_panel(sizes, panel)
+        rows = partial_sums[panel * sizes.panel_size :]
+        for other in range(set_size, len(partial_sums), set_size):
+            for slot in slots[start:stop]:
+                for index in range(slot, slot + columns):
+                    write(rows, index, read(rows, index) + read(rows, other + index))
+        target = weight[group * sizes.group_step + column * sizes.column_step :]
+        scatter(target, offsets[start:stop], sizes.column_step, rows, slots[start:stop], columns)

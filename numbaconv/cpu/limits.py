@@ -1,0 +1,17 @@
+"""The sizes by which work is cut up."""
+
+from numbaconv.cpu.simd import TARGET
+
+# A block's buffers should stay in the second-level cache, beside the weights that stream through.
+# Cores with AVX-512 have 1 MiB of it or more; others may have as little as 256 KiB.
+BLOCK_BYTES = (512 if TARGET.name == "AVX-512" else 224) * 1024
+# More outputs than this to a block gain nothing: each row of weights is used often enough.
+BLOCK_ROWS = 480
+# The fewest multiply-adds for which another thread is worth waking.
+SMALLEST_PART = 2**19
+# The most that all threads' buffers, or all partial sums, may take together.
+SCRATCH_BYTES = 30 * 2**20
+
+
+def affordable(bytes_each: int) -> int:
+    return max(SCRATCH_BYTES // bytes_each, 1)

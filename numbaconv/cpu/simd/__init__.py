@@ -1,0 +1,46 @@
+"""All of the project's LLVM IR: the few operations that Python loops cannot express.
+
+None of them checks its indices, except under `NUMBA_BOUNDSCHECK=1`.
+"""
+
+from numbaconv.cpu.simd.jobs import bind, has_failed, run_part
+from numbaconv.cpu.simd.memory import HALF, read, same_type_or, write
+from numbaconv.cpu.simd.moves import copy_vector, load_square, store_square, transpose
+from numbaconv.cpu.simd.target import MAX_VECTORS, TARGET, lanes, lanes_of, tile_height
+from numbaconv.cpu.simd.tile import (
+    add_outer,
+    add_row,
+    add_rows,
+    prefetch,
+    prefetch_rows,
+    shape_of,
+    store_rows,
+    zeros,
+)
+
+__all__ = [
+    "HALF",
+    "MAX_VECTORS",
+    "TARGET",
+    "add_outer",
+    "add_row",
+    "add_rows",
+    "bind",
+    "copy_vector",
+    "has_failed",
+    "lanes",
+    "lanes_of",
+    "load_square",
+    "prefetch",
+    "prefetch_rows",
+    "read",
+    "run_part",
+    "same_type_or",
+    "shape_of",
+    "store_rows",
+    "store_square",
+    "tile_height",
+    "transpose",
+    "write",
+    "zeros",
+]

@@ -1,0 +1,153 @@
+"""Loads and stores on a flat array of any real type, converting as they go."""
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from numbaconv.cpu.simd import half
+from numbaconv.cpu.simd.half import FLOAT32, INT16, INT32
+from numbaconv.cpu.simd.target import TARGET
+
+INDEX = ir.IntType(64)
+# Numba has no float16 on the CPU, so kernels get such arrays as views of this type.
+HALF = np.dtype([("half", np.uint16)])
+
+
+def call(builder: ir.IRBuilder, name: str, returns: ir.Type, *args: ir.Value) -> ir.Value:
+    signature = ir.FunctionType(returns, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
+
+
+def minimum(builder: ir.IRBuilder, left: ir.Value, right: ir.Value) -> ir.Value:
+    return builder.select(builder.icmp_signed("<", left, right), left, right)
+
+
+def broadcast(builder: ir.IRBuilder, scalar: ir.Value, lanes: int) -> ir.Value:
+    empty = ir.VectorType(scalar.type, lanes)(ir.Undefined)
+    first = builder.insert_element(empty, scalar, INT32(0))
+    return builder.shuffle_vector(first, empty, ir.VectorType(INT32, lanes)(None))
+
+
+def suffix(vector: ir.VectorType) -> str:
+    """How LLVM spells this type in the names of its intrinsics."""
+    return f"v{vector.count}{vector.element.intrinsic_name}"
+
+
+class Memory:
+    """A one-dimensional array, as seen by the code that emits IR for it."""
+
+    def __init__(self, context: Any, builder: ir.IRBuilder, array_type: Any, value: ir.Value):
+        self.context, self.builder, self.dtype = context, builder, array_type.dtype
+        self.array = context.make_array(array_type)(context, builder, value)
+        self.is_half = isinstance(self.dtype, types.Record)
+        self.element = INT16 if self.is_half else context.get_data_type(self.dtype)
+
+    def pointer(self, index: ir.Value, pointee: ir.Type) -> ir.Value:
+        data = self.builder.bitcast(self.array.data, self.element.as_pointer())
+        return self.builder.bitcast(self.builder.gep(data, [index]), pointee.as_pointer())
+
+    def checked(self, index: ir.Value, count: ir.Value, pointee: ir.Type) -> ir.Value:
+        if self.context.enable_boundscheck:
+            last = self.builder.add(index, self.builder.sub(count, INDEX(1)))
+            for end in (index, last):
+                cgutils.do_boundscheck(self.context, self.builder, end, self.array.nitems)
+        return self.pointer(index, pointee)
+
+    def scalar(self, index: ir.Value, offset: ir.Value = INDEX(0)) -> ir.Value:
+        """Load element `index + offset`, in two steps, so that a loop can hoist the first."""
+        self.checked(self.builder.add(index, offset), INDEX(1), self.element)
+        return self.builder.load(self.builder.gep(self.pointer(index, self.element), [offset]))
+
+    def load(self, index: ir.Value, vector: ir.VectorType, count: ir.Value = None) -> ir.Value:
+        """Load a vector of floats. Lanes from `count` on are zero, and touch no memory."""
+        builder, stored = self.builder, ir.VectorType(self.element, vector.count)
+        if count is None:
+            values = builder.load(self.checked(index, INDEX(vector.count), stored), align=1)
+        else:
+            pointer, mask = self.checked(index, count, stored), self._mask(count, vector.count)
+            name = f"llvm.masked.load.{suffix(stored)}.p0"
+            values = call(builder, name, stored, pointer, INT32(1), mask, stored(None))
+        if self.is_half:
+            values = half.widen(builder, values)
+        elif not isinstance(self.dtype, types.Float):
+            signed = getattr(self.dtype, "signed", False)
+            return (builder.sitofp if signed else builder.uitofp)(values, vector)
+        return _resize(builder, values, vector.element)
+
+    def store(self, index: ir.Value, values: ir.Value, count: ir.Value = None) -> None:
+        """Store a vector of floats, or its first `count` lanes, to a floating-point array."""
+        builder, lanes = self.builder, values.type.count
+        values = _resize(builder, values, FLOAT32 if self.is_half else self.element)
+        values = half.narrow(builder, values) if self.is_half else values
+        pointer = self.checked(index, INDEX(lanes) if count is None else count, values.type)
+        if count is None:
+            builder.store(values, pointer, align=1)
+            return
+        name = f"llvm.masked.store.{suffix(values.type)}.p0"
+        masked = (builder, name, ir.VoidType(), values, pointer, INT32(1), self._mask(count, lanes))
+        if TARGET.name == "AVX-512":
+            call(*masked)
+            return
+        # Elsewhere masked stores are slow, so whole vectors go round them.
+        with builder.if_else(builder.icmp_signed("==", count, INDEX(lanes))) as (whole, part):
+            with whole:
+                builder.store(values, pointer, align=1)
+            with part:
+                call(*masked)
+
+    def _mask(self, count: ir.Value, lanes: int) -> ir.Value:
+        limit = broadcast(self.builder, self.builder.trunc(count, INT32), lanes)
+        return self.builder.icmp_signed("<", limit.type(list(range(lanes))), limit)
+
+
+def _resize(builder: ir.IRBuilder, values: ir.Value, element: ir.Type) -> ir.Value:
+    if values.type.element == element:
+        return values
+    convert = builder.fptrunc if element == FLOAT32 else builder.fpext
+    return convert(values, ir.VectorType(element, values.type.count))
+
+
+def _value_type(array: Any) -> Any:
+    return types.float32 if isinstance(array.dtype, types.Record) else array.dtype
+
+
+@intrinsic
+def read(_: Any, array: Any, index: Any) -> Any:
+    """`array[index]`, with float16 read as float32, and no wrapping of negative indices."""
+
+    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        memory = Memory(context, builder, array, args[0])
+        value = memory.scalar(args[1])
+        if memory.is_half:
+            widened = half.widen(builder, broadcast(builder, value, 1))
+            return builder.extract_element(widened, INT32(0))
+        return context.data_model_manager[array.dtype].from_data(builder, value)
+
+    return _value_type(array)(array, types.intp), codegen
+
+
+@intrinsic
+def write(_: Any, array: Any, index: Any, value: Any) -> Any:
+    """`array[index] = value`, for the same arrays as `read`."""
+
+    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
+        memory = Memory(context, builder, array, args[0])
+        converted = context.cast(builder, args[2], value, _value_type(array))
+        if memory.is_half:
+            memory.store(args[1], broadcast(builder, converted, 1))
+        else:
+            data = context.data_model_manager[array.dtype].as_data(builder, converted)
+            builder.store(data, memory.checked(args[1], INDEX(1), memory.element))
+
+    return types.void(array, types.intp, value), codegen
+
+
+@intrinsic
+def same_type_or(_: Any, array: Any, fallback: Any) -> Any:
+    """`array` if it has the element type of `fallback`, otherwise `fallback`."""
+    choice = 0 if array.dtype == fallback.dtype else 1
+    return fallback(array, fallback), lambda context, builder, signature, args: args[choice]

@@ -1,0 +1,52 @@
+"""The vector registers of the processor that Numba compiles for, which need not be this one."""
+
+from typing import Any, NamedTuple
+
+from llvmlite import binding
+from numba import config, types
+from numba.core.codegen import get_host_cpu_features
+from numba.extending import intrinsic
+
+
+class Target(NamedTuple):
+    name: str
+    vector_bytes: int
+    registers: int
+
+
+def find_target(triple: str, features: str) -> Target:
+    enabled = features.split(",")
+    if "+avx512f" in enabled:
+        return Target("AVX-512", 64, 32)
+    if "+avx2" in enabled:
+        return Target("AVX2", 32, 16)
+    if triple.startswith(("aarch64", "arm64")):
+        return Target("NEON", 16, 32)
+    return Target("generic 128-bit", 16, 16)
+
+
+TARGET = find_target(
+    binding.get_process_triple(),
+    get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES,
+)
+
+# Three quarters of the registers hold sums; the rest hold a row of B and a value of A.
+ACCUMULATORS = TARGET.registers * 3 // 4
+MAX_VECTORS = ACCUMULATORS // 6
+
+
+def tile_height(vectors: int) -> int:
+    """The rows of a tile this many vectors wide. Each row also takes an address register."""
+    height = ACCUMULATORS // vectors
+    return min(height, 10) if vectors == 1 else min(height, 8)
+
+
+def lanes(itemsize: int) -> int:
+    return TARGET.vector_bytes // itemsize
+
+
+@intrinsic
+def lanes_of(_: Any, array: Any) -> Any:
+    """In a kernel: how many of this array's elements a vector holds."""
+    count = lanes(array.dtype.bitwidth // 8)
+    return types.intp(array), lambda context, *_: context.get_constant(types.intp, count)

@@ -1,0 +1,156 @@
+"""A tile of sums that lives in vector registers.
+
+Row `i` of a tile belongs to entry `first + i` of an offset table. Rows past the table's end repeat
+its last entry: they compute and store the same values again, so a ragged tile needs no branch.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic, models, register_model
+
+from numbaconv.cpu.simd.half import INT32
+from numbaconv.cpu.simd.memory import INDEX, Memory, broadcast, call, minimum, suffix
+from numbaconv.cpu.simd.target import lanes, tile_height
+
+
+class Tile(types.Type):
+    def __init__(self, dtype: Any, rows: int, vectors: int) -> None:
+        self.dtype, self.rows, self.vectors = dtype, rows, vectors
+        self.lanes = lanes(dtype.bitwidth // 8)
+        super().__init__(f"Tile({dtype}, {rows}x{vectors}x{self.lanes})")
+
+
+@register_model(Tile)
+class TileModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, tile: Tile) -> None:
+        vector = ir.VectorType(manager.lookup(tile.dtype).get_value_type(), tile.lanes)
+        super().__init__(manager, tile, ir.ArrayType(vector, tile.rows * tile.vectors))
+
+
+def _row_offsets(tile: Tile, table: Memory, first: ir.Value) -> list[ir.Value]:
+    builder = table.builder
+    last = builder.sub(table.array.nitems, INDEX(1))
+    rows = (builder.add(first, INDEX(row)) for row in range(tile.rows))
+    return [table.scalar(minimum(builder, row, last)) for row in rows]
+
+
+def _slots(tile: Tile, builder: ir.IRBuilder, starts: list[ir.Value]) -> list[ir.Value]:
+    """The index in memory of each vector of the rows that begin at `starts`."""
+    columns = range(0, tile.vectors * tile.lanes, tile.lanes)
+    return [builder.add(start, INDEX(column)) for start in starts for column in columns]
+
+
+def _add(builder: ir.IRBuilder, sums: ir.Value, terms: list[ir.Value]) -> ir.Value:
+    for slot, term in enumerate(terms):
+        total = builder.fadd(builder.extract_value(sums, slot), term)
+        sums = builder.insert_value(sums, total, slot)
+    return sums
+
+
+def _prefetch(memory: Memory, index: ir.Value, locality: int) -> None:
+    address = memory.pointer(index, ir.IntType(8))
+    for_reading, data_cache = INT32(0), INT32(1)
+    arguments = address, for_reading, INT32(locality), data_cache
+    call(memory.builder, "llvm.prefetch.p0", ir.VoidType(), *arguments)
+
+
+@intrinsic(prefer_literal=True)
+def zeros(_: Any, like: Any, vectors: Any) -> Any:
+    """A tile of zeros with the element type of `like`. `vectors`, its width, is a constant."""
+    tile = Tile(like.dtype, tile_height(vectors.literal_value), vectors.literal_value)
+    return tile(like, vectors), lambda context, *_: context.get_value_type(tile)(None)
+
+
+@intrinsic
+def shape_of(_: Any, tile: Any) -> Any:
+    """The tile's numbers of rows and columns."""
+    shape = ir.Constant.literal_array([INDEX(tile.rows), INDEX(tile.vectors * tile.lanes)])
+    return types.UniTuple(types.intp, 2)(tile), lambda *_: shape
+
+
+@intrinsic
+def add_outer(
+    _: Any, tile: Any, a: Any, rows: Any, first: Any, a_offset: Any, b: Any, b_offset: Any
+) -> Any:
+    """`tile[i, :] + a[rows[first + i] + a_offset] * b[b_offset:]`, for every row `i`."""
+
+    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        sums, vector = args[0], args[0].type.element
+        a_memory, b_memory = (Memory(context, builder, *x) for x in ((a, args[1]), (b, args[5])))
+        b_row = [b_memory.load(index, vector) for index in _slots(tile, builder, [args[6]])]
+        offsets = _row_offsets(tile, Memory(context, builder, rows, args[2]), args[3])
+        for row, offset in enumerate(offsets):
+            factor = broadcast(builder, a_memory.scalar(offset, args[4]), tile.lanes)
+            for slot, b_vector in enumerate(b_row, row * tile.vectors):
+                operands = factor, b_vector, builder.extract_value(sums, slot)
+                total = call(builder, f"llvm.fmuladd.{suffix(vector)}", vector, *operands)
+                sums = builder.insert_value(sums, total, slot)
+        return sums
+
+    return tile(tile, a, rows, types.intp, types.intp, b, types.intp), codegen
+
+
+@intrinsic
+def add_row(_: Any, tile: Any, row: Any) -> Any:
+    """`tile[i, :] + row`, for every row `i`."""
+
+    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        memory, vector = Memory(context, builder, row, args[1]), args[0].type.element
+        terms = [memory.load(index, vector) for index in _slots(tile, builder, [INDEX(0)])]
+        return _add(builder, args[0], terms * tile.rows)
+
+    return tile(tile, row), codegen
+
+
+def _open_rows(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
+    """For the arguments `(tile, c, rows, first)`: `c`, and where each vector lies in it."""
+    tile, c, rows, _ = signature.args
+    offsets = _row_offsets(tile, Memory(context, builder, rows, args[2]), args[3])
+    return Memory(context, builder, c, args[1]), _slots(tile, builder, offsets)
+
+
+@intrinsic
+def add_rows(_: Any, tile: Any, c: Any, rows: Any, first: Any) -> Any:
+    """`tile[i, :] + c[rows[first + i]:]`, for every row `i`."""
+
+    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        memory, slots = _open_rows(context, builder, signature, args)
+        return _add(builder, args[0], [memory.load(index, args[0].type.element) for index in slots])
+
+    return tile(tile, c, rows, types.intp), codegen
+
+
+@intrinsic
+def store_rows(_: Any, tile: Any, c: Any, rows: Any, first: Any) -> Any:
+    """`c[rows[first + i]:] = tile[i, :]`, for every row `i`."""
+
+    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
+        memory, slots = _open_rows(context, builder, signature, args)
+        for slot, index in enumerate(slots):
+            memory.store(index, builder.extract_value(args[0], slot))
+
+    return types.void(tile, c, rows, types.intp), codegen
+
+
+@intrinsic
+def prefetch_rows(_: Any, tile: Any, c: Any, rows: Any, first: Any) -> Any:
+    """Start to fetch what `store_rows` will write, while the tile is being summed."""
+
+    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
+        memory, slots = _open_rows(context, builder, signature, args)
+        for index in slots:
+            _prefetch(memory, index, locality=3)
+
+    return types.void(tile, c, rows, types.intp), codegen
+
+
+@intrinsic
+def prefetch(_: Any, array: Any, index: Any) -> Any:
+    """Start to fetch `array[index]` into the second-level cache. Any index is harmless."""
+
+    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
+        _prefetch(Memory(context, builder, array, args[0]), args[1], locality=2)
+
+    return types.void(array, types.intp), codegen

@@ -1,0 +1,1 @@
+"""The public kernels: they check their arguments, allocate their results, and dispatch."""

@@ -1,0 +1,198 @@
+"""Convolution and transposed convolution, forward and backward."""
+
+from collections.abc import Collection
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from numbaconv import arguments, arrays, options
+from numbaconv.algorithm import Pass
+from numbaconv.arguments import GRADIENTS, ConvGradients, Geometry
+from numbaconv.arrays import Format
+from numbaconv.dispatch import find_device
+from numbaconv.functional.call import Call, Step, kernel
+from numbaconv.options import Ints, Modes, Padding
+
+
+def conv(
+    rank: int,
+    x: ArrayLike,
+    weight: ArrayLike,
+    bias: ArrayLike | None = None,
+    stride: Ints = 1,
+    padding: Padding = 0,
+    dilation: Ints = 1,
+    groups: int = 1,
+    *,
+    padding_mode: Modes = "zeros",
+    precision: str = "full",
+    out: np.ndarray | None = None,
+    device: str | None = None,
+    algorithm: str = "auto",
+) -> Call[np.ndarray]:
+    """{N}-D convolution (cross-correlation) of `x` with `weight`, plus `bias`.
+
+    `x` is `(batch, in_channels, *spatial)`, batch optional, and `weight` is
+    `(out_channels, in_channels / groups, *kernel)`. `padding` is an int, an int or a
+    `(before, after)` pair per axis, "valid", "same" or "causal". `padding_mode` is "zeros",
+    "reflect", "replicate", "circular" or "symmetric", once or per axis.
+    """
+    geometry = Geometry(stride, padding, dilation, groups, padding_mode)
+    return _forward(rank, x, weight, bias, geometry, precision, out, device, algorithm)
+
+
+def conv_transpose(
+    rank: int,
+    x: ArrayLike,
+    weight: ArrayLike,
+    bias: ArrayLike | None = None,
+    stride: Ints = 1,
+    padding: Padding = 0,
+    output_padding: Ints = 0,
+    groups: int = 1,
+    dilation: Ints = 1,
+    *,
+    padding_mode: Modes = "zeros",
+    precision: str = "full",
+    out: np.ndarray | None = None,
+    device: str | None = None,
+    algorithm: str = "auto",
+) -> Call[np.ndarray]:
+    """{N}-D transposed convolution: the adjoint of `conv{N}d` with the same options, plus `bias`.
+
+    `weight` is `(in_channels, out_channels / groups, *kernel)`. `output_padding` lengthens the
+    end of each axis; with `padding="same"` the result is `stride` times as long as `x`.
+    """
+    geometry = Geometry(stride, padding, dilation, groups, padding_mode, True, output_padding)
+    return _forward(rank, x, weight, bias, geometry, precision, out, device, algorithm)
+
+
+def conv_backward(
+    rank: int,
+    dy: ArrayLike,
+    x: ArrayLike,
+    weight: ArrayLike,
+    stride: Ints = 1,
+    padding: Padding = 0,
+    dilation: Ints = 1,
+    groups: int = 1,
+    *,
+    padding_mode: Modes = "zeros",
+    needs: Collection[str] = GRADIENTS,
+    precision: str = "full",
+    device: str | None = None,
+    algorithm: str = "auto",
+) -> Call[ConvGradients]:
+    """The gradients `(input, weight, bias)` of `conv{N}d`, given `dy`, that of its result.
+
+    Only those named in `needs` are computed; the others are `None`.
+    """
+    geometry = Geometry(stride, padding, dilation, groups, padding_mode)
+    return _backward(rank, dy, x, weight, geometry, needs, precision, device, algorithm)
+
+
+def conv_transpose_backward(
+    rank: int,
+    dy: ArrayLike,
+    x: ArrayLike,
+    weight: ArrayLike,
+    stride: Ints = 1,
+    padding: Padding = 0,
+    output_padding: Ints = 0,
+    groups: int = 1,
+    dilation: Ints = 1,
+    *,
+    padding_mode: Modes = "zeros",
+    needs: Collection[str] = GRADIENTS,
+    precision: str = "full",
+    device: str | None = None,
+    algorithm: str = "auto",
+) -> Call[ConvGradients]:
+    """The gradients `(input, weight, bias)` of `conv_transpose{N}d`, given `dy`.
+
+    Only those named in `needs` are computed; the others are `None`.
+    """
+    geometry = Geometry(stride, padding, dilation, groups, padding_mode, True, output_padding)
+    return _backward(rank, dy, x, weight, geometry, needs, precision, device, algorithm)
+
+
+def _forward(
+    rank: int,
+    x: ArrayLike,
+    weight: ArrayLike,
+    bias: ArrayLike | None,
+    geometry: Geometry,
+    precision: str,
+    out: np.ndarray | None,
+    device_name: str | None,
+    algorithm: str,
+) -> Call[np.ndarray]:
+    device = find_device(device_name, x, weight, bias, out)
+    options.choice("precision", precision, options.PRECISIONS)
+    x, weight, form, problem, shape = arguments.read_conv(rank, x, weight, geometry)
+    operands = [x, weight]
+    dtype = arrays.result_dtype(x.dtype, weight.dtype)
+    if bias is not None:
+        operands.append(arguments.read_bias(bias, shape[1]))
+        if type(bias) is not float:  # as in NumPy, a Python number takes the arrays' type
+            dtype = arrays.result_dtype(x.dtype, weight.dtype, operands[2].dtype)
+    pass_ = Pass.CONV_INPUT if geometry.transposed else Pass.CONV
+    result = Format(dtype, arrays.format_of(x).channels_last)
+    target = form.read_out(out, shape, dtype, operands)
+    step = Step(device, algorithm, pass_, problem, operands, shape, (result,), target)
+    return Call([step], lambda: form.finish(step.run()[0], out))
+
+
+def _backward(
+    rank: int,
+    dy: ArrayLike,
+    x: ArrayLike,
+    weight: ArrayLike,
+    geometry: Geometry,
+    needs: Collection[str],
+    precision: str,
+    device_name: str | None,
+    algorithm: str,
+) -> Call[ConvGradients]:
+    device = find_device(device_name, dy, x, weight)
+    options.choice("precision", precision, options.PRECISIONS)
+    needs = options.subset("needs", needs, GRADIENTS)
+    x, weight, form, problem, shape = arguments.read_conv(rank, x, weight, geometry)
+    dy = form.read("dy", dy, shape)
+    dtype = arrays.result_dtype(dy.dtype, x.dtype, weight.dtype)
+
+    def gradient_of(array: np.ndarray, pass_: Pass, *operands: np.ndarray) -> Step:
+        result = Format(dtype, arrays.format_of(array).channels_last)
+        return Step(device, algorithm, pass_, problem, operands, array.shape, (result,))
+
+    steps = {}
+    if "input" in needs:
+        pass_ = Pass.CONV if geometry.transposed else Pass.CONV_INPUT
+        steps["input"] = gradient_of(x, pass_, dy, weight)
+    if "weight" in needs:
+        operands = (dy, x) if geometry.transposed else (x, dy)
+        steps["weight"] = gradient_of(weight, Pass.CONV_WEIGHT, *operands)
+    if "bias" in needs:
+        whole = arguments.adaptive_problem(shape, 1)
+        summed = (Format(dtype),)
+        steps["bias"] = Step(device, "auto", Pass.CHANNEL_SUM, whole, [dy], shape[1:2], summed)
+    forms = {"input": form, "weight": form.of_weight, "bias": arguments.FULL}
+
+    def run() -> ConvGradients:
+        return ConvGradients(**{name: forms[name].restore(steps[name].run()[0]) for name in steps})
+
+    return Call(list(steps.values()), run)
+
+
+conv1d = kernel(conv, 1)
+conv2d = kernel(conv, 2)
+conv3d = kernel(conv, 3)
+conv1d_backward = kernel(conv_backward, 1)
+conv2d_backward = kernel(conv_backward, 2)
+conv3d_backward = kernel(conv_backward, 3)
+conv_transpose1d = kernel(conv_transpose, 1)
+conv_transpose2d = kernel(conv_transpose, 2)
+conv_transpose3d = kernel(conv_transpose, 3)
+conv_transpose1d_backward = kernel(conv_transpose_backward, 1)
+conv_transpose2d_backward = kernel(conv_transpose_backward, 2)
+conv_transpose3d_backward = kernel(conv_transpose_backward, 3)

@@ -1,0 +1,92 @@
+"""Check the options of a call and bring each into one hashable form, with an entry per axis."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from numbaconv.window import PADDING_MODES
+
+Ints = int | Sequence[int]
+OutputSize = int | Sequence[int | None]
+Padding = str | int | Sequence[int | Sequence[int]]
+Modes = str | Sequence[str]
+ParsedPadding = str | tuple[tuple[int, int], ...]
+
+PADDING_NAMES = ("valid", "same", "causal")
+PRECISIONS = ("full", "tf32")
+LARGEST = 2**40
+
+
+def integer(name: str, value: Any, minimum: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer):
+        raise TypeError(f"{name} takes integers, got {value!r}")
+    if not minimum <= value <= LARGEST:
+        raise ValueError(f"{name} must be between {minimum} and 2**40, got {value}")
+    return int(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, int | np.bool_) or value not in (0, 1):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+    return bool(value)
+
+
+def choice(name: str, value: Any, choices: tuple[str, ...]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
+    return value
+
+
+def subset(name: str, values: Any, choices: tuple[str, ...]) -> list[str]:
+    entries = values if isinstance(values, tuple | list | set | frozenset) else [values]
+    if not entries:
+        raise ValueError(f"{name} is empty; name any of {', '.join(map(repr, choices))}")
+    return [choice(name, entry, choices) for entry in entries]
+
+
+def per_axis(name: str, value: Any, rank: int, hint: str = "") -> Sequence[Any]:
+    """Repeat a single value, or check that there is one for each axis."""
+    if not _is_sequence(value):
+        return (value,) * rank
+    if len(value) not in (1, rank):
+        raise ValueError(
+            f"{name} takes one value, or one for each of the {rank} spatial axes, "
+            f"got {value!r}{hint}"
+        )
+    return tuple(value) * (rank // len(value))
+
+
+def integers(name: str, value: Ints, rank: int, minimum: int = 1) -> tuple[int, ...]:
+    if type(value) is int and minimum <= value <= LARGEST:  # the usual case, kept quick
+        return (value,) * rank
+    return tuple(integer(name, entry, minimum) for entry in per_axis(name, value, rank))
+
+
+def padding(value: Padding, rank: int) -> ParsedPadding:
+    if isinstance(value, str):
+        return choice("padding", value, PADDING_NAMES)
+    if type(value) is int:
+        return ((integer("padding", value, 0),) * 2,) * rank
+    hint = "; write uneven padding as [(before, after), ...]"
+    return tuple(_pair(entry) for entry in per_axis("padding", value, rank, hint))
+
+
+def modes(value: Modes, rank: int) -> tuple[str, ...]:
+    if isinstance(value, str):
+        return (choice("padding_mode", value, PADDING_MODES),) * rank
+    entries = per_axis("padding_mode", value, rank)
+    return tuple(choice("padding_mode", entry, PADDING_MODES) for entry in entries)
+
+
+def _pair(entry: Any) -> tuple[int, int]:
+    sides = entry if _is_sequence(entry) else (entry, entry)
+    if len(sides) != 2:
+        raise ValueError(f"padding for an axis is an int or a (before, after) pair, got {entry!r}")
+    return integer("padding", sides[0], 0), integer("padding", sides[1], 0)
+
+
+def _is_sequence(value: Any) -> bool:
+    return isinstance(value, tuple | list | range) or (
+        isinstance(value, np.ndarray) and value.ndim > 0
+    )

@@ -1,0 +1,147 @@
+"""Frozen, validated descriptions of a convolution and of a pooling."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from math import gcd, prod
+
+from numbaconv.window import AdaptiveWindow, Window
+
+Shape = tuple[int, ...]
+
+# Keeps every byte offset, and every product of a position and a count, inside 64 bits.
+MAX_CELLS = 2**56
+
+
+@dataclass(frozen=True)
+class ConvProblem:
+    """A convolution. A transposed one is described by the convolution that it is the adjoint of."""
+
+    batch: int
+    in_channels: int
+    out_channels: int
+    lengths: Shape
+    windows: tuple[Window, ...]
+    groups: int = 1
+
+    def __post_init__(self) -> None:
+        if self.in_channels % self.groups or self.out_channels % self.groups:
+            raise ValueError(
+                f"groups={self.groups} must divide both channel counts, "
+                f"{self.in_channels} and {self.out_channels}"
+            )
+        _check_fit(self, "weight")
+
+    @cached_property
+    def input_shape(self) -> Shape:
+        return (self.batch, self.in_channels, *self.lengths)
+
+    @cached_property
+    def weight_shape(self) -> Shape:
+        taps = (window.size for window in self.windows)
+        return (self.out_channels, self.in_channels // self.groups, *taps)
+
+    @cached_property
+    def output_shape(self) -> Shape:
+        return (self.batch, self.out_channels, *_output_lengths(self))
+
+    @cached_property
+    def macs(self) -> int:
+        """The multiply-adds of one pass, by definition."""
+        return prod(self.output_shape) * prod(self.weight_shape[1:])
+
+    def __str__(self) -> str:
+        groups = f" g{self.groups}" if self.groups > 1 else ""
+        return f"{_join(self.input_shape)} to {self.out_channels} {_describe(self.windows)}{groups}"
+
+
+@dataclass(frozen=True)
+class PoolProblem:
+    """A pooling. The last two fields concern averages only."""
+
+    batch: int
+    channels: int
+    lengths: Shape
+    windows: tuple[Window | AdaptiveWindow, ...]
+    count_include_pad: bool = True
+    divisor: int | None = None
+
+    def __post_init__(self) -> None:
+        _check_fit(self, "kernel_size")
+        for axis, (window, length) in enumerate(zip(self.windows, self.lengths, strict=True)):
+            if isinstance(window, AdaptiveWindow):
+                if window.outputs * length >= 2**63:
+                    raise ValueError(f"output_size {window.outputs} is impossibly large")
+            elif window.has_empty_window(length):
+                raise ValueError(
+                    f"padding {(window.before, window.after)} leaves a window of kernel_size "
+                    f"{window.size} and dilation {window.dilation} with no input cell along "
+                    f"spatial axis {axis} (length {length}); use less padding"
+                )
+
+    @cached_property
+    def input_shape(self) -> Shape:
+        return (self.batch, self.channels, *self.lengths)
+
+    @cached_property
+    def output_shape(self) -> Shape:
+        return (self.batch, self.channels, *_output_lengths(self))
+
+    @cached_property
+    def reads(self) -> int:
+        """The number of window cells over all outputs, padding included."""
+        cells = self.batch * self.channels
+        for window, length in zip(self.windows, self.lengths, strict=True):
+            if isinstance(window, AdaptiveWindow):
+                # Neighbours share a cell wherever their border does not fall between two cells.
+                cells *= length + window.outputs - gcd(length, window.outputs)
+            else:
+                cells *= window.output_size(length) * window.size
+        return cells
+
+    def __str__(self) -> str:
+        sliding = tuple(window for window in self.windows if isinstance(window, Window))
+        windows = _describe(sliding) if sliding else f"to {_join(self.output_shape[2:])}"
+        return f"{_join(self.input_shape)} {windows}"
+
+
+Problem = ConvProblem | PoolProblem
+
+
+def _output_lengths(problem: Problem) -> Shape:
+    pairs = zip(problem.windows, problem.lengths, strict=True)
+    return tuple(window.output_size(length) for window, length in pairs)
+
+
+def _check_fit(problem: Problem, kernel_name: str) -> None:
+    for axis, (window, length) in enumerate(zip(problem.windows, problem.lengths, strict=True)):
+        if isinstance(window, Window) and window.output_size(length) < 1:
+            raise ValueError(
+                f"{kernel_name} spans {window.span} cells along spatial axis {axis} (size "
+                f"{window.size}, dilation {window.dilation}), but x has only "
+                f"{length + window.before + window.after} there with its padding"
+            )
+    for shape in (problem.input_shape, problem.output_shape):
+        if prod(max(size, 1) for size in shape) > MAX_CELLS:
+            raise ValueError(f"an array of shape {shape} is impossibly large; check the options")
+
+
+def _join(sizes: Shape) -> str:
+    return "x".join(map(str, sizes))
+
+
+def _describe(windows: tuple[Window, ...]) -> str:
+    """For example `k3x3 s2 p1`: defaults are left out, and equal axes are written once."""
+    paddings = [
+        f"{window.before}" if window.before == window.after else f"{window.before}:{window.after}"
+        for window in windows
+    ]
+    parts = [f"k{_join(tuple(window.size for window in windows))}"]
+    for letter, default, values in (
+        ("s", "1", [str(window.stride) for window in windows]),
+        ("d", "1", [str(window.dilation) for window in windows]),
+        ("p", "0", paddings),
+        ("", "zeros", [window.mode for window in windows]),
+    ):
+        if set(values) != {default}:
+            parts.append(letter + (values[0] if len(set(values)) == 1 else ",".join(values)))
+    return " ".join(parts)

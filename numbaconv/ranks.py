@@ -1,0 +1,30 @@
+"""Make the public `1d`, `2d` and `3d` functions out of one that takes the rank."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def named_for_rank(function: Function, template: Callable[..., Any], rank: int) -> Function:
+    """Give `function` the name, signature and docstring of `template` with its rank fixed."""
+    stem, suffix, _ = template.__name__.partition("_backward")
+    function.__name__ = function.__qualname__ = f"{stem}{rank}d{suffix}"
+    function.__module__ = template.__module__
+    function.__doc__ = (template.__doc__ or "").replace("{N}", str(rank))
+    parameters = list(inspect.signature(template).parameters.values())[1:]
+    bare = [parameter.replace(annotation=parameter.empty) for parameter in parameters]
+    vars(function)["__signature__"] = inspect.Signature(bare)
+    return function
+
+
+def for_rank(
+    template: Callable[Concatenate[int, Arguments], Result], rank: int
+) -> Callable[Arguments, Result]:
+    def function(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        return template(rank, *args, **kwargs)
+
+    return named_for_rank(function, template, rank)

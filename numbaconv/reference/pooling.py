@@ -1,0 +1,282 @@
+"""Pooling, one tap of every window at a time."""
+
+from collections.abc import Iterator
+from itertools import product
+from math import prod
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from numbaconv.arguments import Form, read_adaptive_pool, read_global_pool, read_indices, read_pool
+from numbaconv.options import Ints, OutputSize, Padding
+from numbaconv.problem import PoolProblem
+from numbaconv.ranks import for_rank
+from numbaconv.window import AdaptiveWindow, Window
+
+
+def _axis_taps(window: Window | AdaptiveWindow, length: int) -> tuple[np.ndarray, ...]:
+    """Indexed by `[tap, output]`: the position read, whether it is input, and whether it counts."""
+    output = np.arange(window.output_size(length))
+    if isinstance(window, AdaptiveWindow):
+        start, stop = output * length // len(output), -(-(output + 1) * length // len(output))
+        position = start + np.arange((stop - start).max())[:, None]
+        return position, position < stop, position < stop
+    position = output * window.stride + np.arange(window.size)[:, None] * window.dilation
+    position -= window.before
+    return position, (position >= 0) & (position < length), position < length + window.after
+
+
+def _taps(problem: PoolProblem) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    """For each tap, the same three over all outputs, with the position as a flat index."""
+    axes = [
+        zip(*_axis_taps(*axis), strict=True)
+        for axis in zip(problem.windows, problem.lengths, strict=True)
+    ]
+    for tap in product(*axes):
+        position, is_input, counts = (
+            np.meshgrid(*each, indexing="ij") for each in zip(*tap, strict=True)
+        )
+        index = np.ravel_multi_index(position, problem.lengths, mode="clip")
+        yield index, np.all(is_input, axis=0), np.all(counts, axis=0)
+
+
+def _divisors(problem: PoolProblem) -> np.ndarray | int:
+    counted = (
+        counts if problem.count_include_pad else inside for _, inside, counts in _taps(problem)
+    )
+    return problem.divisor or sum(counted)
+
+
+def _planes(array: np.ndarray) -> np.ndarray:
+    return array.reshape(*array.shape[:2], prod(array.shape[2:]))
+
+
+def _search(problem: PoolProblem, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The first largest value of each window, or its last NaN, and the index of that."""
+    best, where = np.zeros(problem.output_shape, x.dtype), np.full(problem.output_shape, -1)
+    for index, is_input, _ in _taps(problem):
+        value = _planes(x)[..., index]
+        wins = is_input & ((where < 0) | (value > best) | np.isnan(value))
+        best, where = np.where(wins, value, best), np.where(wins, index, where)
+    return best.astype(np.float64), where
+
+
+@np.errstate(invalid="ignore", over="ignore")
+def _average(x: np.ndarray, form: Form, problem: PoolProblem) -> np.ndarray:
+    total, planes = np.zeros(problem.output_shape), _planes(x)
+    for index, is_input, _ in _taps(problem):
+        total += np.where(is_input, planes[..., index], 0)
+    return form.finish(total / _divisors(problem), None)
+
+
+@np.errstate(invalid="ignore", over="ignore")
+def _average_backward(dy: ArrayLike, x: np.ndarray, form: Form, problem: PoolProblem) -> np.ndarray:
+    shares = form.read("dy", dy, problem.output_shape).astype(np.float64) / _divisors(problem)
+    dx = np.zeros(x.shape)
+    for index, is_input, _ in _taps(problem):
+        np.add.at(_planes(dx), (..., index[is_input]), shares[..., is_input])
+    return form.restore(dx)
+
+
+def _maximum(return_indices: bool, x: np.ndarray, form: Form, problem: PoolProblem) -> Any:
+    values, indices = (form.finish(result, None) for result in _search(problem, x))
+    return (values, indices) if return_indices else values
+
+
+@np.errstate(invalid="ignore", over="ignore")
+def _maximum_backward(
+    dy: ArrayLike, indices: ArrayLike | None, x: np.ndarray, form: Form, problem: PoolProblem
+) -> np.ndarray:
+    dy = form.read("dy", dy, problem.output_shape)
+    where = _search(problem, x)[1] if indices is None else read_indices(indices, form, problem)
+    image, channel, _ = np.indices(_planes(dy).shape, sparse=True)
+    dx = np.zeros(x.shape)
+    np.add.at(_planes(dx), (image, channel, _planes(where)), _planes(dy).astype(np.float64))
+    return form.restore(dx)
+
+
+def max_pool(
+    rank: int,
+    x: ArrayLike,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Padding = 0,
+    dilation: Ints = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Any:
+    """`numbaconv.max_pool{N}d` in float64 NumPy."""
+    pool = read_pool(rank, x, kernel_size, stride, padding, dilation, ceil_mode)
+    return _maximum(return_indices, *pool)
+
+
+def max_pool_backward(
+    rank: int,
+    dy: ArrayLike,
+    x: ArrayLike,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Padding = 0,
+    dilation: Ints = 1,
+    ceil_mode: bool = False,
+    *,
+    indices: ArrayLike | None = None,
+) -> np.ndarray:
+    """`numbaconv.max_pool{N}d_backward` in float64 NumPy."""
+    pool = read_pool(rank, x, kernel_size, stride, padding, dilation, ceil_mode)
+    return _maximum_backward(dy, indices, *pool)
+
+
+def avg_pool(
+    rank: int,
+    x: ArrayLike,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Padding = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+    *,
+    dilation: Ints = 1,
+) -> np.ndarray:
+    """`numbaconv.avg_pool{N}d` in float64 NumPy."""
+    pool = read_pool(
+        rank,
+        x,
+        kernel_size,
+        stride,
+        padding,
+        dilation,
+        ceil_mode,
+        count_include_pad,
+        divisor_override,
+    )
+    return _average(*pool)
+
+
+def avg_pool_backward(
+    rank: int,
+    dy: ArrayLike,
+    x: ArrayLike,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Padding = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+    *,
+    dilation: Ints = 1,
+) -> np.ndarray:
+    """`numbaconv.avg_pool{N}d_backward` in float64 NumPy."""
+    pool = read_pool(
+        rank,
+        x,
+        kernel_size,
+        stride,
+        padding,
+        dilation,
+        ceil_mode,
+        count_include_pad,
+        divisor_override,
+    )
+    return _average_backward(dy, *pool)
+
+
+def adaptive_max_pool(
+    rank: int, x: ArrayLike, output_size: OutputSize, return_indices: bool = False
+) -> Any:
+    """`numbaconv.adaptive_max_pool{N}d` in float64 NumPy."""
+    pool = read_adaptive_pool(rank, x, output_size)
+    return _maximum(return_indices, *pool)
+
+
+def adaptive_max_pool_backward(
+    rank: int,
+    dy: ArrayLike,
+    x: ArrayLike,
+    output_size: OutputSize,
+    *,
+    indices: ArrayLike | None = None,
+) -> np.ndarray:
+    """`numbaconv.adaptive_max_pool{N}d_backward` in float64 NumPy."""
+    pool = read_adaptive_pool(rank, x, output_size)
+    return _maximum_backward(dy, indices, *pool)
+
+
+def adaptive_avg_pool(rank: int, x: ArrayLike, output_size: OutputSize) -> np.ndarray:
+    """`numbaconv.adaptive_avg_pool{N}d` in float64 NumPy."""
+    pool = read_adaptive_pool(rank, x, output_size)
+    return _average(*pool)
+
+
+def adaptive_avg_pool_backward(
+    rank: int, dy: ArrayLike, x: ArrayLike, output_size: OutputSize
+) -> np.ndarray:
+    """`numbaconv.adaptive_avg_pool{N}d_backward` in float64 NumPy."""
+    pool = read_adaptive_pool(rank, x, output_size)
+    return _average_backward(dy, *pool)
+
+
+def global_max_pool(rank: int, x: ArrayLike) -> np.ndarray:
+    """`numbaconv.global_max_pool{N}d` in float64 NumPy."""
+    pool = read_global_pool(rank, x)
+    return _maximum(False, *pool)
+
+
+def global_max_pool_backward(
+    rank: int, dy: ArrayLike, x: ArrayLike, *, indices: ArrayLike | None = None
+) -> np.ndarray:
+    """`numbaconv.global_max_pool{N}d_backward` in float64 NumPy."""
+    pool = read_global_pool(rank, x)
+    return _maximum_backward(dy, indices, *pool)
+
+
+def global_avg_pool(rank: int, x: ArrayLike) -> np.ndarray:
+    """`numbaconv.global_avg_pool{N}d` in float64 NumPy."""
+    pool = read_global_pool(rank, x)
+    return _average(*pool)
+
+
+def global_avg_pool_backward(rank: int, dy: ArrayLike, x: ArrayLike) -> np.ndarray:
+    """`numbaconv.global_avg_pool{N}d_backward` in float64 NumPy."""
+    pool = read_global_pool(rank, x)
+    return _average_backward(dy, *pool)
+
+
+max_pool1d = for_rank(max_pool, 1)
+max_pool2d = for_rank(max_pool, 2)
+max_pool3d = for_rank(max_pool, 3)
+max_pool1d_backward = for_rank(max_pool_backward, 1)
+max_pool2d_backward = for_rank(max_pool_backward, 2)
+max_pool3d_backward = for_rank(max_pool_backward, 3)
+avg_pool1d = for_rank(avg_pool, 1)
+avg_pool2d = for_rank(avg_pool, 2)
+avg_pool3d = for_rank(avg_pool, 3)
+avg_pool1d_backward = for_rank(avg_pool_backward, 1)
+avg_pool2d_backward = for_rank(avg_pool_backward, 2)
+avg_pool3d_backward = for_rank(avg_pool_backward, 3)
+adaptive_max_pool1d = for_rank(adaptive_max_pool, 1)
+adaptive_max_pool2d = for_rank(adaptive_max_pool, 2)
+adaptive_max_pool3d = for_rank(adaptive_max_pool, 3)
+adaptive_max_pool1d_backward = for_rank(adaptive_max_pool_backward, 1)
+adaptive_max_pool2d_backward = for_rank(adaptive_max_pool_backward, 2)
+adaptive_max_pool3d_backward = for_rank(adaptive_max_pool_backward, 3)
+adaptive_avg_pool1d = for_rank(adaptive_avg_pool, 1)
+adaptive_avg_pool2d = for_rank(adaptive_avg_pool, 2)
+adaptive_avg_pool3d = for_rank(adaptive_avg_pool, 3)
+adaptive_avg_pool1d_backward = for_rank(adaptive_avg_pool_backward, 1)
+adaptive_avg_pool2d_backward = for_rank(adaptive_avg_pool_backward, 2)
+adaptive_avg_pool3d_backward = for_rank(adaptive_avg_pool_backward, 3)
+global_max_pool1d = for_rank(global_max_pool, 1)
+global_max_pool2d = for_rank(global_max_pool, 2)
+global_max_pool3d = for_rank(global_max_pool, 3)
+global_max_pool1d_backward = for_rank(global_max_pool_backward, 1)
+global_max_pool2d_backward = for_rank(global_max_pool_backward, 2)
+global_max_pool3d_backward = for_rank(global_max_pool_backward, 3)
+global_avg_pool1d = for_rank(global_avg_pool, 1)
+global_avg_pool2d = for_rank(global_avg_pool, 2)
+global_avg_pool3d = for_rank(global_avg_pool, 3)
+global_avg_pool1d_backward = for_rank(global_avg_pool_backward, 1)
+global_avg_pool2d_backward = for_rank(global_avg_pool_backward, 2)
+global_avg_pool3d_backward = for_rank(global_avg_pool_backward, 3)

@@ -1,0 +1,60 @@
+"""Padding and sliding windows, by NumPy indexing."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from numbaconv.problem import Shape
+from numbaconv.window import Window
+
+NUMPY_MODES: dict[str, Any] = {
+    "zeros": "constant",
+    "reflect": "reflect",
+    "replicate": "edge",
+    "circular": "wrap",
+    "symmetric": "symmetric",
+}
+
+
+def cell_numbers(length: int, window: Window, outputs: int) -> np.ndarray:
+    """For each position that the windows cover, the cell that it reads: 1 for the first, 0 for none."""
+    covered = (outputs - 1) * window.stride + window.span
+    after = max(covered - window.before - length, 0)
+    numbers = np.pad(np.arange(1, length + 1), (window.before, after), NUMPY_MODES[window.mode])
+    return numbers[:covered]
+
+
+def pad(x: np.ndarray, windows: Sequence[Window], outputs: Shape, fill: Any = 0) -> np.ndarray:
+    for axis, (window, count) in enumerate(zip(windows, outputs, strict=True), start=2):
+        filler = np.full((*x.shape[:axis], 1, *x.shape[axis + 1 :]), fill, x.dtype)
+        x = np.concatenate([filler, x], axis).take(cell_numbers(x.shape[axis], window, count), axis)
+    return x
+
+
+def unpad(
+    padded: np.ndarray, windows: Sequence[Window], outputs: Shape, lengths: Shape
+) -> np.ndarray:
+    """The adjoint of `pad`: add each position to the cell that it was copied from."""
+    for axis, (window, count, length) in enumerate(zip(windows, outputs, lengths, strict=True), 2):
+        positions = np.moveaxis(padded, axis, 0)
+        cells = np.zeros((length + 1, *positions.shape[1:]))
+        for number, values in zip(cell_numbers(length, window, count), positions, strict=True):
+            cells[number] += values
+        padded = np.moveaxis(cells[1:], 0, axis)
+    return padded
+
+
+def padded_shape(shape: Shape, windows: Sequence[Window], outputs: Shape) -> Shape:
+    axes = zip(shape[2:], windows, outputs, strict=True)
+    return (*shape[:2], *(len(cell_numbers(*axis)) for axis in axes))
+
+
+def taps(windows: Sequence[Window], outputs: Shape) -> Iterator[tuple[tuple, tuple]]:
+    """For each tap: its index in a weight, and what it reads of a padded input."""
+    for tap in np.ndindex(*(window.size for window in windows)):
+        reads = []
+        for index, window, count in zip(tap, windows, outputs, strict=True):
+            start = index * window.dilation
+            reads.append(slice(start, start + (count - 1) * window.stride + 1, window.stride))
+        yield (..., *tap), (..., *reads)

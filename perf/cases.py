@@ -1,0 +1,118 @@
+"""The shapes that are measured, by family."""
+
+from typing import Any, NamedTuple
+
+
+class Conv(NamedTuple):
+    """A convolution with the same options on every axis."""
+
+    network: str
+    x_shape: tuple[int, ...]
+    out_channels: int
+    kernel: int = 3
+    stride: int = 1
+    padding: int | None = None  # by default, what keeps the size at stride 1
+    dilation: int = 1
+    groups: int = 1
+    transposed: bool = False
+    dtype: str = "float32"
+
+    @property
+    def weight_shape(self) -> tuple[int, ...]:
+        outer, inner = self.out_channels, self.x_shape[1]
+        if self.transposed:
+            outer, inner = inner, outer
+        return (outer, inner // self.groups, *[self.kernel] * (len(self.x_shape) - 2))
+
+    @property
+    def options(self) -> dict[str, int]:
+        padding = self.kernel // 2 * self.dilation if self.padding is None else self.padding
+        return {
+            "stride": self.stride,
+            "padding": padding,
+            "dilation": self.dilation,
+            "groups": self.groups,
+        }
+
+
+class Pool(NamedTuple):
+    network: str
+    x_shape: tuple[int, ...]
+    function: str
+    arguments: tuple[Any, ...]
+
+
+def layers(network: str, batch: int, *rows: tuple[int, ...]) -> list[Conv]:
+    """Each row is the input's size and channels, then the fields of `Conv` from `out_channels`."""
+    return [Conv(network, (batch, channels, size, size), *rest) for size, channels, *rest in rows]
+
+
+# fmt: off
+SIMPLE_CNN = layers(
+    "simple_cnn", 64,
+    (32, 3, 32), (32, 32, 32), (16, 32, 64), (16, 64, 64), (8, 64, 128), (8, 128, 128),
+)
+VGG16 = layers(
+    "VGG-16", 4,
+    (224, 3, 64), (224, 64, 64), (112, 64, 128), (112, 128, 128), (56, 128, 256), (56, 256, 256),
+    (28, 256, 512), (28, 512, 512), (14, 512, 512),
+)
+RESNET18_3X3 = layers("ResNet-18", 8, (56, 64, 64), (28, 128, 128), (14, 256, 256), (7, 512, 512))
+RESNET18_STRIDED = layers(
+    "ResNet-18", 8,
+    (224, 3, 64, 7, 2), (56, 64, 128, 3, 2), (56, 64, 128, 1, 2), (28, 128, 256, 3, 2),
+    (28, 128, 256, 1, 2), (14, 256, 512, 3, 2), (14, 256, 512, 1, 2),
+)
+# Its stem and its stride-1 3x3 layers are those of ResNet-18.
+RESNET50 = layers(
+    "ResNet-50", 8,
+    (56, 64, 64, 1), (56, 64, 256, 1), (56, 256, 64, 1),
+    (56, 256, 128, 1), (56, 128, 128, 3, 2), (56, 256, 512, 1, 2), (28, 128, 512, 1),
+    (28, 512, 128, 1),
+    (28, 512, 256, 1), (28, 256, 256, 3, 2), (28, 512, 1024, 1, 2), (14, 256, 1024, 1),
+    (14, 1024, 256, 1),
+    (14, 1024, 512, 1), (14, 512, 512, 3, 2), (14, 1024, 2048, 1, 2), (7, 512, 2048, 1),
+    (7, 2048, 512, 1),
+)
+ALEXNET = layers(
+    "AlexNet", 8,
+    (224, 3, 64, 11, 4, 2), (27, 64, 192, 5), (13, 192, 384), (13, 384, 256), (13, 256, 256),
+)
+LENET5 = layers("LeNet-5", 64, (32, 1, 6, 5, 1, 0), (14, 6, 16, 5, 1, 0), (5, 16, 120, 5, 1, 0))
+UNET = [
+    Conv("U-Net", (1, channels, size, size), channels // 2, 2, 2, 0, transposed=True)
+    for size, channels in ((28, 1024), (52, 512), (100, 256), (196, 128))
+]
+
+FAMILIES: dict[str, list[Conv] | list[Pool]] = {
+    "3x3": [*SIMPLE_CNN[1:], *VGG16[1:], *RESNET18_3X3],
+    "other dense": [
+        SIMPLE_CNN[0], VGG16[0], *RESNET18_STRIDED, *RESNET50, *ALEXNET, *LENET5, *UNET,
+        Conv("dilated", (8, 256, 28, 28), 256, dilation=2),
+        Conv("grouped", (8, 256, 28, 28), 256, groups=32),
+        Conv("1-D", (8, 64, 4096), 64),
+        Conv("3-D", (2, 32, 32, 32, 32), 32),
+        *layers("batch 1", 1, (56, 64, 64), (14, 256, 256)),
+    ],
+    "depthwise": [
+        Conv("depthwise", (8, channels, size, size), channels, kernel, stride, groups=channels)
+        for size, channels, kernel, stride in (
+            (112, 96, 3, 2), (56, 144, 3, 1), (28, 192, 3, 1), (14, 576, 3, 1), (56, 96, 7, 1),
+            (14, 384, 7, 1),
+        )
+    ],
+    "few channels": [
+        *(Conv("gray image", (1, 1, 1024, 1024), 1, kernel) for kernel in (3, 7, 15)),
+        Conv("RGB 1080p", (1, 3, 1080, 1920), 3, 5),
+        Conv("signal", (1, 1, 1_000_000), 1, 65),
+    ],
+    "pooling": [
+        Pool("VGG-16", (4, 64, 224, 224), "max_pool2d", (2,)),
+        Pool("VGG-16", (4, 512, 28, 28), "max_pool2d", (2,)),
+        Pool("ResNet", (8, 64, 112, 112), "max_pool2d", (3, 2, 1)),
+        Pool("VGG-16", (4, 256, 56, 56), "avg_pool2d", (2,)),
+        Pool("ResNet", (8, 2048, 7, 7), "adaptive_avg_pool2d", (1,)),
+    ],
+    "float64": [layer._replace(dtype="float64") for layer in SIMPLE_CNN],
+}
+# fmt: on
