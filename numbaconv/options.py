@@ -15,14 +15,14 @@ ParsedPadding = str | tuple[tuple[int, int], ...]
 
 PADDING_NAMES = ("valid", "same", "causal")
 PRECISIONS = ("full", "tf32")
-LARGEST = 2**40
+LARGEST = 2**30  # so that a stride or a padding times a step in memory fits 64 bits
 
 
 def integer(name: str, value: Any, minimum: int) -> int:
     if isinstance(value, bool) or not isinstance(value, int | np.integer):
         raise TypeError(f"{name} takes integers, got {value!r}")
     if not minimum <= value <= LARGEST:
-        raise ValueError(f"{name} must be between {minimum} and 2**40, got {value}")
+        raise ValueError(f"{name} must be between {minimum} and {LARGEST}, got {value}")
     return int(value)
 
 

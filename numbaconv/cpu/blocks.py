@@ -68,11 +68,20 @@ class Grid:
             )
         )
 
-    def split(self, parts: int, items_per_block: int = 1) -> np.ndarray:
-        """Bounds that cut the items, numbered block by block, into runs of near-equal work."""
+    def split(self, parts: int) -> np.ndarray:
+        """Bounds that cut the blocks into runs of near-equal work."""
+        return self._cut([part / parts for part in range(parts)], 1)
+
+    def taper(self, threads: int, items_per_block: int) -> np.ndarray:
+        """Bounds of ever shorter runs of items, so that threads that take turns finish together."""
+        runs = 8 * threads if threads > 1 else 1
+        shares = [1 - (1 - 0.5 / threads) ** run for run in range(runs)]
+        return np.unique(self._cut(shares, items_per_block))
+
+    def _cut(self, shares: list[float], items_per_block: int) -> np.ndarray:
         bounds = []
-        for part in range(parts):
-            work = self.cells * items_per_block * part // parts
+        for share in shares:
+            work = int(self.cells * items_per_block * share)
             block, first_cell, cells = self._locate(work // items_per_block)
             items = round((work - first_cell * items_per_block) / cells)
             bounds.append(block * items_per_block + items)

@@ -6,7 +6,7 @@ from numbaconv.cpu.simd import TARGET
 # Cores with AVX-512 have 1 MiB of it or more; others may have as little as 256 KiB.
 BLOCK_BYTES = (512 if TARGET.name == "AVX-512" else 224) * 1024
 # More outputs than this to a block gain nothing: each row of weights is used often enough.
-BLOCK_ROWS = 480
+BLOCK_ROWS = 1920
 # The fewest multiply-adds for which another thread is worth waking.
 SMALLEST_PART = 2**19
 # The most that all threads' buffers, or all partial sums, may take together.

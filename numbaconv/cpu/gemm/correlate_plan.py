@@ -10,6 +10,7 @@ from numbaconv import arrays
 from numbaconv.algorithm import Pass, Plan, Task
 from numbaconv.arrays import Format
 from numbaconv.cpu.blocks import Grid, four_axes, largest_box, records
+from numbaconv.cpu.gemm import sweeps
 from numbaconv.cpu.gemm.correlate import TABLES, correlate
 from numbaconv.cpu.gemm.product import Panels
 from numbaconv.cpu.gemm.views import Reach, View, staging_pitch
@@ -18,6 +19,11 @@ from numbaconv.cpu.limits import BLOCK_BYTES, BLOCK_ROWS, SMALLEST_PART, afforda
 from numbaconv.cpu.threads import flat_operand, flat_result, parts_for
 from numbaconv.problem import ConvProblem, Shape
 from numbaconv.window import Window
+
+# Starting and ending a sweep costs about as much as this many steps of depth.
+SWEEP_COST = 6
+# The time that goes on staging the source, for each panel that shares it.
+STAGING_COST = 0.05
 
 
 class Launch(NamedTuple):
@@ -43,21 +49,18 @@ class Correlation:
         self.threads, self.dtype = threads, arrays.sum_dtype(target_format.dtype)
         self.channels = source_shape[1] // problem.groups
         self.panels = Panels.fit(problem.groups, target_shape[1] // problem.groups, self.dtype)
-        self.tap_order, self.phases = _phases(reaches, self.channels)
-        self.has_gaps = len(self.phases) < prod(reach.spread for reach in reaches)
-        tap_places = np.argsort(self.tap_order)
+        source = View(source_shape, source_format, reaches, staging_pitch(self.channels, self.dtype))
+        lengths = four_axes(problem.batch, target_shape[2:], 1)
+        self.source, self.sweeps = self._choose_sweeps(source, lengths, windows)
+        tap_places = np.argsort(self.sweeps.tap_order)
         self.packing = Packing(problem, weight_format, self.panels, tap_places, backward, threads)
         self.buffers = self.packing.size + self.panels.total * self.panels.width
 
-        pitch = staging_pitch(self.channels, self.dtype)
-        source = View(source_shape, source_format, reaches, pitch)
-        pointwise = all((w.size, w.before, w.after) == (1, 0, 0) for w in windows)
-        self.source = source._replace(in_place=pointwise and self._is_usable(source))
         folds = [Reach(mode=window.mode) for window in windows]
         target = View(target_shape, target_format, folds, self.panels.width)
 
-        inside = [range(length) for length in four_axes(problem.batch, target_shape[2:], 1)]
-        in_place = self._is_usable(target) and not self.panels.ragged
+        inside = [range(length) for length in lengths]
+        in_place = target.channel_step == 1 and target_format.dtype == self.dtype and not self.panels.ragged
         self.launches = [self._launch(inside, target._replace(in_place=in_place), False)]
         if backward:
             self.launches += [self._launch(box, target, True) for box in _margins(inside, windows)]
@@ -78,12 +81,24 @@ class Correlation:
             packed_bias[:, : self.panels.columns] = bias[0].reshape(self.panels.groups, -1)
         source, target = flat_operand(source), flat_result(target)
         for parts, _, tables_shape, arguments in self.launches:
-            correlate(parts, source, target, scratch, np.empty(tables_shape, np.int64), *arguments)
+            tables, tickets = np.empty(tables_shape, np.int64), np.zeros(1, np.int64)
+            correlate(parts, source, target, scratch, tables, tickets, *arguments)
             packed_bias[...] = 0  # margins add to cells that have their bias already
 
-    def _is_usable(self, view: View) -> bool:
-        """Whether the product could work on the array itself, with no buffer in between."""
-        return view.channel_step == 1 and view.form.dtype == self.dtype
+    def _choose_sweeps(
+        self, source: View, lengths: Shape, windows: Sequence[Window]
+    ) -> tuple[View, sweeps.Sweeps]:
+        """Sweeps that never read padding let the product work on the source itself."""
+        source_lengths = four_axes(source.shape[0], source.shape[2:], 1)
+        useful = sweeps.useful_share(source.reaches, source_lengths, lengths)
+        can_stay = source.can_stay(self.dtype, self.channels)
+        pads_with_zeros = all(window.mode == "zeros" for window in windows)
+        gain = 1 + (STAGING_COST / self.panels.per_group if can_stay else 0)
+        if pads_with_zeros and useful < 1 and useful * (1 + SWEEP_COST / self.channels) < gain:
+            by_tap = sweeps.by_tap(source.reaches, self.channels, source_lengths)
+            return source._replace(in_place=can_stay), by_tap
+        in_place = can_stay and useful == 1 and pads_with_zeros
+        return source._replace(in_place=in_place), sweeps.by_phase(source.reaches, self.channels)
 
     def _launch(self, ranges: Sequence[range], target: View, is_margin: bool) -> Launch:
         source, panels, itemsize = self.source, self.panels, self.dtype.itemsize
@@ -91,9 +106,9 @@ class Correlation:
         phase_count = prod(reach.spread for reach in source.reaches)
         work = prod(lengths) * (self.packing.size // phase_count + panels.total * panels.width)
         parts = parts_for(work, SMALLEST_PART, self.threads)
-        most_outputs = BLOCK_ROWS * len(self.phases)
+        most_outputs = BLOCK_ROWS * phase_count
         if parts > 1:  # several items for each thread, so that they finish together
-            most_outputs = min(most_outputs, max(prod(lengths) * panels.total // (8 * parts), 48))
+            most_outputs = min(most_outputs, max(prod(lengths) * panels.total // (12 * parts), 48))
 
         def fits(box: Shape) -> bool:
             values = source.cells(box) * source.pitch + prod(box) * panels.width
@@ -102,30 +117,30 @@ class Correlation:
         box = largest_box(lengths, fits)
         grid = Grid(ranges, box)
         stage_size, sums_size = source.buffer_size(box), target.buffer_size(box)
-        entries = max(source.cells(box), prod(box), len(self.phases))
+        entries = max(source.cells(box), prod(box))
         parts = min(parts, affordable((stage_size + sums_size) * itemsize + TABLES * entries * 8))
-        bounds = grid.split(parts, panels.total)
+        bounds = grid.taper(parts, panels.total)
         if is_margin:
             # Several margin cells fold into one, so only different images may run side by side.
             per_image = grid.blocks // grid.counts[0] * panels.total
             bounds = bounds // per_image * per_image
 
         source_table, tap_offsets = source.lay_out(box)
-        depth = np.add.outer(tap_offsets[self.tap_order], np.arange(self.channels)).ravel()
+        depth = source.depth(tap_offsets[self.sweeps.tap_order], self.channels)
         sizes = {
             **panels.sizes,
             "channels": self.channels,
-            "source_channel_step": source.channel_step,
-            "target_channel_step": target.channel_step,
+            "source_step": source.channel_step,
+            "target_step": target.channel_step,
             "bias": self.packing.size,
             "buffers": self.buffers,
             "stage_size": stage_size,
             "sums_size": sums_size,
-            "has_gaps": self.has_gaps,
+            "accumulates": self.sweeps.accumulate,
             "is_margin": is_margin,
         }
         views = source_table, target.lay_out(box)[0]
-        arguments = records(sizes), bounds, grid.table, *views, self.phases, depth
+        arguments = records(sizes), bounds, grid.table, *views, self.sweeps.table, depth
         scratch_size = self.buffers + parts * (stage_size + sums_size)
         return Launch(parts, scratch_size, (parts, TABLES, entries), arguments)
 
@@ -133,17 +148,6 @@ class Correlation:
 def plan(task: Task, threads: int) -> Plan:
     correlation = Correlation(task, threads)
     return Plan(correlation.run, correlation.workspace_bytes)
-
-
-def _phases(reaches: Sequence[Reach], channels: int) -> tuple[np.ndarray, np.ndarray]:
-    """The taps in order of phase, and the kernel's table of the phases that have any."""
-    by_axis = np.meshgrid(*(reach.phase(np.arange(reach.taps)) for reach in reaches), indexing="ij")
-    by_tap = np.stack([phases.ravel() for phases in by_axis], axis=1)
-    order = np.lexsort(by_tap.T[::-1])
-    by_tap = by_tap[order]
-    starts = np.flatnonzero(np.r_[True, (by_tap[1:] != by_tap[:-1]).any(axis=1)])
-    stops = np.r_[starts[1:], len(order)]
-    return order, np.column_stack([by_tap[starts], starts * channels, stops * channels])
 
 
 def _margins(inside: Sequence[range], windows: Sequence[Window]) -> Iterator[Sequence[range]]:

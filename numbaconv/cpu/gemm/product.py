@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from numbaconv.arrays import CACHE_LINE
 from numbaconv.cpu import simd
 from numbaconv.cpu.simd import MAX_VECTORS
 from numbaconv.cpu.threads import compiled
@@ -66,17 +67,25 @@ def locate_panel(sizes: np.record, panel: int) -> tuple[int, int, int]:
 
 @compiled
 def multiply_tiles(vectors: int, operands: tuple) -> None:
-    a, a_rows, depth, b, c, c_rows, bias, accumulate = operands
+    a, a_rows, depth, b, c, c_rows, bias = operands
+    simd.keep_small()
     height, width = simd.shape_of(simd.zeros(b, vectors))
     blocks = len(depth) // (DEPTH_BLOCK + 1) + 1
+    # While one block of `b` is in use, the tiles share the job of fetching the next.
+    line = CACHE_LINE // b.itemsize
+    lines_per_tile = len(depth) * width * height // (blocks * line * max(len(a_rows), height))
     for block in range(blocks):
         start, stop = len(depth) * block // blocks, len(depth) * (block + 1) // blocks
+        ahead = stop * width
         for row in range(0, len(a_rows), height):
+            for _ in range(lines_per_tile):
+                simd.prefetch(b, ahead)
+                ahead += line
             tile = simd.zeros(b, vectors)
             simd.prefetch_rows(tile, c, c_rows, row)
             for step in range(start, stop):
                 tile = simd.add_outer(tile, a, a_rows, row, simd.read(depth, step), b, step * width)
-            if accumulate or block > 0:
+            if block > 0 or len(bias) == 0:
                 tile = simd.add_rows(tile, c, c_rows, row)
             else:
                 tile = simd.add_row(tile, bias)
@@ -84,8 +93,8 @@ def multiply_tiles(vectors: int, operands: tuple) -> None:
 
 
 @compiled
-def multiply(vectors: int, *operands: np.ndarray | bool) -> None:
-    """The product above; with `accumulate`, `c` takes the place of `bias`."""
+def multiply(vectors: int, *operands: np.ndarray) -> None:
+    """`multiply(vectors, a, a_rows, depth, b, c, c_rows, bias)`. With an empty bias, add to `c`."""
     # Numba compiles `multiply_tiles` once for each constant, which fixes the shape of its tile.
     if vectors == 1:
         multiply_tiles(1, operands)

@@ -8,7 +8,7 @@ import numpy as np
 
 from numbaconv.cpu.blocks import AXES, block_range
 from numbaconv.cpu.padding import source_index
-from numbaconv.cpu.simd import read, write
+from numbaconv.cpu.simd import copy_shifted, keep_small, lanes_of, read, write
 from numbaconv.cpu.threads import compiled
 
 # The offset of a zero. It stays negative, without overflow, whatever the other axes add to it.
@@ -18,8 +18,12 @@ NOWHERE = -(2**60)
 @compiled
 def repeat(table: np.ndarray, length: int, copy: int, shift: int) -> None:
     """Write copy number `copy` of the first `length` entries. Copy 0 must come last."""
-    for entry in range(length):
-        write(table, copy * length + entry, read(table, entry) + shift)
+    if length == 1:
+        write(table, copy, read(table, 0) + shift)
+        return
+    for entry in range(0, length, lanes_of(table)):
+        count = min(lanes_of(table), length - entry)
+        copy_shifted(table, entry, copy * length + entry, count, shift)
 
 
 @compiled
@@ -27,6 +31,7 @@ def list_cells(
     grid: np.ndarray, view: np.ndarray, block: int, offsets: np.ndarray, slots: np.ndarray
 ) -> int:
     """List where each cell that a block needs lies in the array and in its buffer; count them."""
+    keep_small()
     offsets[0], slots[0], length = 0, 0, 1
     for number in range(AXES - 1, -1, -1):
         axis = view[number]
@@ -49,6 +54,7 @@ def clear_padding(
     buffer: np.ndarray, offsets: np.ndarray, slots: np.ndarray, cells: int, channels: int
 ) -> int:
     """Zero the cells that are padding and drop them from the list; count the rest."""
+    keep_small()
     kept = 0
     for cell in range(cells):
         offset, slot = offsets[cell], slots[cell]
@@ -68,16 +74,18 @@ def list_rows(
     source: np.ndarray,
     target: np.ndarray,
     block: int,
-    phase: np.ndarray,
+    sweep: np.ndarray,
     a_rows: np.ndarray,
     c_rows: np.ndarray,
 ) -> int:
-    """List where each output of one phase finds its window, and where it goes; count them."""
+    """List where each output of one sweep finds its window, and where it goes; count them."""
+    keep_small()
     length = 1
     for number in range(AXES - 1, -1, -1):
         inputs, outputs = source[number], target[number]
         start, stop = block_range(grid[number], block)
-        first = start + (phase[number] - start - inputs.lead) % inputs.spread
+        first, stop = max(start, sweep[number].start), min(stop, sweep[number].stop)
+        first += (sweep[number].phase - first - inputs.lead) % inputs.spread
         if first >= stop:
             return 0
         if number == AXES - 1:

@@ -10,6 +10,9 @@ from numbaconv.cpu import simd
 from numbaconv.cpu.simd import read, write
 from numbaconv.cpu.threads import compiled
 
+# How many values ahead to prefetch: the hardware alone gets a third of the memory's bandwidth here.
+LOOKAHEAD = 768
+
 
 @compiled
 def run_length(offsets: np.ndarray, first: int) -> int:
@@ -29,11 +32,15 @@ def gather(
     slots: np.ndarray,
     channels: int,
 ) -> None:
+    simd.keep_small()
     lanes = simd.lanes_of(buffer)
     if channel_step == 1:
+        lookahead = LOOKAHEAD // channels + 1
         for cell in range(len(offsets)):
-            offset, slot = offsets[cell], slots[cell]
+            offset, slot = read(offsets, cell), read(slots, cell)
+            later = read(offsets, min(cell + lookahead, len(offsets) - 1))
             for channel in range(0, channels, lanes):
+                simd.prefetch(array, later + channel)
                 count = min(lanes, channels - channel)
                 simd.copy_vector(buffer, array, offset + channel, buffer, slot + channel, count)
         return
@@ -43,6 +50,8 @@ def gather(
         while cell < len(offsets):
             width = run_length(offsets[: cell + lanes], cell)
             start = read(offsets, cell) + channel * channel_step
+            for row in range(lanes, min(2 * lanes, channels - channel)):
+                simd.prefetch(array, start + row * channel_step)
             if width == 1:
                 for row in range(height):
                     value = read(array, start + row * channel_step)
@@ -63,11 +72,15 @@ def scatter(
     slots: np.ndarray,
     channels: int,
 ) -> None:
+    simd.keep_small()
     lanes = simd.lanes_of(buffer)
     if channel_step == 1:
+        lookahead = LOOKAHEAD // channels + 1
         for cell in range(len(offsets)):
-            offset, slot = offsets[cell], slots[cell]
+            offset, slot = read(offsets, cell), read(slots, cell)
+            later = read(offsets, min(cell + lookahead, len(offsets) - 1))
             for channel in range(0, channels, lanes):
+                simd.prefetch(array, later + channel)
                 count = min(lanes, channels - channel)
                 simd.copy_vector(buffer, buffer, slot + channel, array, offset + channel, count)
         return
@@ -77,6 +90,8 @@ def scatter(
         while cell < len(offsets):
             width = run_length(offsets[: cell + lanes], cell)
             start = read(offsets, cell) + channel * channel_step
+            for row in range(lanes, min(2 * lanes, channels - channel)):
+                simd.prefetch(array, start + row * channel_step)
             square = simd.load_square(buffer, buffer, channel, slots[cell:], width, height)
             simd.store_square(simd.transpose(square), array, start, channel_step, height, width)
             cell += width
@@ -91,6 +106,7 @@ def scatter_add(
     slots: np.ndarray,
     channels: int,
 ) -> None:
+    simd.keep_small()
     for cell in range(len(offsets)):
         for channel in range(channels):
             index = offsets[cell] + channel * channel_step

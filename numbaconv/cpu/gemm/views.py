@@ -13,6 +13,9 @@ from numbaconv.cpu.padding import MODES
 from numbaconv.problem import Shape
 from numbaconv.window import Window, ceil_div
 
+# So many channel planes can be read side by side without evicting one another from the cache.
+FEW_PLANES = 6
+
 
 class Reach(NamedTuple):
     """What the outputs along one axis read.
@@ -80,9 +83,18 @@ class View(NamedTuple):
     def channel_step(self) -> int:
         return dense_steps(self.shape, self.form.channels_last)[1]
 
+    def depth(self, tap_offsets: np.ndarray, channels: int) -> np.ndarray:
+        """The offset from a window of each channel of each of these taps."""
+        step = self.channel_step if self.in_place else 1
+        return np.add.outer(tap_offsets, np.arange(channels) * step).ravel()
+
     def cells(self, box: Shape) -> int:
         """The most cells that a block of this size needs."""
         return prod(max(strips, 1) * cells for strips, cells in self._strips(box))
+
+    def can_stay(self, dtype: np.dtype, channels: int) -> bool:
+        """Whether the product could read the array itself about as fast as a buffer."""
+        return self.form.dtype == dtype and (self.channel_step == 1 or channels <= FEW_PLANES)
 
     def buffer_size(self, box: Shape) -> int:
         """In values, rounded so that the next buffer is aligned too."""
@@ -98,7 +110,7 @@ class View(NamedTuple):
             [*zip(self.reaches, self._strips(box), lengths, array_steps, strict=True)]
         ):
             cells_per_window = 1 if strips else reach.stride
-            in_place_step = min(reach.stride, length) * array_step
+            in_place_step = reach.stride * array_step
             axes.append(
                 {
                     "length": length,
@@ -122,8 +134,12 @@ class View(NamedTuple):
                 }
             )
             taps = np.arange(reach.taps)
-            positions = taps * cells if strips else reach.shift(taps) - reach.lowest_shift
-            tap_offsets.append(positions * buffer_step)
+            if self.in_place:
+                tap_offsets.append(reach.shift(taps) * array_step)
+            elif strips:
+                tap_offsets.append(taps * cells * buffer_step)
+            else:
+                tap_offsets.append((reach.shift(taps) - reach.lowest_shift) * buffer_step)
             buffer_step *= max(strips, 1) * cells
         return records(*reversed(axes)), reduce(np.add.outer, reversed(tap_offsets)).ravel()
 

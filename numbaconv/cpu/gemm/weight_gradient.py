@@ -12,13 +12,14 @@ from numbaconv import arrays
 from numbaconv.algorithm import Plan, Task
 from numbaconv.arrays import Format
 from numbaconv.cpu.blocks import AXES, Grid, four_axes, largest_box, records
-from numbaconv.cpu.gemm.product import DEPTH_BLOCK, Panels, locate_panel, multiply
+from numbaconv.cpu.gemm import sweeps
+from numbaconv.cpu.gemm.product import Panels, locate_panel, multiply
 from numbaconv.cpu.gemm.tables import clear_padding, list_cells, list_rows
 from numbaconv.cpu.gemm.transfer import gather
 from numbaconv.cpu.gemm.views import Reach, View, staging_pitch
 from numbaconv.cpu.gemm.weights import Packing
-from numbaconv.cpu.limits import BLOCK_BYTES, SMALLEST_PART, affordable
-from numbaconv.cpu.simd import write
+from numbaconv.cpu.limits import BLOCK_BYTES, BLOCK_ROWS, SMALLEST_PART, affordable
+from numbaconv.cpu.simd import keep_small, same_type_or, write
 from numbaconv.cpu.threads import flat_operand, parallel, parts_for
 from numbaconv.problem import ConvProblem, Shape
 from numbaconv.window import Window, ceil_div
@@ -28,8 +29,8 @@ LONGEST_SLICE = 2**18
 # Moving a value between caches takes about as long as this many multiply-adds.
 MOVE_COST = 16
 
-TABLES = 6
-X_OFFSETS, X_SLOTS, DY_OFFSETS, DY_SLOTS, WINDOWS, PHASE = range(TABLES)
+TABLES = 5
+X_OFFSETS, X_SLOTS, DY_OFFSETS, DY_SLOTS, WINDOWS = range(TABLES)
 
 
 @parallel
@@ -44,6 +45,7 @@ def sum_slices(
     grid: np.ndarray,
     x_view: np.ndarray,
     dy_view: np.ndarray,
+    sweep: np.ndarray,
     taps: np.ndarray,
     panel_rows: np.ndarray,
 ) -> None:
@@ -51,39 +53,39 @@ def sum_slices(
 
     `scratch` holds the partial sums, and then for each part a row of zeros and two buffers.
     """
+    keep_small()
     sizes, tables = table[0], scratch_tables[part]
     offsets, slots, windows = tables[X_OFFSETS], tables[X_SLOTS], tables[WINDOWS]
-    dy_offsets, dy_slots, only_phase = tables[DY_OFFSETS], tables[DY_SLOTS], tables[PHASE]
+    dy_offsets, dy_slots = tables[DY_OFFSETS], tables[DY_SLOTS]
     zeros = scratch[sizes.buffers + part * (sizes.width + sizes.b_size + sizes.stage_size) :]
     b = zeros[sizes.width :]
     stage = b[sizes.b_size :]
     for index in range(sizes.width + sizes.b_size):
         write(zeros, index, 0.0)
-    for axis in range(AXES):
-        only_phase[axis] = 0
+    in_place, cells = x_view[0].in_place, 0
 
     items = (len(slice_bounds) - 1) * sizes.panels
     start, stop = items * part // sizes.parts, items * (part + 1) // sizes.parts
     for piece in range(start // sizes.panels, (stop - 1) // sizes.panels + 1):
         first_panel = max(start - piece * sizes.panels, 0)
         for block in range(slice_bounds[piece], slice_bounds[piece + 1]):
-            staged = list_cells(grid, x_view, block, offsets, slots)
-            staged = clear_padding(stage, offsets, slots, staged, sizes.channels)
+            if not in_place:
+                cells = list_cells(grid, x_view, block, offsets, slots)
+                cells = clear_padding(stage, offsets, slots, cells, sizes.channels)
             list_cells(grid, dy_view, block, dy_offsets, dy_slots)
-            outputs = list_rows(grid, x_view, dy_view, block, only_phase, windows, dy_slots)
-            is_later = block > slice_bounds[piece]
+            outputs = list_rows(grid, x_view, dy_view, block, sweep, windows, dy_slots)
+            bias = zeros if block == slice_bounds[piece] else zeros[:0]
 
             for panel in range(first_panel, min(stop - piece * sizes.panels, sizes.panels)):
                 group, column, columns = locate_panel(sizes, panel)
-                if panel == first_panel or column == 0:
-                    inputs = x[group * sizes.channels * sizes.x_channel_step :]
-                    step = sizes.x_channel_step
-                    gather(inputs, offsets[:staged], step, stage, slots, sizes.channels)
-                gradients = dy[(group * sizes.columns + column) * sizes.dy_channel_step :]
-                gather(gradients, dy_offsets[:outputs], sizes.dy_channel_step, b, dy_slots, columns)
+                inputs = x[group * sizes.channels * sizes.x_step :]
+                if (panel == first_panel or column == 0) and not in_place:
+                    gather(inputs, offsets[:cells], sizes.x_step, stage, slots, sizes.channels)
+                a = same_type_or(inputs, stage) if in_place else stage
+                gradients = dy[(group * sizes.columns + column) * sizes.dy_step :]
+                gather(gradients, dy_offsets[:outputs], sizes.dy_step, b, dy_slots, columns)
                 c = scratch[(piece * sizes.panels + panel) * len(taps) * sizes.width :]
-                depth = windows[:outputs]
-                multiply(sizes.vectors, stage, taps, depth, b, c, panel_rows, zeros, is_later)
+                multiply(sizes.vectors, a, taps, windows[:outputs], b, c, panel_rows, bias)
 
 
 def plan(task: Task, threads: int) -> Plan:
@@ -95,15 +97,18 @@ def plan(task: Task, threads: int) -> Plan:
     packing = Packing(problem, weight_format, panels, np.arange(prod(kernel)), False, threads)
     reaches = [Reach.forward(window) for window in four_axes(Window(), problem.windows, Window())]
     x_view = View(problem.input_shape, x_format, reaches, staging_pitch(channels, dtype))
+    is_padded = any(window.before > 0 or window.after > 0 for window in problem.windows)
+    crowds_cache = problem.in_channels >= 128
+    x_view = x_view._replace(in_place=x_view.can_stay(dtype, channels) and not (is_padded or crowds_cache))
     dy_view = View(problem.output_shape, dy_format, [Reach()] * AXES, panels.width)
 
     lengths = four_axes(problem.batch, problem.output_shape[2:], 1)
     parts = parts_for(prod(lengths) * packing.size, SMALLEST_PART, threads)
     slices = _count_slices(problem, packing, parts, dtype)
-    most_outputs = min(DEPTH_BLOCK, prod(lengths) // slices)
+    most_outputs = min(BLOCK_ROWS, prod(lengths) // slices // 4 if slices > 1 else BLOCK_ROWS)
 
     def fits(box: Shape) -> bool:
-        values = x_view.buffer_size(box) + dy_view.buffer_size(box)
+        values = x_view.cells(box) * x_view.pitch + dy_view.buffer_size(box)
         return prod(box) <= most_outputs and values * dtype.itemsize <= BLOCK_BYTES
 
     box = largest_box(lengths, fits)
@@ -111,7 +116,7 @@ def plan(task: Task, threads: int) -> Plan:
     slice_bounds = np.unique(grid.split(slices))
     buffers = (len(slice_bounds) - 1) * packing.size
     stage_size, b_size = x_view.buffer_size(box), dy_view.buffer_size(box)
-    entries = max(x_view.cells(box), prod(box), AXES)
+    entries = max(x_view.cells(box), prod(box))
     part_size = panels.width + b_size + stage_size
     part_bytes = part_size * dtype.itemsize + TABLES * entries * 8
     parts = min(parts, affordable(part_bytes), buffers // packing.panel_size)
@@ -120,17 +125,18 @@ def plan(task: Task, threads: int) -> Plan:
         **panels.sizes,
         "parts": parts,
         "channels": channels,
-        "x_channel_step": x_view.channel_step,
-        "dy_channel_step": dy_view.channel_step,
+        "x_step": x_view.channel_step,
+        "dy_step": dy_view.channel_step,
         "buffers": buffers,
         "b_size": b_size,
         "stage_size": stage_size,
     }
     x_table, tap_offsets = x_view.lay_out(box)
-    taps = np.add.outer(tap_offsets, np.arange(channels)).ravel()
+    taps = x_view.depth(tap_offsets, channels)
     views = x_table, dy_view.lay_out(box)[0]
+    sweep = sweeps.by_phase(reaches, channels).table[0]
     panel_rows = np.arange(len(taps)) * panels.width
-    arguments = records(sizes), slice_bounds, grid.table, *views, taps, panel_rows
+    arguments = records(sizes), slice_bounds, grid.table, *views, sweep, taps, panel_rows
 
     def run(x: np.ndarray, dy: np.ndarray, dweight: np.ndarray) -> None:
         scratch = arrays.empty((buffers + parts * part_size,), Format(dtype))

@@ -7,7 +7,7 @@ from numbaconv.arrays import Format
 from numbaconv.cpu.blocks import records
 from numbaconv.cpu.gemm.product import Panels, locate_panel
 from numbaconv.cpu.gemm.transfer import gather, scatter
-from numbaconv.cpu.simd import read, write
+from numbaconv.cpu.simd import keep_small, read, write
 from numbaconv.cpu.threads import compiled, flat_operand, flat_result, parallel, parts_for
 from numbaconv.problem import ConvProblem
 
@@ -83,6 +83,7 @@ def pack(
     offsets: np.ndarray,
     slots: np.ndarray,
 ) -> None:
+    keep_small()
     sizes = table[0]
     for panel in range(sizes.panels):
         start, stop = share(sizes, len(offsets), part, panel)
@@ -90,6 +91,13 @@ def pack(
         source = weight[group * sizes.group_step + column * sizes.column_step :]
         rows = packed[panel * sizes.panel_size :]
         gather(source, offsets[start:stop], sizes.column_step, rows, slots[start:stop], columns)
+
+
+@compiled
+def add_rows(totals: np.ndarray, terms: np.ndarray, slots: np.ndarray, width: int) -> None:
+    for slot in slots:
+        for index in range(slot, slot + width):
+            write(totals, index, read(totals, index) + read(terms, index))
 
 
 @parallel
@@ -108,8 +116,6 @@ def unpack(
         group, column, columns = locate_panel(sizes, panel)
         rows = partial_sums[panel * sizes.panel_size :]
         for other in range(set_size, len(partial_sums), set_size):
-            for slot in slots[start:stop]:
-                for index in range(slot, slot + columns):
-                    write(rows, index, read(rows, index) + read(rows, other + index))
+            add_rows(rows, rows[other:], slots[start:stop], sizes.width)
         target = weight[group * sizes.group_step + column * sizes.column_step :]
         scatter(target, offsets[start:stop], sizes.column_step, rows, slots[start:stop], columns)

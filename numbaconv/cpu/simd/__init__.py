@@ -3,9 +3,9 @@
 None of them checks its indices, except under `NUMBA_BOUNDSCHECK=1`.
 """
 
-from numbaconv.cpu.simd.jobs import bind, has_failed, run_part
+from numbaconv.cpu.simd.jobs import bind, has_failed, keep_small, run_part, take_ticket
 from numbaconv.cpu.simd.memory import HALF, read, same_type_or, write
-from numbaconv.cpu.simd.moves import copy_vector, load_square, store_square, transpose
+from numbaconv.cpu.simd.moves import copy_shifted, copy_vector, load_square, store_square, transpose
 from numbaconv.cpu.simd.target import MAX_VECTORS, TARGET, lanes, lanes_of, tile_height
 from numbaconv.cpu.simd.tile import (
     add_outer,
@@ -34,6 +34,9 @@ __all__ = [
     "prefetch",
     "prefetch_rows",
     "read",
+    "copy_shifted",
+    "keep_small",
+    "take_ticket",
     "run_part",
     "same_type_or",
     "shape_of",

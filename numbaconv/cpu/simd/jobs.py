@@ -11,7 +11,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from numbaconv.cpu.simd.memory import INDEX
+from numbaconv.cpu.simd.memory import INDEX, Memory
 
 # The addresses of a runner, of the worker's arguments, and of a flag set if the worker raises.
 JOB = types.UniTuple(types.intp, 3)
@@ -66,3 +66,25 @@ def has_failed(_: Any, job: Any) -> Any:
         return cgutils.is_true(builder, builder.load(flag))
 
     return types.boolean(JOB), codegen
+
+
+@intrinsic
+def take_ticket(_: Any, counter: Any) -> Any:
+    """Return `counter[0]` and add one to it, as a single step that no other thread can split."""
+
+    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        address = Memory(context, builder, counter, args[0]).pointer(INDEX(0), INDEX)
+        return builder.atomic_rmw("add", address, INDEX(1), "monotonic")
+
+    return types.intp(counter), codegen
+
+
+@intrinsic
+def keep_small(_: Any) -> Any:
+    """Ask LLVM not to unroll or inline the calling function, which about halves its compile time."""
+
+    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
+        builder.function.attributes.add("optsize")
+        builder.function.attributes.add("noinline")
+
+    return types.void(), codegen

@@ -63,7 +63,7 @@ class Memory:
         return self.builder.load(self.builder.gep(self.pointer(index, self.element), [offset]))
 
     def load(self, index: ir.Value, vector: ir.VectorType, count: ir.Value = None) -> ir.Value:
-        """Load a vector of floats. Lanes from `count` on are zero, and touch no memory."""
+        """Load a vector. Lanes from `count` on are zero, and touch no memory."""
         builder, stored = self.builder, ir.VectorType(self.element, vector.count)
         if count is None:
             values = builder.load(self.checked(index, INDEX(vector.count), stored), align=1)
@@ -73,13 +73,13 @@ class Memory:
             values = call(builder, name, stored, pointer, INT32(1), mask, stored(None))
         if self.is_half:
             values = half.widen(builder, values)
-        elif not isinstance(self.dtype, types.Float):
+        elif stored != vector and not isinstance(self.dtype, types.Float):
             signed = getattr(self.dtype, "signed", False)
             return (builder.sitofp if signed else builder.uitofp)(values, vector)
         return _resize(builder, values, vector.element)
 
     def store(self, index: ir.Value, values: ir.Value, count: ir.Value = None) -> None:
-        """Store a vector of floats, or its first `count` lanes, to a floating-point array."""
+        """Store a vector, or its first `count` lanes. Floats take the array's precision."""
         builder, lanes = self.builder, values.type.count
         values = _resize(builder, values, FLOAT32 if self.is_half else self.element)
         values = half.narrow(builder, values) if self.is_half else values

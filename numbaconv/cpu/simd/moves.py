@@ -10,7 +10,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from numbaconv.cpu.simd.half import INT32
-from numbaconv.cpu.simd.memory import INDEX, Memory, minimum
+from numbaconv.cpu.simd.memory import INDEX, Memory, broadcast, minimum
 from numbaconv.cpu.simd.target import lanes
 from numbaconv.cpu.simd.tile import Tile
 
@@ -95,3 +95,15 @@ def transpose(_: Any, square: Any) -> Any:
         return values
 
     return square(square), codegen
+
+
+@intrinsic
+def copy_shifted(_: Any, table: Any, start: Any, target: Any, count: Any, shift: Any) -> Any:
+    """`table[target:][:count] = table[start:][:count] + shift`, for at most a vector of int64."""
+
+    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
+        memory, shifts = Memory(context, builder, table, args[0]), broadcast(builder, args[4], lanes(8))
+        values = memory.load(args[1], shifts.type, args[3])
+        memory.store(args[2], builder.add(values, shifts), args[3])
+
+    return types.void(table, *[types.intp] * 4), codegen
