@@ -43,8 +43,8 @@ def correlate(
     stage = scratch[sizes.buffers + part * (sizes.stage_size + sizes.sums_size) :]
     sums = stage[sizes.stage_size :]
     read_in_place, write_in_place = source_view[0].in_place, target_view[0].in_place
-    listed_block = staged_group = -1
-    cells = outputs = rows = 0
+    listed_block = -1
+    outputs = rows = 0
 
     while True:
         ticket = take_ticket(tickets)
@@ -53,20 +53,18 @@ def correlate(
         for item in range(bounds[ticket], bounds[ticket + 1]):
             block, panel = item // sizes.panels, item % sizes.panels
             group, column, columns = locate_panel(sizes, panel)
-            inputs = source[group * sizes.channels * sizes.source_step :]
             results = target[(group * sizes.columns + column) * sizes.target_step :]
 
-            is_new = block != listed_block
+            is_new, listed_block = block != listed_block, block
             if is_new and not read_in_place:
                 cells = list_cells(grid, source_view, block, offsets, slots)
-                cells = clear_padding(stage, offsets, slots, cells, sizes.channels)
+                cells = clear_padding(stage, offsets, slots, cells, sizes.all_channels)
+                gather(source, offsets[:cells], sizes.source_step, stage, slots, sizes.all_channels)
             if is_new and (sizes.accumulates or not write_in_place):
                 outputs = list_cells(grid, target_view, block, target_offsets, target_slots)
-            if (is_new or group != staged_group) and not read_in_place:
-                gather(inputs, offsets[:cells], sizes.source_step, stage, slots, sizes.channels)
-            listed_block, staged_group = block, group
 
-            a = same_type_or(inputs, stage) if read_in_place else stage
+            a = same_type_or(source, stage) if read_in_place else stage
+            a = a[group * sizes.group_step :]
             c = same_type_or(results, sums) if write_in_place else sums
             bias = scratch[sizes.bias + panel * sizes.width :]
             if sizes.accumulates:  # a product of no depth starts every output at the bias
@@ -74,11 +72,15 @@ def correlate(
                 multiply(sizes.vectors, a, every, depth[:0], bias, c, every, bias)
             for sweep in range(len(sweeps)):
                 if is_new or len(sweeps) > 1:
-                    rows = list_rows(grid, source_view, target_view, block, sweeps[sweep], a_rows, c_rows)
+                    rows = list_rows(
+                        grid, source_view, target_view, block, sweeps[sweep], a_rows, c_rows
+                    )
                 first, last = sweeps[sweep, 0].first_step, sweeps[sweep, 0].last_step
                 b = scratch[(panel * len(depth) + first) * sizes.width :]
                 start = bias[:0] if sizes.accumulates else bias
-                multiply(sizes.vectors, a, a_rows[:rows], depth[first:last], b, c, c_rows[:rows], start)
+                multiply(
+                    sizes.vectors, a, a_rows[:rows], depth[first:last], b, c, c_rows[:rows], start
+                )
 
             written = target_offsets[:outputs]
             if sizes.is_margin:

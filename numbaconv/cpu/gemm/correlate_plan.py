@@ -24,6 +24,8 @@ from numbaconv.window import Window
 SWEEP_COST = 6
 # The time that goes on staging the source, for each panel that shares it.
 STAGING_COST = 0.05
+# A product with fewer rows than this spends its time on fetching weights.
+FEWEST_ROWS = 48
 
 
 class Launch(NamedTuple):
@@ -49,18 +51,20 @@ class Correlation:
         self.threads, self.dtype = threads, arrays.sum_dtype(target_format.dtype)
         self.channels = source_shape[1] // problem.groups
         self.panels = Panels.fit(problem.groups, target_shape[1] // problem.groups, self.dtype)
-        source = View(source_shape, source_format, reaches, staging_pitch(self.channels, self.dtype))
+        source = View(
+            source_shape, source_format, reaches, staging_pitch(source_shape[1], self.dtype)
+        )
         lengths = four_axes(problem.batch, target_shape[2:], 1)
         self.source, self.sweeps = self._choose_sweeps(source, lengths, windows)
         tap_places = np.argsort(self.sweeps.tap_order)
         self.packing = Packing(problem, weight_format, self.panels, tap_places, backward, threads)
-        self.buffers = self.packing.size + self.panels.total * self.panels.width
+        self._place_bias()
 
         folds = [Reach(mode=window.mode) for window in windows]
         target = View(target_shape, target_format, folds, self.panels.width)
 
         inside = [range(length) for length in lengths]
-        in_place = target.channel_step == 1 and target_format.dtype == self.dtype and not self.panels.ragged
+        in_place = target.has_vectors(self.dtype) and not self.panels.ragged
         self.launches = [self._launch(inside, target._replace(in_place=in_place), False)]
         if backward:
             self.launches += [self._launch(box, target, True) for box in _margins(inside, windows)]
@@ -74,24 +78,32 @@ class Correlation:
     def run(self, source: np.ndarray, weight: np.ndarray, *bias_and_target: np.ndarray) -> None:
         *bias, target = bias_and_target
         scratch = arrays.empty((self.scratch_size,), Format(self.dtype))
-        self.packing.pack(weight, scratch[: self.packing.size])
-        packed_bias = scratch[self.packing.size : self.buffers].reshape(self.panels.groups, -1)
-        packed_bias[...] = 0
+        scratch[self.first_zero : self.buffers] = 0
+        self.packing.pack(weight, scratch)
         if bias:
-            packed_bias[:, : self.panels.columns] = bias[0].reshape(self.panels.groups, -1)
+            scratch[self.bias_slots] = bias[0]
         source, target = flat_operand(source), flat_result(target)
         for parts, _, tables_shape, arguments in self.launches:
             tables, tickets = np.empty(tables_shape, np.int64), np.zeros(1, np.int64)
             correlate(parts, source, target, scratch, tables, tickets, *arguments)
-            packed_bias[...] = 0  # margins add to cells that have their bias already
+
+    def _place_bias(self) -> None:
+        """The packed weights are followed by a bias for each panel, then by zeros for margins."""
+        panels, start = self.panels, self.packing.size
+        group_starts = start + np.arange(panels.groups) * panels.per_group * panels.width
+        self.bias_slots = np.add.outer(group_starts, np.arange(panels.columns)).ravel()
+        self.zero_bias = start + panels.total * panels.width
+        self.buffers = self.zero_bias + panels.total * panels.width
+        # Spare columns are never stored, but junk in them could make the arithmetic slow.
+        self.first_zero = 0 if panels.ragged else start
 
     def _choose_sweeps(
         self, source: View, lengths: Shape, windows: Sequence[Window]
     ) -> tuple[View, sweeps.Sweeps]:
         """Sweeps that never read padding let the product work on the source itself."""
         source_lengths = four_axes(source.shape[0], source.shape[2:], 1)
-        useful = sweeps.useful_share(source.reaches, source_lengths, lengths)
-        can_stay = source.can_stay(self.dtype, self.channels)
+        useful = self.useful = sweeps.useful_share(source.reaches, source_lengths, lengths)
+        can_stay = source.can_stay(self.dtype)
         pads_with_zeros = all(window.mode == "zeros" for window in windows)
         gain = 1 + (STAGING_COST / self.panels.per_group if can_stay else 0)
         if pads_with_zeros and useful < 1 and useful * (1 + SWEEP_COST / self.channels) < gain:
@@ -108,10 +120,14 @@ class Correlation:
         parts = parts_for(work, SMALLEST_PART, self.threads)
         most_outputs = BLOCK_ROWS * phase_count
         if parts > 1:  # several items for each thread, so that they finish together
-            most_outputs = min(most_outputs, max(prod(lengths) * panels.total // (12 * parts), 48))
+            share = prod(lengths) * panels.total // (12 * parts)
+            most_outputs = min(
+                most_outputs, max(share, int(FEWEST_ROWS * phase_count / max(self.useful, 0.01)))
+            )
 
         def fits(box: Shape) -> bool:
-            values = source.cells(box) * source.pitch + prod(box) * panels.width
+            # Neighbouring groups share cache lines, so those must last from one group to the next.
+            values = source.cells(box) * source.pitch + prod(box) * panels.width * panels.groups
             return prod(box) <= most_outputs and values * itemsize <= BLOCK_BYTES
 
         box = largest_box(lengths, fits)
@@ -129,10 +145,11 @@ class Correlation:
         depth = source.depth(tap_offsets[self.sweeps.tap_order], self.channels)
         sizes = {
             **panels.sizes,
-            "channels": self.channels,
+            "all_channels": source.shape[1],
+            "group_step": self.channels * source.product_channel_step,
             "source_step": source.channel_step,
             "target_step": target.channel_step,
-            "bias": self.packing.size,
+            "bias": self.zero_bias if is_margin else self.packing.size,
             "buffers": self.buffers,
             "stage_size": stage_size,
             "sums_size": sums_size,

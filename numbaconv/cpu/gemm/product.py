@@ -10,14 +10,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numbaconv.arrays import CACHE_LINE
 from numbaconv.cpu import simd
 from numbaconv.cpu.simd import MAX_VECTORS
 from numbaconv.cpu.threads import compiled
 from numbaconv.window import ceil_div
 
-# How much of `b` is applied to every row before moving on. Short sums are also accurate ones.
-DEPTH_BLOCK = 256
+# So many rows of `b` stay in the second-level cache while every row of `a` uses them. Cutting a
+# long sum into such blocks also keeps it accurate.
+DEPTH_BLOCK = 1024
 
 
 class Panels(NamedTuple):
@@ -71,18 +71,10 @@ def multiply_tiles(vectors: int, operands: tuple) -> None:
     simd.keep_small()
     height, width = simd.shape_of(simd.zeros(b, vectors))
     blocks = len(depth) // (DEPTH_BLOCK + 1) + 1
-    # While one block of `b` is in use, the tiles share the job of fetching the next.
-    line = CACHE_LINE // b.itemsize
-    lines_per_tile = len(depth) * width * height // (blocks * line * max(len(a_rows), height))
     for block in range(blocks):
         start, stop = len(depth) * block // blocks, len(depth) * (block + 1) // blocks
-        ahead = stop * width
         for row in range(0, len(a_rows), height):
-            for _ in range(lines_per_tile):
-                simd.prefetch(b, ahead)
-                ahead += line
             tile = simd.zeros(b, vectors)
-            simd.prefetch_rows(tile, c, c_rows, row)
             for step in range(start, stop):
                 tile = simd.add_outer(tile, a, a_rows, row, simd.read(depth, step), b, step * width)
             if block > 0 or len(bias) == 0:

@@ -15,7 +15,9 @@ from numbaconv.cpu.gemm.views import Reach
 from numbaconv.problem import Shape
 
 # Along each axis, the outputs `start <= o < stop` of one phase; and a range of the depth table.
-SWEEP = np.dtype([(name, np.int64) for name in ("phase", "start", "stop", "first_step", "last_step")])
+SWEEP = np.dtype(
+    [(name, np.int64) for name in ("phase", "start", "stop", "first_step", "last_step")]
+)
 EVERYWHERE = -(2**61), 2**61
 
 
@@ -63,7 +65,9 @@ def _for_each_tap(by_axis: Sequence[np.ndarray]) -> np.ndarray:
     return np.stack([values.ravel() for values in np.meshgrid(*by_axis, indexing="ij")], axis=1)
 
 
-def _table(phases: np.ndarray, starts: ArrayLike, stops: ArrayLike, steps: np.ndarray) -> np.ndarray:
+def _table(
+    phases: np.ndarray, starts: ArrayLike, stops: ArrayLike, steps: np.ndarray
+) -> np.ndarray:
     table = np.empty(phases.shape, SWEEP)
     table["phase"], table["start"], table["stop"] = phases, starts, stops
     table["first_step"], table["last_step"] = steps[:-1, None], steps[1:, None]

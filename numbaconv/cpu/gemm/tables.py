@@ -8,14 +8,14 @@ import numpy as np
 
 from numbaconv.cpu.blocks import AXES, block_range
 from numbaconv.cpu.padding import source_index
-from numbaconv.cpu.simd import copy_shifted, keep_small, lanes_of, read, write
+from numbaconv.cpu.simd import clear_vector, copy_shifted, keep_small, lanes_of, read, write
 from numbaconv.cpu.threads import compiled
 
 # The offset of a zero. It stays negative, without overflow, whatever the other axes add to it.
 NOWHERE = -(2**60)
 
 
-@compiled
+@compiled(forceinline=True)
 def repeat(table: np.ndarray, length: int, copy: int, shift: int) -> None:
     """Write copy number `copy` of the first `length` entries. Copy 0 must come last."""
     if length == 1:
@@ -63,8 +63,8 @@ def clear_padding(
             write(slots, kept, slot)
             kept += 1
         else:
-            for channel in range(channels):
-                write(buffer, slot + channel, 0.0)
+            for channel in range(0, channels, lanes_of(buffer)):
+                clear_vector(buffer, slot + channel, min(lanes_of(buffer), channels - channel))
     return kept
 
 

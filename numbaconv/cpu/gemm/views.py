@@ -83,22 +83,29 @@ class View(NamedTuple):
     def channel_step(self) -> int:
         return dense_steps(self.shape, self.form.channels_last)[1]
 
+    @property
+    def product_channel_step(self) -> int:
+        """The step between channels where the product finds them."""
+        return self.channel_step if self.in_place else 1
+
     def depth(self, tap_offsets: np.ndarray, channels: int) -> np.ndarray:
         """The offset from a window of each channel of each of these taps."""
-        step = self.channel_step if self.in_place else 1
-        return np.add.outer(tap_offsets, np.arange(channels) * step).ravel()
+        return np.add.outer(tap_offsets, np.arange(channels) * self.product_channel_step).ravel()
 
     def cells(self, box: Shape) -> int:
         """The most cells that a block of this size needs."""
         return prod(max(strips, 1) * cells for strips, cells in self._strips(box))
 
-    def can_stay(self, dtype: np.dtype, channels: int) -> bool:
-        """Whether the product could read the array itself about as fast as a buffer."""
-        return self.form.dtype == dtype and (self.channel_step == 1 or channels <= FEW_PLANES)
+    def has_vectors(self, dtype: np.dtype) -> bool:
+        """Whether the array itself holds each cell's channels as the tile does."""
+        return self.form.dtype == dtype and self.channel_step == 1
+
+    def can_stay(self, dtype: np.dtype) -> bool:
+        """Whether the product could read its `a` from the array about as fast as from a buffer."""
+        return self.has_vectors(dtype) or (self.form.dtype == dtype and self.shape[1] <= FEW_PLANES)
 
     def buffer_size(self, box: Shape) -> int:
-        """In values, rounded so that the next buffer is aligned too."""
-        return 0 if self.in_place else ceil_div(self.cells(box) * self.pitch, 16) * 16
+        return 0 if self.in_place else round_up(self.cells(box) * self.pitch)
 
     def lay_out(self, box: Shape) -> tuple[np.ndarray, np.ndarray]:
         """The table that `tables.py` reads, and the offset of each tap from its window."""
@@ -149,7 +156,16 @@ class View(NamedTuple):
         return list(map(Reach.strips, self.reaches, box, prefer_whole))
 
 
+def round_up(values: int) -> int:
+    """A buffer size that leaves the next buffer on a cache line."""
+    return ceil_div(values, 16) * 16
+
+
+def crowds_cache(channels: int, dtype: np.dtype) -> bool:
+    """Whether cells with so many channels would all fall in a few of the cache's sets."""
+    return channels * dtype.itemsize % (8 * CACHE_LINE) == 0
+
+
 def staging_pitch(channels: int, dtype: np.dtype) -> int:
-    """Room for a cell's channels. Cells a large power of two apart would share a few cache sets."""
-    crowds_cache = channels * dtype.itemsize % (2 * CACHE_LINE) == 0
-    return channels + (CACHE_LINE // dtype.itemsize if crowds_cache else 0)
+    """Room in a buffer for a cell's channels."""
+    return channels + (CACHE_LINE // dtype.itemsize if crowds_cache(channels, dtype) else 0)

@@ -4,6 +4,7 @@ The rows are taps and input channels, the depth is outputs, and `b` is the outpu
 outputs are cut into slices. Each slice has its own partial sums, which are added in a fixed order.
 """
 
+from itertools import pairwise
 from math import prod
 
 import numpy as np
@@ -16,16 +17,18 @@ from numbaconv.cpu.gemm import sweeps
 from numbaconv.cpu.gemm.product import Panels, locate_panel, multiply
 from numbaconv.cpu.gemm.tables import clear_padding, list_cells, list_rows
 from numbaconv.cpu.gemm.transfer import gather
-from numbaconv.cpu.gemm.views import Reach, View, staging_pitch
+from numbaconv.cpu.gemm.views import Reach, View, crowds_cache, staging_pitch
 from numbaconv.cpu.gemm.weights import Packing
 from numbaconv.cpu.limits import BLOCK_BYTES, BLOCK_ROWS, SMALLEST_PART, affordable
-from numbaconv.cpu.simd import keep_small, same_type_or, write
+from numbaconv.cpu.simd import keep_small, same_type_or, take_ticket, write
 from numbaconv.cpu.threads import flat_operand, parallel, parts_for
 from numbaconv.problem import ConvProblem, Shape
 from numbaconv.window import Window, ceil_div
 
-# Rounding errors grow with the length of a running sum, so no slice has more outputs than this.
+# Rounding errors grow with the length of a running sum, so slices are kept to about this length.
 LONGEST_SLICE = 2**18
+# From this length on, adding a slice's sums to the rest costs next to nothing.
+CHEAP_SLICE = 1500
 # Moving a value between caches takes about as long as this many multiply-adds.
 MOVE_COST = 16
 
@@ -40,8 +43,9 @@ def sum_slices(
     dy: np.ndarray,
     scratch: np.ndarray,
     scratch_tables: np.ndarray,
+    tickets: np.ndarray,
     table: np.ndarray,
-    slice_bounds: np.ndarray,
+    jobs: np.ndarray,
     grid: np.ndarray,
     x_view: np.ndarray,
     dy_view: np.ndarray,
@@ -49,7 +53,7 @@ def sum_slices(
     taps: np.ndarray,
     panel_rows: np.ndarray,
 ) -> None:
-    """Compute this part's items, each one panel of one slice's partial sums.
+    """Take jobs until none is left. A job is some panels of one slice's partial sums.
 
     `scratch` holds the partial sums, and then for each part a row of zeros and two buffers.
     """
@@ -58,73 +62,69 @@ def sum_slices(
     offsets, slots, windows = tables[X_OFFSETS], tables[X_SLOTS], tables[WINDOWS]
     dy_offsets, dy_slots = tables[DY_OFFSETS], tables[DY_SLOTS]
     zeros = scratch[sizes.buffers + part * (sizes.width + sizes.b_size + sizes.stage_size) :]
-    b = zeros[sizes.width :]
-    stage = b[sizes.b_size :]
-    for index in range(sizes.width + sizes.b_size):
-        write(zeros, index, 0.0)
-    in_place, cells = x_view[0].in_place, 0
+    panel_buffer, stage = zeros[sizes.width :], zeros[sizes.width + sizes.b_size :]
+    for index in range(sizes.width + (sizes.b_size if sizes.columns % sizes.width else 0)):
+        write(zeros, index, 0.0)  # junk in a panel's spare columns could make the arithmetic slow
 
-    items = (len(slice_bounds) - 1) * sizes.panels
-    start, stop = items * part // sizes.parts, items * (part + 1) // sizes.parts
-    for piece in range(start // sizes.panels, (stop - 1) // sizes.panels + 1):
-        first_panel = max(start - piece * sizes.panels, 0)
-        for block in range(slice_bounds[piece], slice_bounds[piece + 1]):
-            if not in_place:
+    while True:
+        ticket = take_ticket(tickets)
+        if ticket >= len(jobs):
+            return
+        job = jobs[ticket]
+        for block in range(job.first_block, job.last_block):
+            if not x_view[0].in_place:
                 cells = list_cells(grid, x_view, block, offsets, slots)
-                cells = clear_padding(stage, offsets, slots, cells, sizes.channels)
-            list_cells(grid, dy_view, block, dy_offsets, dy_slots)
+                cells = clear_padding(stage, offsets, slots, cells, sizes.all_channels)
+                gather(x, offsets[:cells], sizes.x_step, stage, slots, sizes.all_channels)
+            if not dy_view[0].in_place:
+                list_cells(grid, dy_view, block, dy_offsets, dy_slots)
             outputs = list_rows(grid, x_view, dy_view, block, sweep, windows, dy_slots)
-            bias = zeros if block == slice_bounds[piece] else zeros[:0]
+            bias = zeros if block == job.first_block else zeros[:0]
 
-            for panel in range(first_panel, min(stop - piece * sizes.panels, sizes.panels)):
+            for panel in range(job.first_panel, job.last_panel):
                 group, column, columns = locate_panel(sizes, panel)
-                inputs = x[group * sizes.channels * sizes.x_step :]
-                if (panel == first_panel or column == 0) and not in_place:
-                    gather(inputs, offsets[:cells], sizes.x_step, stage, slots, sizes.channels)
-                a = same_type_or(inputs, stage) if in_place else stage
-                gradients = dy[(group * sizes.columns + column) * sizes.dy_step :]
-                gather(gradients, dy_offsets[:outputs], sizes.dy_step, b, dy_slots, columns)
-                c = scratch[(piece * sizes.panels + panel) * len(taps) * sizes.width :]
+                a = same_type_or(x, stage) if x_view[0].in_place else stage
+                a = a[group * sizes.group_step :]
+                if dy_view[0].in_place:
+                    b = same_type_or(dy[dy_slots[0] :], stage)
+                else:
+                    b, channel = panel_buffer, group * sizes.columns + column
+                    gradients = dy[channel * sizes.dy_step :]
+                    gather(gradients, dy_offsets[:outputs], sizes.dy_step, b, dy_slots, columns)
+                c = scratch[(job.slice * sizes.panels + panel) * len(taps) * sizes.width :]
                 multiply(sizes.vectors, a, taps, windows[:outputs], b, c, panel_rows, bias)
 
 
 def plan(task: Task, threads: int) -> Plan:
     problem: ConvProblem = task.problem
-    (x_format, dy_format), (weight_format,) = task.operands, task.results
-    dtype = arrays.sum_dtype(weight_format.dtype)
+    dtype = arrays.sum_dtype(task.results[0].dtype)
     _, channels, *kernel = problem.weight_shape
     panels = Panels.fit(problem.groups, problem.out_channels // problem.groups, dtype)
-    packing = Packing(problem, weight_format, panels, np.arange(prod(kernel)), False, threads)
-    reaches = [Reach.forward(window) for window in four_axes(Window(), problem.windows, Window())]
-    x_view = View(problem.input_shape, x_format, reaches, staging_pitch(channels, dtype))
-    is_padded = any(window.before > 0 or window.after > 0 for window in problem.windows)
-    crowds_cache = problem.in_channels >= 128
-    x_view = x_view._replace(in_place=x_view.can_stay(dtype, channels) and not (is_padded or crowds_cache))
-    dy_view = View(problem.output_shape, dy_format, [Reach()] * AXES, panels.width)
-
+    packing = Packing(problem, task.results[0], panels, np.arange(prod(kernel)), False, threads)
+    x_view, dy_view = _views(task, panels, dtype)
     lengths = four_axes(problem.batch, problem.output_shape[2:], 1)
     parts = parts_for(prod(lengths) * packing.size, SMALLEST_PART, threads)
     slices = _count_slices(problem, packing, parts, dtype)
-    most_outputs = min(BLOCK_ROWS, prod(lengths) // slices // 4 if slices > 1 else BLOCK_ROWS)
 
     def fits(box: Shape) -> bool:
-        values = x_view.cells(box) * x_view.pitch + dy_view.buffer_size(box)
-        return prod(box) <= most_outputs and values * dtype.itemsize <= BLOCK_BYTES
+        values = x_view.cells(box) * x_view.pitch + prod(box) * panels.width * panels.groups
+        is_short = prod(box) <= min(BLOCK_ROWS, prod(lengths) // slices)
+        return is_short and values * dtype.itemsize <= BLOCK_BYTES
 
     box = largest_box(lengths, fits)
     grid = Grid([range(length) for length in lengths], box)
-    slice_bounds = np.unique(grid.split(slices))
-    buffers = (len(slice_bounds) - 1) * packing.size
+    jobs = _jobs(np.unique(grid.split(slices)).tolist(), panels.total, parts)
+    buffers = (int(jobs["slice"][-1]) + 1) * packing.size
     stage_size, b_size = x_view.buffer_size(box), dy_view.buffer_size(box)
     entries = max(x_view.cells(box), prod(box))
     part_size = panels.width + b_size + stage_size
     part_bytes = part_size * dtype.itemsize + TABLES * entries * 8
-    parts = min(parts, affordable(part_bytes), buffers // packing.panel_size)
+    parts = min(parts, affordable(part_bytes), len(jobs))
 
     sizes = {
         **panels.sizes,
-        "parts": parts,
-        "channels": channels,
+        "all_channels": problem.in_channels,
+        "group_step": channels * x_view.product_channel_step,
         "x_step": x_view.channel_step,
         "dy_step": dy_view.channel_step,
         "buffers": buffers,
@@ -133,34 +133,60 @@ def plan(task: Task, threads: int) -> Plan:
     }
     x_table, tap_offsets = x_view.lay_out(box)
     taps = x_view.depth(tap_offsets, channels)
-    views = x_table, dy_view.lay_out(box)[0]
-    sweep = sweeps.by_phase(reaches, channels).table[0]
-    panel_rows = np.arange(len(taps)) * panels.width
-    arguments = records(sizes), slice_bounds, grid.table, *views, sweep, taps, panel_rows
+    views = x_table, dy_view.lay_out(box)[0], sweeps.by_phase(x_view.reaches, channels).table[0]
+    arguments = records(sizes), jobs, grid.table, *views, taps, np.arange(len(taps)) * panels.width
 
     def run(x: np.ndarray, dy: np.ndarray, dweight: np.ndarray) -> None:
         scratch = arrays.empty((buffers + parts * part_size,), Format(dtype))
-        tables = np.empty((parts, TABLES, entries), np.int64)
-        sum_slices(parts, flat_operand(x), flat_operand(dy), scratch, tables, *arguments)
+        tables, tickets = np.empty((parts, TABLES, entries), np.int64), np.zeros(1, np.int64)
+        sum_slices(parts, flat_operand(x), flat_operand(dy), scratch, tables, tickets, *arguments)
         packing.unpack(scratch[:buffers], dweight)
 
     return Plan(run, buffers * dtype.itemsize + parts * part_bytes)
 
 
+def _views(task: Task, panels: Panels, dtype: np.dtype) -> tuple[View, View]:
+    problem: ConvProblem = task.problem
+    x_format, dy_format = task.operands
+    reaches = [Reach.forward(window) for window in four_axes(Window(), problem.windows, Window())]
+    x = View(problem.input_shape, x_format, reaches, staging_pitch(problem.in_channels, dtype))
+    is_padded = any(window.before > 0 or window.after > 0 for window in problem.windows)
+    # Each step of the product goes to another cell of x, so there the cells' spacing matters.
+    x_stays = x.can_stay(dtype) and not is_padded and not crowds_cache(problem.in_channels, dtype)
+    dy = View(problem.output_shape, dy_format, [Reach()] * AXES, panels.width)
+    is_panel = dy.has_vectors(dtype) and problem.out_channels == panels.width == panels.columns
+    return x._replace(in_place=x_stays), dy._replace(in_place=is_panel)
+
+
 def _count_slices(problem: ConvProblem, packing: Packing, parts: int, dtype: np.dtype) -> int:
     """More slices mean more sums to add up; fewer, that several threads stage the same input."""
     outputs = prod(problem.output_shape) // problem.out_channels
-    panels = packing.panels
 
     def time(slices: int) -> float:
-        multiply_adds = (
-            ceil_div(slices * panels.total, parts) * packing.panel_size * outputs / slices
-        )
-        stagings = ceil_div(parts, slices * panels.groups)
-        moves = 2 * slices * packing.size + stagings * prod(problem.input_shape)
-        return multiply_adds + MOVE_COST * moves / parts
+        items_each = ceil_div(slices * packing.panels.total, parts)
+        moves = 2 * slices * packing.size + ceil_div(parts, slices) * prod(problem.input_shape)
+        return items_each * packing.panel_size * outputs / slices + MOVE_COST * moves / parts
 
     most = affordable(packing.size * dtype.itemsize)
     slices = min(range(1, min(parts, most) + 1), key=time)
-    most += prod(problem.output_shape) // (2 * packing.size)
-    return slices * min(ceil_div(outputs, slices * LONGEST_SLICE), most // slices)
+    # Where they are cheap, many slices let a fast thread take over from a slow one.
+    turns = min(outputs // (slices * CHEAP_SLICE), 16) if parts > 1 else 1
+    turns = max(turns, ceil_div(outputs, slices * LONGEST_SLICE))
+    most += prod(problem.output_shape) // (4 * packing.size)
+    return slices * min(turns, most // slices)
+
+
+def _jobs(slice_bounds: list[int], panels: int, parts: int) -> np.ndarray:
+    """Whole slices if there are enough to go round; otherwise their panels, split evenly."""
+    slices = len(slice_bounds) - 1
+    cuts = {panels * piece for piece in range(slices + 1)}
+    if slices < parts:
+        cuts |= {slices * panels * part // parts for part in range(parts)}
+    jobs = []
+    for start, stop in pairwise(sorted(cuts)):
+        piece, panel = divmod(start, panels)
+        blocks = {"first_block": slice_bounds[piece], "last_block": slice_bounds[piece + 1]}
+        jobs.append(
+            {"slice": piece, "first_panel": panel, "last_panel": panel + stop - start} | blocks
+        )
+    return records(*jobs)

@@ -57,8 +57,6 @@ class Packing:
         )
 
     def pack(self, weight: np.ndarray, packed: np.ndarray) -> None:
-        if self.panels.ragged:
-            packed[:] = 0  # the spare columns are never stored, but junk in them could be slow
         pack(self.parts, flat_operand(weight), packed, self.sizes, self.offsets, self.slots)
 
     def unpack(self, partial_sums: np.ndarray, weight: np.ndarray) -> None:

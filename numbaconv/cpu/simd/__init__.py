@@ -4,15 +4,20 @@ None of them checks its indices, except under `NUMBA_BOUNDSCHECK=1`.
 """
 
 from numbaconv.cpu.simd.jobs import bind, has_failed, keep_small, run_part, take_ticket
-from numbaconv.cpu.simd.memory import HALF, read, same_type_or, write
-from numbaconv.cpu.simd.moves import copy_shifted, copy_vector, load_square, store_square, transpose
+from numbaconv.cpu.simd.memory import HALF, prefetch, read, same_type_or, write
+from numbaconv.cpu.simd.moves import (
+    clear_vector,
+    copy_shifted,
+    copy_vector,
+    load_square,
+    store_square,
+    transpose,
+)
 from numbaconv.cpu.simd.target import MAX_VECTORS, TARGET, lanes, lanes_of, tile_height
 from numbaconv.cpu.simd.tile import (
     add_outer,
     add_row,
     add_rows,
-    prefetch,
-    prefetch_rows,
     shape_of,
     store_rows,
     zeros,
@@ -26,22 +31,22 @@ __all__ = [
     "add_row",
     "add_rows",
     "bind",
+    "clear_vector",
+    "copy_shifted",
     "copy_vector",
     "has_failed",
+    "keep_small",
     "lanes",
     "lanes_of",
     "load_square",
     "prefetch",
-    "prefetch_rows",
     "read",
-    "copy_shifted",
-    "keep_small",
-    "take_ticket",
     "run_part",
     "same_type_or",
     "shape_of",
     "store_rows",
     "store_square",
+    "take_ticket",
     "tile_height",
     "transpose",
     "write",

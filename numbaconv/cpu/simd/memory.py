@@ -151,3 +151,15 @@ def same_type_or(_: Any, array: Any, fallback: Any) -> Any:
     """`array` if it has the element type of `fallback`, otherwise `fallback`."""
     choice = 0 if array.dtype == fallback.dtype else 1
     return fallback(array, fallback), lambda context, builder, signature, args: args[choice]
+
+
+@intrinsic
+def prefetch(_: Any, array: Any, index: Any) -> Any:
+    """Start to fetch `array[index]` into the second-level cache. Any index is harmless."""
+
+    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
+        address = Memory(context, builder, array, args[0]).pointer(args[1], ir.IntType(8))
+        for_reading, locality, data_cache = INT32(0), INT32(2), INT32(1)
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), address, for_reading, locality, data_cache)
+
+    return types.void(array, types.intp), codegen

@@ -102,8 +102,22 @@ def copy_shifted(_: Any, table: Any, start: Any, target: Any, count: Any, shift:
     """`table[target:][:count] = table[start:][:count] + shift`, for at most a vector of int64."""
 
     def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
-        memory, shifts = Memory(context, builder, table, args[0]), broadcast(builder, args[4], lanes(8))
+        memory, shifts = (
+            Memory(context, builder, table, args[0]),
+            broadcast(builder, args[4], lanes(8)),
+        )
         values = memory.load(args[1], shifts.type, args[3])
         memory.store(args[2], builder.add(values, shifts), args[3])
 
     return types.void(table, *[types.intp] * 4), codegen
+
+
+@intrinsic
+def clear_vector(_: Any, array: Any, start: Any, count: Any) -> Any:
+    """`array[start:][:count] = 0`, for at most a vector."""
+
+    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
+        vector = context.get_value_type(Tile(array.dtype, 1, 1)).element
+        Memory(context, builder, array, args[0]).store(args[1], vector(None), args[2])
+
+    return types.void(array, types.intp, types.intp), codegen

@@ -10,7 +10,6 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, models, register_model
 
-from numbaconv.cpu.simd.half import INT32
 from numbaconv.cpu.simd.memory import INDEX, Memory, broadcast, call, minimum, suffix
 from numbaconv.cpu.simd.target import lanes, tile_height
 
@@ -47,13 +46,6 @@ def _add(builder: ir.IRBuilder, sums: ir.Value, terms: list[ir.Value]) -> ir.Val
         total = builder.fadd(builder.extract_value(sums, slot), term)
         sums = builder.insert_value(sums, total, slot)
     return sums
-
-
-def _prefetch(memory: Memory, index: ir.Value, locality: int) -> None:
-    address = memory.pointer(index, ir.IntType(8))
-    for_reading, data_cache = INT32(0), INT32(1)
-    arguments = address, for_reading, INT32(locality), data_cache
-    call(memory.builder, "llvm.prefetch.p0", ir.VoidType(), *arguments)
 
 
 @intrinsic(prefer_literal=True)
@@ -132,25 +124,3 @@ def store_rows(_: Any, tile: Any, c: Any, rows: Any, first: Any) -> Any:
             memory.store(index, builder.extract_value(args[0], slot))
 
     return types.void(tile, c, rows, types.intp), codegen
-
-
-@intrinsic
-def prefetch_rows(_: Any, tile: Any, c: Any, rows: Any, first: Any) -> Any:
-    """Start to fetch what `store_rows` will write, while the tile is being summed."""
-
-    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
-        memory, slots = _open_rows(context, builder, signature, args)
-        for index in slots:
-            _prefetch(memory, index, locality=3)
-
-    return types.void(tile, c, rows, types.intp), codegen
-
-
-@intrinsic
-def prefetch(_: Any, array: Any, index: Any) -> Any:
-    """Start to fetch `array[index]` into the second-level cache. Any index is harmless."""
-
-    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
-        _prefetch(Memory(context, builder, array, args[0]), args[1], locality=2)
-
-    return types.void(array, types.intp), codegen
