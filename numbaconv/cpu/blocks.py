@@ -1,7 +1,7 @@
 """Cut a grid of cells into cache-sized boxes, and deal the boxes out to threads.
 
 Every problem here has four axes: the batch, then depth, height and width. A lower rank has axes of
-length one in front. Boxes grow from the last axis, so each is also a run of consecutive cells.
+length one in front.
 """
 
 from bisect import bisect_right
@@ -36,16 +36,35 @@ def _record_dtype(names: tuple[str, ...]) -> np.dtype:
 
 
 def largest_box(lengths: Shape, fits: Callable[[Shape], bool]) -> Shape:
-    """The largest box that `fits`, evened out so that the last one along an axis is no sliver."""
+    """The largest box that `fits` and is a run of consecutive cells: it grows from the last axis."""
     box = [1] * len(lengths)
     for axis in reversed(range(len(lengths))):
         sizes = range(1, lengths[axis] + 1)
         outer, inner = box[:axis], box[axis + 1 :]
         size = max(bisect_right(sizes, False, key=lambda size: not fits((*outer, size, *inner))), 1)
-        box[axis] = ceil_div(lengths[axis], ceil_div(lengths[axis], size))
+        box[axis] = _evened(lengths[axis], size)
         if size < lengths[axis]:
             break
     return tuple(box)
+
+
+def compact_box(lengths: Shape, fits: Callable[[Shape], bool], cost: Callable[[Shape], int]) -> Shape:
+    """A box that `fits`, grown along whichever axis gives the most cells for its `cost`."""
+    box = (1,) * len(lengths)
+    while True:
+        grown = [
+            (*box[:axis], min(size + size // 2 + 1, length), *box[axis + 1 :])
+            for axis, (size, length) in enumerate(zip(box, lengths, strict=True))
+            if size < length
+        ]
+        if not (candidates := [*filter(fits, reversed(grown))]):
+            return tuple(map(_evened, lengths, box))
+        box = max(candidates, key=lambda box: prod(box) / cost(box))
+
+
+def _evened(length: int, size: int) -> int:
+    """A size that takes as many boxes, but leaves no sliver at the end."""
+    return ceil_div(length, ceil_div(length, size))
 
 
 class Grid:

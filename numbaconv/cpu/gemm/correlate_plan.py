@@ -21,11 +21,11 @@ from numbaconv.problem import ConvProblem, Shape
 from numbaconv.window import Window
 
 # Starting and ending a sweep costs about as much as this many steps of depth.
-SWEEP_COST = 6
+SWEEP_COST = 14
 # The time that goes on staging the source, for each panel that shares it.
 STAGING_COST = 0.05
-# A product with fewer rows than this spends its time on fetching weights.
-FEWEST_ROWS = 48
+# A product with fewer rows than this spends much of its time on fetching weights.
+ENOUGH_ROWS = 192
 
 
 class Launch(NamedTuple):
@@ -119,11 +119,11 @@ class Correlation:
         work = prod(lengths) * (self.packing.size // phase_count + panels.total * panels.width)
         parts = parts_for(work, SMALLEST_PART, self.threads)
         most_outputs = BLOCK_ROWS * phase_count
-        if parts > 1:  # several items for each thread, so that they finish together
-            share = prod(lengths) * panels.total // (12 * parts)
-            most_outputs = min(
-                most_outputs, max(share, int(FEWEST_ROWS * phase_count / max(self.useful, 0.01)))
-            )
+        if parts > 1:
+            # Many items let threads finish together, but each must have rows enough for its weights.
+            share = prod(lengths) * panels.total // parts
+            enough = min(int(ENOUGH_ROWS * phase_count / max(self.useful, 0.01)), share // 2)
+            most_outputs = min(most_outputs, max(share // 12, enough))
 
         def fits(box: Shape) -> bool:
             # Neighbouring groups share cache lines, so those must last from one group to the next.

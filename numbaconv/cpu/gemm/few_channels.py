@@ -13,7 +13,7 @@ from numbaconv import arrays
 from numbaconv.algorithm import Plan, Task
 from numbaconv.arrays import Format
 from numbaconv.cpu import simd
-from numbaconv.cpu.blocks import AXES, Grid, four_axes, largest_box, records
+from numbaconv.cpu.blocks import AXES, Grid, compact_box, four_axes, records
 from numbaconv.cpu.gemm import sweeps
 from numbaconv.cpu.gemm.product import Panels, multiply
 from numbaconv.cpu.gemm.tables import clear_padding, list_cells, list_rows
@@ -131,7 +131,7 @@ def plan(task: Task, threads: int) -> Plan:
         is_small = buffer_ends(box)[-1] * dtype.itemsize <= BLOCK_BYTES
         return is_small and (parts == 1 or prod(box) <= prod(lengths) // (4 * parts))
 
-    box = largest_box(lengths, fits)
+    box = compact_box(lengths, fits, dy_view.cells)
     grid = Grid([range(length) for length in lengths], box)
     sums_start, stage_start, part_size = buffer_ends(box)
     entries = max(dy_view.cells(box), prod(box))

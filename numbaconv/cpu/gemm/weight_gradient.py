@@ -27,7 +27,7 @@ from numbaconv.window import Window, ceil_div
 
 # Rounding errors grow with the length of a running sum, so slices are kept to about this length.
 LONGEST_SLICE = 2**18
-# From this length on, adding a slice's sums to the rest costs next to nothing.
+# From this length on, adding a slice's sums to the rest costs next to nothing, if they are in cache.
 CHEAP_SLICE = 1500
 # Moving a value between caches takes about as long as this many multiply-adds.
 MOVE_COST = 16
@@ -170,7 +170,8 @@ def _count_slices(problem: ConvProblem, packing: Packing, parts: int, dtype: np.
     most = affordable(packing.size * dtype.itemsize)
     slices = min(range(1, min(parts, most) + 1), key=time)
     # Where they are cheap, many slices let a fast thread take over from a slow one.
-    turns = min(outputs // (slices * CHEAP_SLICE), 16) if parts > 1 else 1
+    in_cache = BLOCK_BYTES // (packing.size * dtype.itemsize)
+    turns = min(outputs // (slices * CHEAP_SLICE), in_cache, 16) if parts > 1 else 1
     turns = max(turns, ceil_div(outputs, slices * LONGEST_SLICE))
     most += prod(problem.output_shape) // (4 * packing.size)
     return slices * min(turns, most // slices)
