@@ -41,7 +41,7 @@ Planner = Callable[[Task, int], Plan]
 
 
 class Algorithm(NamedTuple):
-    """An entry in a device's ordered list. `auto` takes the first that accepts and prefers a task."""
+    """One of a device's ordered list. `auto` takes the first that accepts and prefers a task."""
 
     name: str
     planners: dict[Pass, Planner]  # each takes the task and the device's `workers()`

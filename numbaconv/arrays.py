@@ -86,7 +86,7 @@ def empty(shape: tuple[int, ...], form: Format) -> np.ndarray:
             f"a {dtype} array of shape {shape} takes {size / 2**30:,.0f} GiB, more than this "
             "machine can allocate; check the options, or work in smaller pieces"
         ) from None
-    offset = -addressof(c_char.from_buffer(memory)) % CACHE_LINE
+    offset = -addressof(c_char.from_buffer(memory.data)) % CACHE_LINE
     strides = dense_steps(shape, channels_last, dtype.itemsize)
     return np.ndarray(shape, dtype, memory, offset, strides)
 

@@ -67,4 +67,12 @@ def _choose(device: Device, task: Task, wanted: str, workers: int) -> Choice:
         otherwise = f"{chosen.name} was asked for"
     del rejections[chosen.name]
     passed_over = {name: reason or otherwise for name, reason in rejections.items()}
-    return Choice(chosen.name, chosen.planners[task.pass_](task, workers), passed_over)
+    plan = (
+        chosen.planners[task.pass_](task, workers) if task.problem.batch else Plan(_sum_nothing, 0)
+    )
+    return Choice(chosen.name, plan, passed_over)
+
+
+def _sum_nothing(*arrays: Any) -> None:
+    """With an empty batch, the last result is either empty too or a sum of no terms."""
+    arrays[-1][...] = 0

@@ -36,7 +36,7 @@ def _record_dtype(names: tuple[str, ...]) -> np.dtype:
 
 
 def largest_box(lengths: Shape, fits: Callable[[Shape], bool]) -> Shape:
-    """The largest box that `fits` and is a run of consecutive cells: it grows from the last axis."""
+    """The largest box that `fits` and is a run of consecutive cells."""
     box = [1] * len(lengths)
     for axis in reversed(range(len(lengths))):
         sizes = range(1, lengths[axis] + 1)
@@ -48,7 +48,9 @@ def largest_box(lengths: Shape, fits: Callable[[Shape], bool]) -> Shape:
     return tuple(box)
 
 
-def compact_box(lengths: Shape, fits: Callable[[Shape], bool], cost: Callable[[Shape], int]) -> Shape:
+def compact_box(
+    lengths: Shape, fits: Callable[[Shape], bool], cost: Callable[[Shape], int]
+) -> Shape:
     """A box that `fits`, grown along whichever axis gives the most cells for its `cost`."""
     box = (1,) * len(lengths)
     while True:
@@ -98,26 +100,18 @@ class Grid:
         return np.unique(self._cut(shares, items_per_block))
 
     def _cut(self, shares: list[float], items_per_block: int) -> np.ndarray:
-        bounds = []
-        for share in shares:
-            work = int(self.cells * items_per_block * share)
-            block, first_cell, cells = self._locate(work // items_per_block)
-            items = round((work - first_cell * items_per_block) / cells)
-            bounds.append(block * items_per_block + items)
+        bounds = [self._item_after(share, items_per_block) for share in shares]
         return np.array([*bounds, self.blocks * items_per_block], np.int64)
 
-    def _locate(self, cell: int) -> tuple[int, int, int]:
-        """The block that holds a cell, its first cell, and how many it has."""
-        block, first_cell, cells = 0, 0, 1
-        position = map(int, np.unravel_index(cell, self.lengths))
-        for index, length, box, count in zip(
-            position, self.lengths, self.box, self.counts, strict=True
-        ):
-            start = index - index % box
-            block = block * count + index // box
-            first_cell = first_cell * length + start
-            cells *= min(box, length - start)
-        return block, first_cell, cells
+    def _item_after(self, share: float, items_per_block: int) -> int:
+        """The item that starts nearest to this share of the work. Edge blocks count for less."""
+        remaining, block, cells = int(self.cells * items_per_block * share), 0, 1
+        for axis, (length, size) in enumerate(zip(self.lengths, self.box, strict=True)):
+            slab = cells * size * prod(self.lengths[axis + 1 :]) * items_per_block
+            number, remaining = divmod(remaining, slab)
+            block = block * self.counts[axis] + number
+            cells *= min(size, length - number * size)
+        return block * items_per_block + round(remaining / cells)
 
 
 @compiled

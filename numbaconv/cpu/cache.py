@@ -37,7 +37,7 @@ class _Entry(FunctionCache):
 
 
 class KernelCache(NullCache):
-    """With nowhere to write (RuntimeError), a full disk or a damaged entry, kernels just compile."""
+    """With nowhere to write (RuntimeError), a full disk or a damaged entry, kernels compile."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function

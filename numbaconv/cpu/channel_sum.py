@@ -6,11 +6,9 @@ import numpy as np
 
 from numbaconv import arrays
 from numbaconv.algorithm import Plan, Task
-from numbaconv.cpu.limits import affordable
+from numbaconv.cpu import limits
 from numbaconv.cpu.simd import read
-from numbaconv.cpu.threads import compiled, flat_operand, parallel, parts_for
-
-SMALLEST_PART = 2**16  # values
+from numbaconv.cpu.threads import compiled, flat_operand, parallel
 
 
 @compiled(fastmath={"reassoc"})
@@ -38,7 +36,9 @@ def plan(task: Task, threads: int) -> Plan:
     shape, channels = task.problem.input_shape, task.problem.channels
     run_length = arrays.dense_steps(shape, task.operands[0].channels_last)[1]
     row_size = channels + arrays.CACHE_LINE  # so that two threads share no line
-    parts = min(parts_for(prod(shape), SMALLEST_PART, threads), affordable(8 * row_size))
+    parts = min(
+        limits.parts_for(prod(shape) * limits.MOVE_COST, threads), limits.affordable(8 * row_size)
+    )
 
     @np.errstate(invalid="ignore", over="ignore")
     def run(dy: np.ndarray, dbias: np.ndarray) -> None:

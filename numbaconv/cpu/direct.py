@@ -6,13 +6,12 @@ import numpy as np
 
 from numbaconv.algorithm import Pass, Plan, Planner, Task
 from numbaconv.arrays import dense_steps
+from numbaconv.cpu import limits
 from numbaconv.cpu.blocks import records
 from numbaconv.cpu.padding import MODES, source_index
 from numbaconv.cpu.simd import read, write
-from numbaconv.cpu.threads import compiled, flat_operand, flat_result, parallel, parts_for
+from numbaconv.cpu.threads import compiled, flat_operand, flat_result, parallel
 from numbaconv.problem import ConvProblem
-
-SMALLEST_PART = 2**14  # multiply-adds
 
 
 @compiled
@@ -120,7 +119,7 @@ def weight_gradient(
 def plan(task: Task, threads: int) -> Plan:
     problem: ConvProblem = task.problem
     x_shape, weight_shape, y_shape = problem.input_shape, problem.weight_shape, problem.output_shape
-    parts = parts_for(problem.macs, SMALLEST_PART, threads)
+    parts = limits.parts_for(problem.macs * limits.MOVE_COST, threads)
     sizes = {
         "parts": parts,
         "batch": problem.batch,

@@ -7,11 +7,19 @@ from numbaconv.cpu.simd import TARGET
 BLOCK_BYTES = (512 if TARGET.name == "AVX-512" else 224) * 1024
 # More outputs than this to a block gain nothing: each row of weights is used often enough.
 BLOCK_ROWS = 1920
-# The fewest multiply-adds for which another thread is worth waking.
-SMALLEST_PART = 2**19
 # The most that all threads' buffers, or all partial sums, may take together.
 SCRATCH_BYTES = 30 * 2**20
+# Work is counted in the tile's multiply-adds. Less than this is not worth waking a thread for.
+SMALLEST_PART = 2**19
+# Moving a value between caches, or handling it alone, takes about so many of them.
+MOVE_COST = 16
+
+
+def parts_for(work: int, threads: int) -> int:
+    """How many threads are worth waking."""
+    return max(min(threads, work // SMALLEST_PART), 1)
 
 
 def affordable(bytes_each: int) -> int:
+    """How many threads, or slices, may have so much scratch each."""
     return max(SCRATCH_BYTES // bytes_each, 1)

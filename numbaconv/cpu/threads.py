@@ -102,11 +102,6 @@ def thread_count() -> int:
     return pool._get_num_threads()
 
 
-def parts_for(work: int, smallest_part: int, threads: int) -> int:
-    """How many threads are worth waking."""
-    return max(min(threads, work // smallest_part), 1)
-
-
 def flat_result(array: np.ndarray) -> np.ndarray:
     """A dense array as kernels take it: one-dimensional, in memory order."""
     flat = array.ravel("K")

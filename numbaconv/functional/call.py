@@ -51,10 +51,7 @@ class Step:
         results = in_place + [
             arrays.empty(self.shape, form) for form in task.results[len(in_place) :]
         ]
-        if task.problem.batch == 0:
-            results[0][...] = 0
-        else:
-            self.choice.plan.run(*map(arrays.clean, self.operands, task.operands), *results)
+        self.choice.plan.run(*map(arrays.clean, self.operands, task.operands), *results)
         if out is not None and not in_place:
             out[...] = results[0]
         return results
@@ -68,7 +65,7 @@ class Call(NamedTuple, Generic[Result]):
 def kernel(
     prepare: Callable[Concatenate[int, Arguments], Call[Result]], rank: int
 ) -> Callable[Arguments, Result]:
-    """The public function that prepares a call of this rank and runs it. `explain` only prepares."""
+    """The public function, which prepares a call and runs it. `explain` only prepares it."""
 
     def function(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         return prepare(rank, *args, **kwargs).run()

@@ -27,7 +27,7 @@ def _axis_taps(window: Window | AdaptiveWindow, length: int) -> tuple[np.ndarray
     return position, (position >= 0) & (position < length), position < length + window.after
 
 
-def _taps(problem: PoolProblem) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+def _taps(problem: PoolProblem) -> Iterator[tuple[Any, Any, Any]]:
     """For each tap, the same three over all outputs, with the position as a flat index."""
     axes = [
         zip(*_axis_taps(*axis), strict=True)
@@ -75,7 +75,7 @@ def _average_backward(dy: ArrayLike, x: np.ndarray, form: Form, problem: PoolPro
     shares = form.read("dy", dy, problem.output_shape).astype(np.float64) / _divisors(problem)
     dx = np.zeros(x.shape)
     for index, is_input, _ in _taps(problem):
-        np.add.at(_planes(dx), (..., index[is_input]), shares[..., is_input])
+        np.add.at(_planes(dx).T, index[is_input], shares[..., is_input].T)
     return form.restore(dx)
 
 
@@ -90,7 +90,7 @@ def _maximum_backward(
 ) -> np.ndarray:
     dy = form.read("dy", dy, problem.output_shape)
     where = _search(problem, x)[1] if indices is None else read_indices(indices, form, problem)
-    image, channel, _ = np.indices(_planes(dy).shape, sparse=True)
+    image, channel = np.arange(problem.batch)[:, None, None], np.arange(problem.channels)[:, None]
     dx = np.zeros(x.shape)
     np.add.at(_planes(dx), (image, channel, _planes(where)), _planes(dy).astype(np.float64))
     return form.restore(dx)

@@ -18,7 +18,7 @@ NUMPY_MODES: dict[str, Any] = {
 
 
 def cell_numbers(length: int, window: Window, outputs: int) -> np.ndarray:
-    """For each position that the windows cover, the cell that it reads: 1 for the first, 0 for none."""
+    """The cell that each position under the windows reads: 1 for the first, 0 for none."""
     covered = (outputs - 1) * window.stride + window.span
     after = max(covered - window.before - length, 0)
     numbers = np.pad(np.arange(1, length + 1), (window.before, after), NUMPY_MODES[window.mode])

@@ -9,14 +9,14 @@ import numpy as np
 from numbaconv import arrays
 from numbaconv.algorithm import Pass, Plan, Task
 from numbaconv.arrays import Format
+from numbaconv.cpu import limits
 from numbaconv.cpu.blocks import Grid, four_axes, largest_box, records
 from numbaconv.cpu.gemm import sweeps
 from numbaconv.cpu.gemm.correlate import TABLES, correlate
 from numbaconv.cpu.gemm.product import Panels
 from numbaconv.cpu.gemm.views import Reach, View, staging_pitch
 from numbaconv.cpu.gemm.weights import Packing
-from numbaconv.cpu.limits import BLOCK_BYTES, BLOCK_ROWS, SMALLEST_PART, affordable
-from numbaconv.cpu.threads import flat_operand, flat_result, parts_for
+from numbaconv.cpu.threads import flat_operand, flat_result
 from numbaconv.problem import ConvProblem, Shape
 from numbaconv.window import Window
 
@@ -117,10 +117,10 @@ class Correlation:
         lengths = tuple(map(len, ranges))
         phase_count = prod(reach.spread for reach in source.reaches)
         work = prod(lengths) * (self.packing.size // phase_count + panels.total * panels.width)
-        parts = parts_for(work, SMALLEST_PART, self.threads)
-        most_outputs = BLOCK_ROWS * phase_count
+        parts = limits.parts_for(work, self.threads)
+        most_outputs = limits.BLOCK_ROWS * phase_count
         if parts > 1:
-            # Many items let threads finish together, but each must have rows enough for its weights.
+            # Many items let threads finish together, but each needs rows enough for its weights.
             share = prod(lengths) * panels.total // parts
             enough = min(int(ENOUGH_ROWS * phase_count / max(self.useful, 0.01)), share // 2)
             most_outputs = min(most_outputs, max(share // 12, enough))
@@ -128,13 +128,15 @@ class Correlation:
         def fits(box: Shape) -> bool:
             # Neighbouring groups share cache lines, so those must last from one group to the next.
             values = source.cells(box) * source.pitch + prod(box) * panels.width * panels.groups
-            return prod(box) <= most_outputs and values * itemsize <= BLOCK_BYTES
+            return prod(box) <= most_outputs and values * itemsize <= limits.BLOCK_BYTES
 
         box = largest_box(lengths, fits)
         grid = Grid(ranges, box)
         stage_size, sums_size = source.buffer_size(box), target.buffer_size(box)
         entries = max(source.cells(box), prod(box))
-        parts = min(parts, affordable((stage_size + sums_size) * itemsize + TABLES * entries * 8))
+        parts = min(
+            parts, limits.affordable((stage_size + sums_size) * itemsize + TABLES * entries * 8)
+        )
         bounds = grid.taper(parts, panels.total)
         if is_margin:
             # Several margin cells fold into one, so only different images may run side by side.

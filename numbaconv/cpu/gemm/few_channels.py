@@ -12,15 +12,14 @@ import numpy as np
 from numbaconv import arrays
 from numbaconv.algorithm import Plan, Task
 from numbaconv.arrays import Format
-from numbaconv.cpu import simd
+from numbaconv.cpu import limits, simd
 from numbaconv.cpu.blocks import AXES, Grid, compact_box, four_axes, records
 from numbaconv.cpu.gemm import sweeps
 from numbaconv.cpu.gemm.product import Panels, multiply
 from numbaconv.cpu.gemm.tables import clear_padding, list_cells, list_rows
 from numbaconv.cpu.gemm.transfer import gather, scatter
 from numbaconv.cpu.gemm.views import Reach, View, round_up, staging_pitch
-from numbaconv.cpu.limits import BLOCK_BYTES, SMALLEST_PART, affordable
-from numbaconv.cpu.threads import compiled, flat_operand, flat_result, parallel, parts_for
+from numbaconv.cpu.threads import compiled, flat_operand, flat_result, parallel
 from numbaconv.problem import ConvProblem, Shape
 from numbaconv.window import Window
 
@@ -121,14 +120,14 @@ def plan(task: Task, threads: int) -> Plan:
     dx_view = View(problem.input_shape, task.results[0], [Reach()] * AXES, lanes)
     pitch = staging_pitch(filters, dtype)
     lengths = four_axes(problem.batch, problem.lengths, 1)
-    parts = parts_for(problem.macs, SMALLEST_PART, threads)
+    parts = limits.parts_for(problem.macs, threads)
 
     def buffer_ends(box: Shape) -> list[int]:
         stage_size = round_up(dy_view.cells(box) * pitch)
         return [*accumulate([dy_view.buffer_size(box), dx_view.buffer_size(box), stage_size])]
 
     def fits(box: Shape) -> bool:
-        is_small = buffer_ends(box)[-1] * dtype.itemsize <= BLOCK_BYTES
+        is_small = buffer_ends(box)[-1] * dtype.itemsize <= limits.BLOCK_BYTES
         return is_small and (parts == 1 or prod(box) <= prod(lengths) // (4 * parts))
 
     box = compact_box(lengths, fits, dy_view.cells)
@@ -136,7 +135,7 @@ def plan(task: Task, threads: int) -> Plan:
     sums_start, stage_start, part_size = buffer_ends(box)
     entries = max(dy_view.cells(box), prod(box))
     part_bytes = part_size * dtype.itemsize + TABLES * entries * 8
-    parts = min(parts, affordable(part_bytes))
+    parts = min(parts, limits.affordable(part_bytes))
 
     phases = sweeps.by_phase(reaches, 1)
     dy_table, tap_offsets = dy_view.lay_out(box)

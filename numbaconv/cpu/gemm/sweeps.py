@@ -28,7 +28,7 @@ class Sweeps(NamedTuple):
 
 
 def by_phase(reaches: Sequence[Reach], channels: int) -> Sweeps:
-    phases = _for_each_tap([reach.phase(np.arange(reach.taps)) for reach in reaches])
+    phases = _for_each_tap([reach.phases() for reach in reaches])
     order = np.lexsort(phases.T[::-1])
     phases = phases[order]
     firsts = np.flatnonzero(np.r_[True, (phases[1:] != phases[:-1]).any(axis=1)])
@@ -37,7 +37,7 @@ def by_phase(reaches: Sequence[Reach], channels: int) -> Sweeps:
 
 
 def by_tap(reaches: Sequence[Reach], channels: int, source_lengths: Shape) -> Sweeps:
-    phases = _for_each_tap([reach.phase(np.arange(reach.taps)) for reach in reaches])
+    phases = _for_each_tap([reach.phases() for reach in reaches])
     starts, stops = zip(*map(_in_range, reaches, source_lengths), strict=True)
     steps = np.arange(len(phases) + 1) * channels
     table = _table(phases, _for_each_tap(starts), _for_each_tap(stops), steps)

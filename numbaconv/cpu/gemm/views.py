@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import reduce
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -39,15 +39,16 @@ class Reach(NamedTuple):
 
     @classmethod
     def backward(cls, window: Window) -> "Reach":
-        """Cell `i` gets tap `t` of output `(i + before - t * dilation) / stride`, if that is whole."""
+        """Cell `i` gets tap `t` of output `(i + before - t * dilation) / stride`, if whole."""
         spread = window.stride
         return cls(window.size, 1, -window.dilation, spread - 1, spread, lead=window.before)
 
-    def shift(self, tap: int) -> int:
+    def shift(self, tap: Any) -> Any:
         return (tap * self.dilation + self.origin) // self.spread
 
-    def phase(self, tap: int) -> int:
-        return -tap * self.dilation % self.spread
+    def phases(self) -> np.ndarray:
+        """The phase that each tap serves."""
+        return -np.arange(self.taps) * self.dilation % self.spread
 
     @property
     def lowest_shift(self) -> int:

@@ -12,6 +12,7 @@ import numpy as np
 from numbaconv import arrays
 from numbaconv.algorithm import Plan, Task
 from numbaconv.arrays import Format
+from numbaconv.cpu import limits
 from numbaconv.cpu.blocks import AXES, Grid, four_axes, largest_box, records
 from numbaconv.cpu.gemm import sweeps
 from numbaconv.cpu.gemm.product import Panels, locate_panel, multiply
@@ -19,18 +20,15 @@ from numbaconv.cpu.gemm.tables import clear_padding, list_cells, list_rows
 from numbaconv.cpu.gemm.transfer import gather
 from numbaconv.cpu.gemm.views import Reach, View, crowds_cache, staging_pitch
 from numbaconv.cpu.gemm.weights import Packing
-from numbaconv.cpu.limits import BLOCK_BYTES, BLOCK_ROWS, SMALLEST_PART, affordable
 from numbaconv.cpu.simd import keep_small, same_type_or, take_ticket, write
-from numbaconv.cpu.threads import flat_operand, parallel, parts_for
+from numbaconv.cpu.threads import flat_operand, parallel
 from numbaconv.problem import ConvProblem, Shape
 from numbaconv.window import Window, ceil_div
 
 # Rounding errors grow with the length of a running sum, so slices are kept to about this length.
 LONGEST_SLICE = 2**18
-# From this length on, adding a slice's sums to the rest costs next to nothing, if they are in cache.
+# From this length on, adding a slice's sums to the rest costs next to nothing, if cached.
 CHEAP_SLICE = 1500
-# Moving a value between caches takes about as long as this many multiply-adds.
-MOVE_COST = 16
 
 TABLES = 5
 X_OFFSETS, X_SLOTS, DY_OFFSETS, DY_SLOTS, WINDOWS = range(TABLES)
@@ -103,13 +101,13 @@ def plan(task: Task, threads: int) -> Plan:
     packing = Packing(problem, task.results[0], panels, np.arange(prod(kernel)), False, threads)
     x_view, dy_view = _views(task, panels, dtype)
     lengths = four_axes(problem.batch, problem.output_shape[2:], 1)
-    parts = parts_for(prod(lengths) * packing.size, SMALLEST_PART, threads)
+    parts = limits.parts_for(prod(lengths) * packing.size, threads)
     slices = _count_slices(problem, packing, parts, dtype)
 
     def fits(box: Shape) -> bool:
         values = x_view.cells(box) * x_view.pitch + prod(box) * panels.width * panels.groups
-        is_short = prod(box) <= min(BLOCK_ROWS, prod(lengths) // slices)
-        return is_short and values * dtype.itemsize <= BLOCK_BYTES
+        is_short = prod(box) <= min(limits.BLOCK_ROWS, prod(lengths) // slices)
+        return is_short and values * dtype.itemsize <= limits.BLOCK_BYTES
 
     box = largest_box(lengths, fits)
     grid = Grid([range(length) for length in lengths], box)
@@ -119,7 +117,7 @@ def plan(task: Task, threads: int) -> Plan:
     entries = max(x_view.cells(box), prod(box))
     part_size = panels.width + b_size + stage_size
     part_bytes = part_size * dtype.itemsize + TABLES * entries * 8
-    parts = min(parts, affordable(part_bytes), len(jobs))
+    parts = min(parts, limits.affordable(part_bytes), len(jobs))
 
     sizes = {
         **panels.sizes,
@@ -165,12 +163,12 @@ def _count_slices(problem: ConvProblem, packing: Packing, parts: int, dtype: np.
     def time(slices: int) -> float:
         items_each = ceil_div(slices * packing.panels.total, parts)
         moves = 2 * slices * packing.size + ceil_div(parts, slices) * prod(problem.input_shape)
-        return items_each * packing.panel_size * outputs / slices + MOVE_COST * moves / parts
+        return items_each * packing.panel_size * outputs / slices + limits.MOVE_COST * moves / parts
 
-    most = affordable(packing.size * dtype.itemsize)
+    most = limits.affordable(packing.size * dtype.itemsize)
     slices = min(range(1, min(parts, most) + 1), key=time)
     # Where they are cheap, many slices let a fast thread take over from a slow one.
-    in_cache = BLOCK_BYTES // (packing.size * dtype.itemsize)
+    in_cache = limits.BLOCK_BYTES // (packing.size * dtype.itemsize)
     turns = min(outputs // (slices * CHEAP_SLICE), in_cache, 16) if parts > 1 else 1
     turns = max(turns, ceil_div(outputs, slices * LONGEST_SLICE))
     most += prod(problem.output_shape) // (4 * packing.size)

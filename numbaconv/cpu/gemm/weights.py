@@ -1,17 +1,18 @@
 """Weights, and their gradient, to and from panels."""
 
+from typing import Literal
+
 import numpy as np
 
 from numbaconv import arrays
 from numbaconv.arrays import Format
+from numbaconv.cpu import limits
 from numbaconv.cpu.blocks import records
 from numbaconv.cpu.gemm.product import Panels, locate_panel
 from numbaconv.cpu.gemm.transfer import gather, scatter
 from numbaconv.cpu.simd import keep_small, read, write
-from numbaconv.cpu.threads import compiled, flat_operand, flat_result, parallel, parts_for
+from numbaconv.cpu.threads import compiled, flat_operand, flat_result, parallel
 from numbaconv.problem import ConvProblem
-
-SMALLEST_PART = 2**14  # values
 
 
 class Packing:
@@ -41,11 +42,11 @@ class Packing:
         )
         slots = np.add.outer(tap_places * channels, np.arange(channels)) * panels.width
         # Rows are visited in memory order, so that they come in runs.
-        order = "C" if tap_step > row_step else "F"
+        order: Literal["C", "F"] = "C" if tap_step > row_step else "F"
         self.offsets, self.slots = offsets.ravel(order), slots.ravel(order)
         self.panels, self.panel_size = panels, offsets.size * panels.width
         self.size = panels.total * self.panel_size
-        self.parts = parts_for(self.size, SMALLEST_PART, threads)
+        self.parts = limits.parts_for(self.size * limits.MOVE_COST, threads)
         self.sizes = records(
             {
                 **panels.sizes,

@@ -6,16 +6,14 @@ import numpy as np
 
 from numbaconv import arrays
 from numbaconv.algorithm import Pass, Plan, Planner, Task
+from numbaconv.cpu import limits
 from numbaconv.cpu.blocks import Grid, largest_box
-from numbaconv.cpu.limits import affordable
 from numbaconv.cpu.pooling.backward import route, spread
 from numbaconv.cpu.pooling.forward import average, maximum
 from numbaconv.cpu.pooling.windows import axes_table
-from numbaconv.cpu.threads import flat_operand, flat_result, parts_for
+from numbaconv.cpu.threads import flat_operand, flat_result
 from numbaconv.problem import PoolProblem
 
-SMALLEST_PART = 2**14  # values read
-BLOCK_VALUES = 2**14  # of `dx`: their float64 sums stay in the second-level cache
 GAP = arrays.CACHE_LINE  # values between two threads' scratch, so that they share no line
 
 
@@ -30,8 +28,10 @@ class Layout:
         self.divisor = problem.divisor or 0
         self.outputs = prod(problem.output_shape) // self.channels
         work = problem.reads + prod(problem.input_shape)
-        scratch_bytes = 16 * max(self.channels, BLOCK_VALUES)
-        self.parts = min(parts_for(work, SMALLEST_PART, threads), affordable(scratch_bytes))
+        scratch_bytes = max(16 * self.channels, limits.BLOCK_BYTES)
+        self.parts = min(
+            limits.parts_for(work * limits.MOVE_COST, threads), limits.affordable(scratch_bytes)
+        )
 
     def split_outputs(self) -> np.ndarray:
         return np.array([self.outputs * part // self.parts for part in range(self.parts + 1)])
@@ -39,7 +39,7 @@ class Layout:
     def split_inputs(self) -> tuple[tuple[int, int], tuple]:
         """The shape of the sums, and the arguments that both gradient kernels end with."""
         lengths = tuple(self.axes["length"].tolist())
-        most_cells = min(BLOCK_VALUES // self.channels, prod(lengths) // self.parts)
+        most_cells = min(limits.BLOCK_BYTES // (16 * self.channels), prod(lengths) // self.parts)
         box = largest_box(lengths, lambda box: prod(box) <= most_cells)
         grid = Grid([range(length) for length in lengths], box)
         arguments = self.axes, grid.table, grid.split(self.parts), self.channels

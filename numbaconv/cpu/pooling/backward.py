@@ -1,7 +1,7 @@
 """The input gradients of the pools.
 
-Each part owns some blocks of `dx`. For a block, it visits every output whose window reaches it, adds
-up their shares in float64, and writes the sums out once. No two threads touch the same cell.
+Each part owns some blocks of `dx`. For a block, it visits every output whose window reaches it,
+adds up their shares in float64, and writes the sums out once. No two threads touch one cell.
 """
 
 import numpy as np
@@ -54,10 +54,12 @@ def route(
                     for output in range(line + first_column, line + last_column):
                         for channel in range(channels):
                             cell = origin + read(indices, output * channels + channel)
-                            if 0 <= cell < cells:
-                                share = read(dy, output * channels + channel)
-                                sums[cell * channels + channel] += share
-                                arrivals += 1
+                            # Another block's share goes to a spare slot: a branch would be slower.
+                            is_own = (cell >= 0) & (cell < cells)
+                            slot = cell * channels + channel if is_own else cells * channels
+                            share = read(dy, output * channels + channel)
+                            write(sums, slot, read(sums, slot) + share)
+                            arrivals += is_own
         for index in range(cells * channels):
             write(dx, first * channels + index, sums[index])
     delivered[part] = arrivals

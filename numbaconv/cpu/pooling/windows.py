@@ -4,6 +4,7 @@ Both memory orders are `(planes, depth, height, width, channels)`: a C-contiguou
 for every image and channel, and then one channel.
 """
 
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -16,9 +17,12 @@ from numbaconv.window import AdaptiveWindow, Window
 
 def axes_table(problem: PoolProblem, channels_last: bool) -> np.ndarray:
     planes = problem.batch if channels_last else problem.batch * problem.channels
-    lengths = four_axes(planes, problem.lengths, 1)
+    spatial, windows = problem.lengths, problem.windows
+    if set(windows) == {AdaptiveWindow(1)}:  # a global pool is one long line
+        spatial, windows = (prod(spatial),), windows[:1]
+    lengths = four_axes(planes, spatial, 1)
     rows = []
-    for length, given in zip(lengths, four_axes(Window(), problem.windows, Window()), strict=True):
+    for length, given in zip(lengths, four_axes(Window(), windows, Window()), strict=True):
         window = given if isinstance(given, Window) else Window()
         counts_padding = problem.count_include_pad
         rows.append(

@@ -81,7 +81,7 @@ def take_ticket(_: Any, counter: Any) -> Any:
 
 @intrinsic
 def keep_small(_: Any) -> Any:
-    """Ask LLVM not to unroll or inline the calling function, which about halves its compile time."""
+    """Ask LLVM not to unroll or inline the calling function, which shortens its compilation."""
 
     def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
         builder.function.attributes.add("optsize")

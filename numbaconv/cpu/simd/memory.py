@@ -13,6 +13,7 @@ from numbaconv.cpu.simd.half import FLOAT32, INT16, INT32
 from numbaconv.cpu.simd.target import TARGET
 
 INDEX = ir.IntType(64)
+ZERO = INDEX(0)
 # Numba has no float16 on the CPU, so kernels get such arrays as views of this type.
 HALF = np.dtype([("half", np.uint16)])
 
@@ -57,7 +58,7 @@ class Memory:
                 cgutils.do_boundscheck(self.context, self.builder, end, self.array.nitems)
         return self.pointer(index, pointee)
 
-    def scalar(self, index: ir.Value, offset: ir.Value = INDEX(0)) -> ir.Value:
+    def scalar(self, index: ir.Value, offset: ir.Value = ZERO) -> ir.Value:
         """Load element `index + offset`, in two steps, so that a loop can hoist the first."""
         self.checked(self.builder.add(index, offset), INDEX(1), self.element)
         return self.builder.load(self.builder.gep(self.pointer(index, self.element), [offset]))

@@ -79,7 +79,7 @@ def store_square(
 
 @intrinsic
 def transpose(_: Any, square: Any) -> Any:
-    """Interleaving row `i` with row `i + size / 2`, `log2(size)` times over, transposes a square."""
+    """Transpose by interleaving each row `i` with row `i + size / 2`, `log2(size)` times over."""
     size, middle = square.rows, square.rows // 2
 
     def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:

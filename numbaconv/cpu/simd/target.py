@@ -13,6 +13,16 @@ class Target(NamedTuple):
     vector_bytes: int
     registers: int
 
+    @property
+    def accumulators(self) -> int:
+        """The other quarter of the registers holds a row of `b` and a value of `a`."""
+        return self.registers * 3 // 4
+
+    @property
+    def max_vectors(self) -> int:
+        """The widest tile, which is six rows high."""
+        return self.accumulators // 6
+
 
 def find_target(triple: str, features: str) -> Target:
     enabled = features.split(",")
@@ -29,15 +39,12 @@ TARGET = find_target(
     binding.get_process_triple(),
     get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES,
 )
-
-# Three quarters of the registers hold sums; the rest hold a row of B and a value of A.
-ACCUMULATORS = TARGET.registers * 3 // 4
-MAX_VECTORS = ACCUMULATORS // 6
+MAX_VECTORS = TARGET.max_vectors
 
 
 def tile_height(vectors: int) -> int:
     """The rows of a tile this many vectors wide. Each row also takes an address register."""
-    height = ACCUMULATORS // vectors
+    height = TARGET.accumulators // vectors
     return min(height, 10) if vectors == 1 else min(height, 8)
 
 

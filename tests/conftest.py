@@ -1,0 +1,59 @@
+import numpy as np
+import pytest
+from hypothesis import settings
+
+import numbaconv as nc
+from numbaconv import arrays, dispatch
+from numbaconv.cpu import limits, threads
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(params=[device.name for device in nc.devices() if device.available])
+def device(request):
+    return request.param
+
+
+@pytest.fixture
+def random():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture
+def replan(monkeypatch):
+    """Plan as if the machine had so many threads, or other limits."""
+
+    def replan(thread_count, **new_limits):
+        threads.thread_count()
+        monkeypatch.setattr(threads.pool, "_get_num_threads", lambda: thread_count)
+        for name, value in new_limits.items():
+            monkeypatch.setattr(limits, name, value)
+        dispatch._choose.cache_clear()
+
+    yield replan
+    dispatch._choose.cache_clear()
+
+
+@pytest.fixture
+def guarded(monkeypatch):
+    """Fill results and scratch with NaN, between guard bytes. Call the fixture to check those."""
+    margin, allocations = 256, []
+
+    def empty(shape, form):
+        size = np.prod(shape, dtype=int) * form.dtype.itemsize
+        memory = np.full(size + 2 * margin, 0xFF, np.uint8)
+        memory[:margin] = memory[-margin:] = 0xA5
+        allocations.append(memory)
+        strides = arrays.dense_steps(shape, form.channels_last, form.dtype.itemsize)
+        return np.ndarray(shape, form.dtype, memory, margin, strides)
+
+    def check():
+        assert allocations
+        while allocations:
+            memory = allocations.pop()
+            assert (memory[:margin] == 0xA5).all()
+            assert (memory[-margin:] == 0xA5).all()
+
+    monkeypatch.setattr(arrays, "empty", empty)
+    return check

@@ -1,0 +1,187 @@
+"""What every algorithm of every device owes. Registering one enrols it here."""
+
+from itertools import product
+
+import numpy as np
+import pytest
+from helpers import MODES, ORDERS, assert_close
+
+import numbaconv as nc
+from numbaconv.algorithm import Pass
+from numbaconv.cpu import simd
+from numbaconv.cpu.gemm.product import DEPTH_BLOCK
+
+LANES = simd.lanes(4)
+WIDTHS = range(1, simd.MAX_VECTORS + 1)
+
+
+def around(*sizes):
+    return sorted({size + step for size in sizes for step in (-1, 0, 1)})
+
+
+# The function's stem, the shapes of x and of the weight, and the options.
+CONVOLUTIONS = [
+    # Columns and rows at the edges of each tile. In turn, each pass has these as its columns.
+    *(
+        ("conv", (1, channels, 3, 4), (channels, channels, 2, 2), {"padding": 1})
+        for channels in around(*(vectors * LANES for vectors in WIDTHS))
+    ),
+    *(
+        ("conv", (1, rows, rows), (vectors * LANES, rows, 1), {})
+        for vectors in WIDTHS
+        for rows in around(simd.tile_height(vectors))
+    ),
+    *(("conv", (1, depth, 3), (5, depth, 1), {}) for depth in around(DEPTH_BLOCK)),
+    *(("conv", (1, 2, depth), (3, 2, 1), {}) for depth in around(DEPTH_BLOCK)),
+    *(("conv", (2, 3, 9, 8), (5, 3, 4, 3), {"padding": 2, "padding_mode": m}) for m in MODES),
+    *(("conv", (3, 2, 3), (4, 2, 2), {"padding": [(9, 7)], "padding_mode": m}) for m in MODES),
+    ("conv", (2, 1, 1, 1), (1, 1, 1, 1), {}),
+    ("conv", (2, 20, 11, 9), (18, 20, 3, 2), {"stride": (2, 3), "padding": [(0, 2), (1, 0)]}),
+    ("conv", (2, 3, 19, 17), (8, 3, 7, 5), {"stride": (2, 4), "padding": (3, 2)}),
+    ("conv", (2, 2, 13, 14), (6, 2, 2, 3), {"stride": (4, 2), "dilation": (1, 2)}),
+    ("conv", (2, 16, 7, 8), (32, 16, 1, 1), {"stride": 2}),
+    ("conv", (2, 16, 7, 8), (16, 16, 1, 1), {"stride": 3, "padding": 1}),
+    ("conv", (3, 160, 4, 3), (96, 160, 3, 3), {"padding": 1}),
+    ("conv", (2, 96, 5, 5), (96, 96, 3, 3), {"padding": 2, "stride": 2, "dilation": (1, 2)}),
+    ("conv", (4, 20, 5, 5), (40, 20, 5, 5), {}),
+    ("conv", (1, 18, 6, 7), (17, 18, 3, 3), {"dilation": (12, 9), "padding": "same"}),
+    ("conv", (2, 4, 90), (5, 4, 2), {"dilation": 40, "padding": "causal"}),
+    ("conv", (2, 12, 6, 5), (18, 4, 3, 3), {"groups": 3, "padding": "same", "stride": 2}),
+    ("conv", (2, 32, 5, 5), (64, 16, 3, 3), {"groups": 2}),
+    ("conv", (2, 7, 6, 6), (14, 1, 3, 3), {"groups": 7, "padding": 1, "padding_mode": "reflect"}),
+    (
+        "conv",
+        (2, 4, 5, 6, 7),
+        (6, 2, 2, 3, 2),
+        {
+            "stride": (1, 2, 3),
+            "padding": [(1, 0), (2, 1), (0, 3)],
+            "dilation": (2, 1, 3),
+            "groups": 2,
+            "padding_mode": ("circular", "zeros", "symmetric"),
+        },
+    ),
+    ("conv", (2, 2, 5, 6, 7), (6, 2, 2, 3, 2), {"stride": (2, 1, 3), "padding": (1, 0, 1)}),
+    ("conv_transpose", (2, 20, 4, 5), (20, 16, 2, 2), {"stride": 2}),
+    ("conv_transpose", (2, 6, 4, 5), (6, 2, 2, 3), {"stride": (3, 2), "output_padding": (2, 1)}),
+    ("conv_transpose", (2, 6, 5), (6, 16, 3), {"dilation": 3, "output_padding": 2, "padding": 1}),
+    (
+        "conv_transpose",
+        (1, 4, 3, 3, 2),
+        (4, 3, 3, 1, 4),
+        {"stride": 2, "padding": "same", "groups": 2},
+    ),
+    *(
+        (
+            "conv_transpose",
+            (2, 3, 4, 5),
+            (3, 4, 3, 4),
+            {"stride": 2, "padding": 2, "padding_mode": m},
+        )
+        for m in MODES
+    ),
+]
+
+POOLS = [
+    *(
+        (f"{kind}_pool", shape, options)
+        for kind in ("max", "avg")
+        for shape, options in [
+            *(((2, channels, 4, 6), {"kernel_size": 2}) for channels in (1, *around(LANES))),
+            ((2, 3, 9, 8), {"kernel_size": (3, 2), "stride": (2, 1), "padding": [(1, 2), (0, 1)]}),
+            ((2, 3, 10, 7), {"kernel_size": 3, "stride": 2, "padding": 1, "ceil_mode": True}),
+            ((2, 2, 50), {"kernel_size": 3, "stride": 7, "dilation": 4, "padding": "same"}),
+            ((1, 3, 5, 6, 7), {"kernel_size": (2, 3, 2), "stride": 1, "dilation": (2, 1, 3)}),
+        ]
+    ),
+    ("avg_pool", (2, 3, 7, 7), {"kernel_size": 4, "padding": 3, "count_include_pad": False}),
+    ("avg_pool", (2, 3, 7, 7), {"kernel_size": 2, "ceil_mode": True, "divisor_override": 3}),
+    *(
+        case
+        for kind in ("max", "avg")
+        for case in [
+            (f"adaptive_{kind}_pool", (2, 3, 11, 4), {"output_size": (4, 7)}),
+            (f"adaptive_{kind}_pool", (2, 3, 5, 6, 4), {"output_size": (3, None, 1)}),
+            (f"global_{kind}_pool", (2, 5, 9, 8), {}),
+        ]
+    ),
+]
+
+
+def calls(dtype, random):
+    """Every case and pass as (function name, arrays, options)."""
+
+    def noise(shape):
+        return random.standard_normal(shape).astype(dtype)
+
+    for stem, x_shape, weight_shape, options in CONVOLUTIONS:
+        name, x, weight = f"{stem}{len(x_shape) - 2}d", noise(x_shape), noise(weight_shape)
+        dy = noise(getattr(nc.reference, name)(x, weight, **options).shape)
+        yield name, (x, weight, noise(dy.shape[1])), options
+        for needed in ("input", "weight", "bias"):
+            yield f"{name}_backward", (dy, x, weight), options | {"needs": (needed,)}
+    for stem, x_shape, options in POOLS:
+        name, x = f"{stem}{len(x_shape) - 2}d", noise(x_shape)
+        dy = noise(getattr(nc.reference, name)(x, **options).shape)
+        yield name, (x,), options
+        yield f"{name}_backward", (dy, x), options
+        if stem in ("max_pool", "adaptive_max_pool"):
+            yield name, (x,), options | {"return_indices": True}
+            _, indices = getattr(nc.reference, name)(x, **options, return_indices=True)
+            yield f"{name}_backward", (dy, x), options | {"indices": indices}
+
+
+def results_of(function, *arrays, **options):
+    results = function(*arrays, **options)
+    results = results if isinstance(results, tuple) else [results]
+    return [result for result in results if result is not None]
+
+
+@pytest.mark.parametrize("machine", ["this one", "many threads and tiny caches"])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(
+    ("device", "algorithm"),
+    [
+        pytest.param(device.name, algorithm, id=f"{device.name}-{algorithm.name}")
+        for device in nc.devices()
+        for algorithm in device.algorithms
+    ],
+)
+def test_contract(device, algorithm, dtype, machine, random, guarded, replan):
+    if machine != "this one":
+        replan(5, SMALLEST_PART=1, BLOCK_BYTES=6000, BLOCK_ROWS=7)
+    served = set()
+    for (name, arrays, options), order in product(calls(dtype, random), ORDERS):
+        arrays = [ORDERS[order](array) if array.ndim > 2 else array for array in arrays]
+        function = getattr(nc, name)
+        (step,) = function.prepare(*arrays, **options, device=device).steps
+        if algorithm.rejection(step.task):
+            continue
+        served.add(step.task.pass_)
+        context = f"in {name} {step.task.problem}, {step.task.pass_}, {order}"
+        before = [array.copy() for array in arrays]
+        expected = results_of(getattr(nc.reference, name), *arrays, **options)
+        options = options | {"device": device, "algorithm": algorithm.name}
+        results, again = (results_of(function, *arrays, **options) for _ in range(2))
+        guarded()
+        for result, repeat, right in zip(results, again, expected, strict=True):
+            if right.dtype == np.int64:
+                np.testing.assert_array_equal(result, right, context, strict=True)
+            else:
+                assert result.dtype == dtype, context
+                assert_close(result, right, context)
+            assert result.tobytes() == repeat.tobytes(), context
+        for array, original in zip(arrays, before, strict=True):
+            np.testing.assert_array_equal(array, original, context)
+    assert served == set(algorithm.planners)
+
+
+def test_every_device_serves_every_pass():
+    for device in filter(lambda device: device.available, nc.devices()):
+        assert {pass_ for each in device.algorithms for pass_ in each.planners} == set(Pass)
+
+
+@pytest.mark.parametrize("wrong", [np.nan, np.inf, 1.001])
+def test_the_comparison_can_fail(wrong):
+    with pytest.raises(AssertionError):
+        assert_close(np.float32([1, wrong]), np.ones(2))

@@ -1,0 +1,142 @@
+"""Threads, forks, imports and the disk cache."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from helpers import run_python
+
+import numbaconv as nc
+
+PRELUDE = """
+import numpy as np, numbaconv as nc
+x, weight = (np.random.default_rng(0).random(shape, "f4") for shape in [(4, 16, 30, 30), (32, 16, 3, 3)])
+def convolve(_=None):
+    return nc.conv2d(x, weight).tobytes()
+"""
+COUNT_COMPILATIONS = """
+from numba.core import event
+with event.install_recorder("numba:compile") as recorder:
+    convolve()
+print(len(recorder.buffer) > 0)
+"""
+needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="no fork on this system")
+
+
+def test_importing_and_counting_are_light(tmp_path):
+    code = """
+        import sys
+        from numba.core import event
+        with event.install_recorder("numba:compile") as recorder:
+            import numbaconv as nc
+            nc.profile(nc.models.simple_cnn(), (1, 3, 32, 32), measure=False).to_dict()
+        heavy = {"matplotlib", "torch", "cupy", "numba.cuda", "numba_cuda"} & set(sys.modules)
+        print(len(recorder.buffer), heavy)
+    """
+    assert run_python(code, NUMBA_CACHE_DIR=tmp_path) == "0 set()"
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("layer", ["default", "workqueue"])
+def test_python_threads(layer):
+    code = """
+from concurrent.futures import ThreadPoolExecutor
+with ThreadPoolExecutor(4) as pool:
+    print(len({*pool.map(convolve, range(200)), convolve()}))
+"""
+    assert run_python(PRELUDE + code, NUMBA_THREADING_LAYER=layer, NUMBA_NUM_THREADS=2) == "1"
+
+
+@needs_fork
+def test_forked_children():
+    code = """
+import multiprocessing
+expected = convolve()
+multiprocessing.set_start_method("fork")  # raises if the kernels have fixed the method
+with multiprocessing.Pool(2) as pool:
+    print(pool.map_async(convolve, range(4)).get(60) == [expected] * 4, convolve() == expected)
+"""
+    assert run_python(PRELUDE + code, NUMBA_NUM_THREADS=2) == "True True"
+
+
+@needs_fork
+def test_first_import_in_a_child_of_pytorch():
+    pytest.importorskip("torch")
+    code = f"""
+import multiprocessing, torch
+torch.ones(2**22).exp()
+def work():
+    exec({PRELUDE + "convolve()"!r}, {{}})
+child = multiprocessing.get_context("fork").Process(target=work, daemon=True)
+child.start()
+child.join(60)
+print(child.exitcode)
+"""
+    assert run_python(code, NUMBA_NUM_THREADS=2, OMP_NUM_THREADS=2) == "0"
+
+
+def test_pytorch_keeps_its_thread_count():
+    pytest.importorskip("torch")
+    code = "import torch; torch.set_num_threads(1); torch.ones(9).sum()"
+    code += PRELUDE + "convolve(); print(torch.get_num_threads())"
+    assert run_python(code, NUMBA_NUM_THREADS=2) == "1"
+
+
+def test_the_thread_count_is_numbas_and_subnormals_survive():
+    code = """
+import numba
+from numbaconv.cpu.threads import thread_count
+convolve()
+numba.set_num_threads(3)
+convolve()
+print(thread_count(), numba.get_num_threads(), nc.conv1d(np.float32([1e-40]), np.float32([1]))[0] > 0)
+"""
+    assert run_python(PRELUDE + code, NUMBA_NUM_THREADS=4) == "3 3 True"
+
+
+def test_new_sizes_orders_and_channels_compile_nothing():
+    code = """
+nc.conv2d(np.ones((1, 1, 3, 3), "f4"), np.ones((1, 1, 2, 2), "f4"))
+x.flags.writeable = False
+first = convolve
+def convolve():
+    first()
+    nc.conv2d(nc.channels_last(x)[:, :, ::2], weight[:5], weight[:5, 0, 0, 0], 2, "same")
+    nc.conv3d(np.ones((2, 70, 4, 5, 6), "f4"), np.ones((100, 70, 1, 2, 3), "f4"))
+from numba.core.caching import NullCache
+from numbaconv.cpu.cache import KernelCache
+KernelCache.load_overload = NullCache.load_overload
+"""
+    assert run_python(PRELUDE + code + COUNT_COMPILATIONS) == "False"
+
+
+def test_the_disk_cache(tmp_path):
+    package = shutil.copytree(
+        Path(nc.__file__).parent,
+        tmp_path / "numbaconv",
+        ignore=shutil.ignore_patterns("__pycache__"),
+    )
+    code = f"import sys; sys.path.insert(0, {str(tmp_path)!r})" + PRELUDE
+    code += "def convolve(): assert nc.avg_pool1d([1.0, 2.0], 2) == 1.5" + COUNT_COMPILATIONS
+
+    def compiles():
+        return run_python(code, NUMBA_CACHE_DIR=tmp_path / "cache") == "True"
+
+    assert [compiles(), compiles()] == [True, False]
+    for entry in (tmp_path / "cache").rglob("*.nbc"):
+        entry.write_bytes(entry.read_bytes()[:100])
+    assert [compiles(), compiles()] == [True, False]
+    with (package / "cpu" / "simd" / "memory.py").open("a") as source:
+        source.write("# An edit to a file that the kernel only calls into.\n")
+    assert compiles()
+
+
+def test_no_writable_folder(tmp_path):
+    (tmp_path / "file").touch()
+    code = "import numbaconv as nc; print(nc.avg_pool1d([1.0, 2.0], 2))"
+    nowhere = {
+        "NUMBA_CACHE_DIR": tmp_path / "file" / "cache",
+        "NUMBA_CACHE_LOCATOR_CLASSES": "UserProvidedCacheLocator",
+    }
+    assert run_python(code, **nowhere) == "[1.5]"
