@@ -11,7 +11,8 @@ import numbaconv as nc
 
 PRELUDE = """
 import numpy as np, numbaconv as nc
-x, weight = (np.random.default_rng(0).random(shape, "f4") for shape in [(4, 16, 30, 30), (32, 16, 3, 3)])
+random = np.random.default_rng(0)
+x, weight = random.random((4, 16, 30, 30), "f4"), random.random((32, 16, 3, 3), "f4")
 def convolve(_=None):
     return nc.conv2d(x, weight).tobytes()
 """
@@ -90,7 +91,8 @@ from numbaconv.cpu.threads import thread_count
 convolve()
 numba.set_num_threads(3)
 convolve()
-print(thread_count(), numba.get_num_threads(), nc.conv1d(np.float32([1e-40]), np.float32([1]))[0] > 0)
+(subnormal,) = nc.conv1d(np.float32([1e-40]), np.float32([1]))
+print(thread_count(), numba.get_num_threads(), subnormal > 0)
 """
     assert run_python(PRELUDE + code, NUMBA_NUM_THREADS=4) == "3 3 True"
 

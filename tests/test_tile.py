@@ -1,4 +1,4 @@
-"""The register tile fits each instruction set. This reads assembly, so it needs no such processor."""
+"""The register tile fits each instruction set. Reading assembly needs no such processor."""
 
 import re
 from concurrent.futures import ProcessPoolExecutor

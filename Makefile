@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint bench
+.PRECIOUS: $(BIN)/python
+
+demo: .venv/has-base
+	$(BIN)/numbaconv profile simple_cnn --check $(ARGS)
+
+test: .venv/has-test
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Without these allocator settings, page faults slow PyTorch down several times over.
+bench: .venv/has-peers
+	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE MALLOC_MMAP_MAX_=0 \
+		MALLOC_TRIM_THRESHOLD_=4000000000 $(BIN)/python perf/cpu.py $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/has-base: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/has-%: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable ".[$*]"
+	touch $@
