@@ -1,7 +1,6 @@
 """Turn the arguments of a public call into a problem. The kernels and the reference share this."""
 
 from collections.abc import Sequence
-from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple
 
@@ -138,23 +137,47 @@ def read_conv(
     """Return `x` and `weight` in full, the form of `x`, the problem and the result's full shape."""
     x, form = read_input(rank, x)
     weight = read_weight(rank, weight, form)
-    problem = conv_problem(x.shape, weight.shape, geometry)
+    problem = conv_problem(x.shape, weight.shape, *geometry)
     shape = problem.input_shape if geometry.transposed else problem.output_shape
     return x, weight, form, problem, shape
 
 
-def conv_problem(x_shape: Shape, weight_shape: Shape, geometry: Geometry) -> ConvProblem:
-    rank = len(x_shape) - 2
-    stride, padding, dilation, groups, padding_mode, transposed, output_padding = geometry
-    return _conv_problem(
-        x_shape,
-        weight_shape,
-        options.integers("stride", stride, rank),
-        options.padding(padding, rank),
-        options.integers("dilation", dilation, rank),
-        options.integer("groups", groups, 1),
-        options.modes(padding_mode, rank),
-        options.integers("output_padding", output_padding, rank, 0) if transposed else None,
+@options.remembered
+def conv_problem(
+    x_shape: Shape,
+    weight_shape: Shape,
+    stride: Ints,
+    padding: Padding,
+    dilation: Ints,
+    groups: int,
+    padding_mode: Modes,
+    transposed: bool,
+    output_padding: Ints,
+) -> ConvProblem:
+    batch, channels, *lengths = x_shape
+    filters, filter_channels, *sizes = weight_shape
+    rank, groups = len(lengths), options.integer("groups", groups, 1)
+    strides = options.integers("stride", stride, rank)
+    dilations = options.integers("dilation", dilation, rank)
+    extras = options.integers("output_padding", output_padding, rank, 0)
+    sides, modes = options.padding(padding, rank), options.modes(padding_mode, rank)
+    expected = filters if transposed else filter_channels * groups
+    if channels != expected:
+        raise ValueError(
+            f"weight of shape {weight_shape} with groups={groups} needs x to have "
+            f"{expected} channels, got {channels} (shape {x_shape}, channels before space)"
+        )
+    windows = []
+    for axis, length in enumerate(lengths):
+        window = Window(sizes[axis], strides[axis], dilations[axis], mode=modes[axis])
+        if transposed:
+            window = _pad_transposed(window, sides, axis, length, extras[axis])
+            lengths[axis] = window.input_size(length)
+        else:
+            window = _pad(window, sides, axis, length)
+        windows.append(window)
+    return ConvProblem(
+        batch, filter_channels * groups, filters, tuple(lengths), tuple(windows), groups
     )
 
 
@@ -175,6 +198,7 @@ def read_global_pool(rank: int, x: Any) -> tuple[np.ndarray, Form, PoolProblem]:
     return x, form._replace(collapsed=rank), problem
 
 
+@options.remembered
 def pool_problem(
     x_shape: Shape,
     kernel_size: Ints,
@@ -185,20 +209,26 @@ def pool_problem(
     count_include_pad: bool = True,
     divisor: int | None = None,
 ) -> PoolProblem:
-    rank = len(x_shape) - 2
+    batch, channels, *lengths = x_shape
+    rank, ceil_mode = len(lengths), options.flag("ceil_mode", ceil_mode)
     sizes = options.integers("kernel_size", kernel_size, rank)
-    return _pool_problem(
-        x_shape,
-        sizes,
-        sizes if stride is None else options.integers("stride", stride, rank),
-        options.padding(padding, rank),
-        options.integers("dilation", dilation, rank),
-        options.flag("ceil_mode", ceil_mode),
+    strides = sizes if stride is None else options.integers("stride", stride, rank)
+    dilations, sides = options.integers("dilation", dilation, rank), options.padding(padding, rank)
+    windows = []
+    for axis, length in enumerate(lengths):
+        window = Window(sizes[axis], strides[axis], dilations[axis], ceil_mode=ceil_mode)
+        windows.append(_pad(window, sides, axis, length))
+    return PoolProblem(
+        batch,
+        channels,
+        tuple(lengths),
+        tuple(windows),
         options.flag("count_include_pad", count_include_pad),
         divisor if divisor is None else _divisor(divisor),
     )
 
 
+@options.remembered
 def adaptive_problem(x_shape: Shape, output_size: OutputSize) -> PoolProblem:
     batch, channels, *lengths = x_shape
     sizes = options.per_axis("output_size", output_size, len(lengths))
@@ -223,39 +253,6 @@ def _pad(window: Window, padding: ParsedPadding, axis: int, length: int) -> Wind
     return window._replace(before=window.span - 1) if padding == "causal" else window
 
 
-@lru_cache(maxsize=1024)
-def _conv_problem(
-    x_shape: Shape,
-    weight_shape: Shape,
-    strides: Shape,
-    padding: ParsedPadding,
-    dilations: Shape,
-    groups: int,
-    modes: tuple[str, ...],
-    output_padding: Shape | None,
-) -> ConvProblem:
-    batch, channels, *lengths = x_shape
-    filters, filter_channels, *sizes = weight_shape
-    expected = filter_channels * groups if output_padding is None else filters
-    if channels != expected:
-        raise ValueError(
-            f"weight of shape {weight_shape} with groups={groups} needs x to have "
-            f"{expected} channels, got {channels} (shape {x_shape}, channels before space)"
-        )
-    windows = []
-    for axis, length in enumerate(lengths):
-        window = Window(sizes[axis], strides[axis], dilations[axis], mode=modes[axis])
-        if output_padding is None:
-            window = _pad(window, padding, axis, length)
-        else:
-            window = _pad_transposed(window, padding, axis, length, output_padding[axis])
-            lengths[axis] = window.input_size(length)
-        windows.append(window)
-    return ConvProblem(
-        batch, filter_channels * groups, filters, tuple(lengths), tuple(windows), groups
-    )
-
-
 def _pad_transposed(
     window: Window, padding: ParsedPadding, axis: int, length: int, extra: int
 ) -> Window:
@@ -274,22 +271,3 @@ def _pad_transposed(
             f"{window.input_size(length) + window.before + window.after + extra} long without it"
         )
     return window
-
-
-@lru_cache(maxsize=1024)
-def _pool_problem(
-    x_shape: Shape,
-    sizes: Shape,
-    strides: Shape,
-    padding: ParsedPadding,
-    dilations: Shape,
-    ceil_mode: bool,
-    count_include_pad: bool,
-    divisor: int | None,
-) -> PoolProblem:
-    batch, channels, *lengths = x_shape
-    windows = []
-    for axis, length in enumerate(lengths):
-        window = Window(sizes[axis], strides[axis], dilations[axis], ceil_mode=ceil_mode)
-        windows.append(_pad(window, padding, axis, length))
-    return PoolProblem(batch, channels, tuple(lengths), tuple(windows), count_include_pad, divisor)

@@ -10,6 +10,8 @@ from numpy.typing import ArrayLike
 
 CACHE_LINE = 64
 
+Layout = tuple[tuple[int, ...], tuple[int, ...], np.dtype]  # an array's shape, strides and type
+
 
 class Format(NamedTuple):
     """How a dense array is stored."""
@@ -58,12 +60,12 @@ def dense_steps(shape: tuple[int, ...], channels_last: bool, unit: int = 1) -> t
 
 def format_of(array: np.ndarray) -> Format:
     """The format of `array`, or of its clean copy if it needs one."""
-    return _format(array.shape, array.strides, array.dtype)
+    return format_for((array.shape, array.strides, array.dtype))
 
 
 def is_clean(array: np.ndarray, form: Format) -> bool:
     """Whether kernels can use `array` as it is, as an array of this format."""
-    return array.flags.aligned and _is_dense(array.shape, array.strides, array.dtype, form)
+    return array.flags.aligned and is_dense((array.shape, array.strides, array.dtype), form)
 
 
 def clean(array: np.ndarray, form: Format) -> np.ndarray:
@@ -131,11 +133,12 @@ def _innermost_first(ndim: int, channels_last: bool) -> list[int]:
 
 
 @lru_cache(maxsize=1024)
-def _format(shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype) -> Format:
+def format_for(layout: Layout) -> Format:
+    shape, strides, dtype = layout
     native = np.dtype(f"{dtype.kind}{dtype.itemsize}")
     if len(shape) < 3 or strides[1] != dtype.itemsize:
         return Format(native)
-    if _is_dense(shape, strides, native, Format(native)):
+    if is_dense((shape, strides, native), Format(native)):
         # Both orders fit, through axes of length one: go by the strides written on those.
         last, first = (dense_steps(shape, order, dtype.itemsize) for order in (True, False))
         return Format(native, strides[1:] == last[1:] != first[1:])
@@ -144,9 +147,8 @@ def _format(shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype) -
 
 
 @lru_cache(maxsize=1024)
-def _is_dense(
-    shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype, form: Format
-) -> bool:
+def is_dense(layout: Layout, form: Format) -> bool:
+    shape, strides, dtype = layout
     dense = dense_steps(shape, form.channels_last, dtype.itemsize)
     axes = zip(shape, strides, dense, strict=True)
     return dtype == form.dtype and all(size < 2 or stride == step for size, stride, step in axes)

@@ -1,7 +1,9 @@
 """Check the options of a call and bring each into one hashable form, with an entry per axis."""
 
-from collections.abc import Sequence
-from typing import Any
+import pickle
+from collections.abc import Callable, Sequence
+from functools import wraps
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -12,10 +14,30 @@ OutputSize = int | Sequence[int | None]
 Padding = str | int | Sequence[int | Sequence[int]]
 Modes = str | Sequence[str]
 ParsedPadding = str | tuple[tuple[int, int], ...]
+Parsed = TypeVar("Parsed")
 
 PADDING_NAMES = ("valid", "same", "causal")
 PRECISIONS = ("full", "tf32")
 LARGEST = 2**30  # so that a stride or a padding times a step in memory fits 64 bits
+
+
+def remembered(parse: Callable[..., Parsed]) -> Callable[..., Parsed]:
+    """Cache `parse` by the pickle of its arguments, which takes lists and tells 1 from 1.0."""
+    known: dict[bytes, Parsed] = {}
+
+    @wraps(parse)
+    def remembering(*arguments: Any) -> Parsed:
+        try:
+            return known[pickle.dumps(arguments)]
+        except (KeyError, TypeError, AttributeError, pickle.PicklingError):
+            pass  # new; or so odd that it cannot be pickled, and `parse` will reject it
+        parsed = parse(*arguments)
+        if len(known) >= 1024:
+            known.clear()
+        known[pickle.dumps(arguments)] = parsed
+        return parsed
+
+    return remembering
 
 
 def integer(name: str, value: Any, minimum: int) -> int:
@@ -58,23 +80,17 @@ def per_axis(name: str, value: Any, rank: int, hint: str = "") -> Sequence[Any]:
 
 
 def integers(name: str, value: Ints, rank: int, minimum: int = 1) -> tuple[int, ...]:
-    if type(value) is int and minimum <= value <= LARGEST:  # the usual case, kept quick
-        return (value,) * rank
     return tuple(integer(name, entry, minimum) for entry in per_axis(name, value, rank))
 
 
 def padding(value: Padding, rank: int) -> ParsedPadding:
     if isinstance(value, str):
         return choice("padding", value, PADDING_NAMES)
-    if type(value) is int:
-        return ((integer("padding", value, 0),) * 2,) * rank
     hint = "; write uneven padding as [(before, after), ...]"
     return tuple(_pair(entry) for entry in per_axis("padding", value, rank, hint))
 
 
 def modes(value: Modes, rank: int) -> tuple[str, ...]:
-    if isinstance(value, str):
-        return (choice("padding_mode", value, PADDING_MODES),) * rank
     entries = per_axis("padding_mode", value, rank)
     return tuple(choice("padding_mode", entry, PADDING_MODES) for entry in entries)
 

@@ -54,7 +54,7 @@ def test_single_layers(layer, shape, key, expected):
 
 
 def test_a_transposed_convolution_counts_no_inserted_zeros():
-    assert conv_problem((1, 3, 2, 2), (3, 1, 2, 2), Geometry(2, transposed=True)).macs == 48
+    assert conv_problem((1, 3, 2, 2), (3, 1, 2, 2), *Geometry(2, transposed=True)).macs == 48
 
 
 def conv(stride=1):

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from numbaconv.cpu.threads import compiled
+from numbaconv.cpu.jit import compiled
 from numbaconv.problem import Shape
 from numbaconv.window import ceil_div
 

@@ -7,8 +7,9 @@ import numpy as np
 from numbaconv import arrays
 from numbaconv.algorithm import Plan, Task
 from numbaconv.cpu import limits
+from numbaconv.cpu.jit import compiled
 from numbaconv.cpu.simd import read
-from numbaconv.cpu.threads import compiled, flat_operand, parallel
+from numbaconv.cpu.threads import flat_operand, parallel
 
 
 @compiled(fastmath={"reassoc"})

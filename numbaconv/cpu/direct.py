@@ -8,9 +8,10 @@ from numbaconv.algorithm import Pass, Plan, Planner, Task
 from numbaconv.arrays import dense_steps
 from numbaconv.cpu import limits
 from numbaconv.cpu.blocks import records
+from numbaconv.cpu.jit import compiled
 from numbaconv.cpu.padding import MODES, source_index
 from numbaconv.cpu.simd import read, write
-from numbaconv.cpu.threads import compiled, flat_operand, flat_result, parallel
+from numbaconv.cpu.threads import flat_operand, flat_result, parallel
 from numbaconv.problem import ConvProblem
 
 

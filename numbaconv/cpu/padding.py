@@ -1,6 +1,6 @@
 """Which input cell a padded position stands for."""
 
-from numbaconv.cpu.threads import compiled
+from numbaconv.cpu.jit import compiled
 
 ZEROS, REFLECT, REPLICATE, CIRCULAR, SYMMETRIC = range(5)
 MODES = {

@@ -1,10 +1,10 @@
-"""Compile kernels, and spread their parts over Numba's threads without upsetting the process."""
+"""Spread a kernel's parts over Numba's threads without upsetting the process."""
 
 import multiprocessing
 import os
 import threading
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -13,10 +13,8 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.np.ufunc import parallel as pool
 
 from numbaconv.cpu.cache import KernelCache
+from numbaconv.cpu.jit import OPTIONS, compiled
 from numbaconv.cpu.simd import HALF, bind, has_failed, run_part
-
-# Kernels never allocate or raise, so they need no reference counts and no checks on division.
-_OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 
 _pool_in_use = threading.Lock()
 # GNU OpenMP does not survive a fork, whichever library started it in the parent.
@@ -38,10 +36,6 @@ if hasattr(os, "register_at_fork"):
         after_in_parent=global_compiler_lock.release,
         after_in_child=_note_fork,
     )
-
-
-# The decorator of functions that only kernels call.
-compiled = partial(njit, no_cpython_wrapper=True, **_OPTIONS)
 
 
 @compiled(parallel=True)
@@ -67,7 +61,7 @@ def parallel(function: Callable[..., None]) -> Callable[..., None]:
         return has_failed(job)
 
     run.__qualname__ = f"{function.__name__}_kernel"
-    dispatcher = njit(run, **_OPTIONS)
+    dispatcher = njit(run, **OPTIONS)
     dispatcher._cache = KernelCache(run)
 
     def kernel(parts: int, *arguments: Any) -> None:

@@ -1,14 +1,14 @@
 """A public call, checked and planned but not yet run."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Concatenate, Generic, NamedTuple
 
 import numpy as np
 
 from numbaconv import arrays, dispatch
 from numbaconv.algorithm import Pass, Task
-from numbaconv.arrays import Format
+from numbaconv.arrays import Format, Layout
 from numbaconv.device import Device
 from numbaconv.problem import PoolProblem, Problem, Shape
 from numbaconv.ranks import Arguments, Result, named_for_rank
@@ -28,12 +28,9 @@ class Step:
         results: tuple[Format, ...],
         out: np.ndarray | None = None,
     ) -> None:
-        formats = tuple(map(arrays.format_of, operands))
-        if isinstance(problem, PoolProblem) and pass_ is not Pass.CHANNEL_SUM:
-            # Pools walk all their arrays in one memory order.
-            formats = tuple(Format(form.dtype, results[0].channels_last) for form in formats)
         self.device, self.operands, self.shape, self.out = device, operands, shape, out
-        self.task = Task(pass_, problem, formats, results)
+        layouts = tuple([(array.shape, array.strides, array.dtype) for array in operands])
+        self.task, self.is_dense = _describe(pass_, problem, layouts, results)
         self.choice = dispatch.choose(device, self.task, algorithm)
 
     @property
@@ -46,15 +43,28 @@ class Step:
         return self.choice.plan.workspace_bytes + copies
 
     def run(self) -> list[np.ndarray]:
-        task, out = self.task, self.out
-        in_place = [out] if out is not None and arrays.is_clean(out, task.results[0]) else []
-        results = in_place + [
-            arrays.empty(self.shape, form) for form in task.results[len(in_place) :]
-        ]
-        self.choice.plan.run(*map(arrays.clean, self.operands, task.operands), *results)
-        if out is not None and not in_place:
+        task, operands, out = self.task, self.operands, self.out
+        results = [out] if out is not None and arrays.is_clean(out, task.results[0]) else []
+        for form in task.results[len(results) :]:
+            results.append(arrays.empty(self.shape, form))
+        if not (self.is_dense and all(array.flags.aligned for array in operands)):
+            operands = [*map(arrays.clean, operands, task.operands)]
+        self.choice.plan.run(*operands, *results)
+        if out is not None and out is not results[0]:
             out[...] = results[0]
         return results
+
+
+@lru_cache(maxsize=1024)
+def _describe(
+    pass_: Pass, problem: Problem, layouts: tuple[Layout, ...], results: tuple[Format, ...]
+) -> tuple[Task, bool]:
+    """The task, and whether the operands are already laid out as it says."""
+    formats = tuple(map(arrays.format_for, layouts))
+    if isinstance(problem, PoolProblem) and pass_ is not Pass.CHANNEL_SUM:
+        # Pools walk all their arrays in one memory order.
+        formats = tuple(Format(form.dtype, results[0].channels_last) for form in formats)
+    return Task(pass_, problem, formats, results), all(map(arrays.is_dense, layouts, formats))
 
 
 class Call(NamedTuple, Generic[Result]):

@@ -46,7 +46,7 @@ class _Weighted(Leaf):
     def describe(self, x: Activation) -> Description:
         inputs, filters = x.stand_in(), self._filters
         forward = explain(functional.conv2d, inputs, filters, **self.geometry)
-        problem = conv_problem(x.shape, filters.shape, Geometry(**self.geometry))
+        problem = conv_problem(x.shape, filters.shape, *Geometry(**self.geometry))
         dtype = arrays.result_dtype(x.dtype, filters.dtype)
         y = x.through(problem.windows, problem.output_shape, dtype)
         backward = explain(

@@ -19,7 +19,8 @@ from numbaconv.cpu.gemm.product import Panels, multiply
 from numbaconv.cpu.gemm.tables import clear_padding, list_cells, list_rows
 from numbaconv.cpu.gemm.transfer import gather, scatter
 from numbaconv.cpu.gemm.views import Reach, View, round_up, staging_pitch
-from numbaconv.cpu.threads import compiled, flat_operand, flat_result, parallel
+from numbaconv.cpu.jit import compiled
+from numbaconv.cpu.threads import flat_operand, flat_result, parallel
 from numbaconv.problem import ConvProblem, Shape
 from numbaconv.window import Window
 

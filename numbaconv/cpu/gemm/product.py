@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from numbaconv.cpu import simd
+from numbaconv.cpu.jit import compiled
 from numbaconv.cpu.simd import MAX_VECTORS
-from numbaconv.cpu.threads import compiled
 from numbaconv.window import ceil_div
 
 # So many rows of `b` stay in the second-level cache while every row of `a` uses them. Cutting a

@@ -7,8 +7,8 @@ This pads and converts activations, packs weights, and writes results back.
 import numpy as np
 
 from numbaconv.cpu import simd
+from numbaconv.cpu.jit import compiled
 from numbaconv.cpu.simd import read, write
-from numbaconv.cpu.threads import compiled
 
 # How many values ahead to prefetch: the hardware alone gets a third of the memory's bandwidth here.
 LOOKAHEAD = 768

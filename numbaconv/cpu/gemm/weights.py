@@ -10,8 +10,9 @@ from numbaconv.cpu import limits
 from numbaconv.cpu.blocks import records
 from numbaconv.cpu.gemm.product import Panels, locate_panel
 from numbaconv.cpu.gemm.transfer import gather, scatter
+from numbaconv.cpu.jit import compiled
 from numbaconv.cpu.simd import keep_small, read, write
-from numbaconv.cpu.threads import compiled, flat_operand, flat_result, parallel
+from numbaconv.cpu.threads import flat_operand, flat_result, parallel
 from numbaconv.problem import ConvProblem
 
 

@@ -7,9 +7,10 @@ adds up their shares in float64, and writes the sums out once. No two threads to
 import numpy as np
 
 from numbaconv.cpu.blocks import AXES, block_range
+from numbaconv.cpu.jit import compiled
 from numbaconv.cpu.pooling.windows import counted, outputs_reaching, tap_steps, window_within
 from numbaconv.cpu.simd import read, write
-from numbaconv.cpu.threads import compiled, parallel
+from numbaconv.cpu.threads import parallel
 
 
 @compiled

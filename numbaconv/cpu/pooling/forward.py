@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from numbaconv.cpu.jit import compiled
 from numbaconv.cpu.pooling.windows import counted, tap_steps, window_within
 from numbaconv.cpu.simd import read, write
-from numbaconv.cpu.threads import compiled, parallel
+from numbaconv.cpu.threads import parallel
 
 Triple = tuple[int, int, int]
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from numbaconv.cpu.blocks import four_axes, records
-from numbaconv.cpu.threads import compiled
+from numbaconv.cpu.jit import compiled
 from numbaconv.problem import PoolProblem
 from numbaconv.window import AdaptiveWindow, Window
 
