@@ -83,7 +83,7 @@ def empty(shape: tuple[int, ...], form: Format) -> np.ndarray:
     size = prod(shape) * dtype.itemsize
     try:
         memory = np.empty(size + CACHE_LINE, np.uint8)
-    except MemoryError:
+    except (MemoryError, ValueError):
         raise ValueError(
             f"a {dtype} array of shape {shape} takes {size / 2**30:,.0f} GiB, more than this "
             "machine can allocate; check the options, or work in smaller pieces"
@@ -136,14 +136,14 @@ def _innermost_first(ndim: int, channels_last: bool) -> list[int]:
 def format_for(layout: Layout) -> Format:
     shape, strides, dtype = layout
     native = np.dtype(f"{dtype.kind}{dtype.itemsize}")
-    if len(shape) < 3 or strides[1] != dtype.itemsize:
+    if len(shape) < 3 or strides[1] == 0:
         return Format(native)
-    if is_dense((shape, strides, native), Format(native)):
-        # Both orders fit, through axes of length one: go by the strides written on those.
-        last, first = (dense_steps(shape, order, dtype.itemsize) for order in (True, False))
-        return Format(native, strides[1:] == last[1:] != first[1:])
-    steps = [strides[axis] for axis in _innermost_first(len(shape), True) if shape[axis] > 1]
-    return Format(native, steps == sorted(steps) and min(steps) > 0)
+    spatial = [axis for axis in range(2, len(shape)) if shape[axis] > 1 and strides[axis]]
+    if not spatial:  # the order shows only in the strides written on axes of length one
+        return Format(native, shape[1] > 1 and strides[-1] == shape[1] * strides[1])
+    batch = [0] if shape[0] > 1 and strides[0] else []
+    steps = [abs(strides[axis]) for axis in (1, *reversed(spatial), *batch)]
+    return Format(native, steps == sorted(steps))
 
 
 @lru_cache(maxsize=1024)

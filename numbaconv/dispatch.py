@@ -4,7 +4,7 @@ import re
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from numbaconv.algorithm import Plan, Task
+from numbaconv.algorithm import Pass, Plan, Task
 from numbaconv.cpu import CPU
 from numbaconv.device import Device
 
@@ -55,7 +55,8 @@ def choose(device: Device, task: Task, algorithm: str) -> Choice:
 def _choose(device: Device, task: Task, wanted: str, workers: int) -> Choice:
     rejections = {algorithm.name: algorithm.rejection(task) for algorithm in device.algorithms}
     able = [algorithm for algorithm in device.algorithms if rejections[algorithm.name] is None]
-    if wanted == "auto":
+    # The bias gradient is a plain sum, whichever algorithm convolves.
+    if wanted == "auto" or (task.pass_ is Pass.CHANNEL_SUM and wanted in rejections):
         chosen = next((algorithm for algorithm in able if algorithm.prefers(task)), able[-1])
         otherwise = f"{chosen.name} is expected to be faster"
     else:

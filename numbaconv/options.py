@@ -1,7 +1,7 @@
 """Check the options of a call and bring each into one hashable form, with an entry per axis."""
 
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import wraps
 from typing import Any, TypeVar
 
@@ -28,13 +28,14 @@ def remembered(parse: Callable[..., Parsed]) -> Callable[..., Parsed]:
     @wraps(parse)
     def remembering(*arguments: Any) -> Parsed:
         try:
-            return known[pickle.dumps(arguments)]
-        except (KeyError, TypeError, AttributeError, pickle.PicklingError):
-            pass  # new; or so odd that it cannot be pickled, and `parse` will reject it
-        parsed = parse(*arguments)
-        if len(known) >= 1024:
-            known.clear()
-        known[pickle.dumps(arguments)] = parsed
+            key = pickle.dumps(arguments)
+        except (TypeError, AttributeError, pickle.PicklingError):
+            return parse(*arguments)
+        parsed = known.get(key)
+        if parsed is None:
+            if len(known) >= 1024:
+                known.clear()
+            parsed = known[key] = parse(*arguments)
         return parsed
 
     return remembering
@@ -61,8 +62,8 @@ def choice(name: str, value: Any, choices: tuple[str, ...]) -> str:
 
 
 def subset(name: str, values: Any, choices: tuple[str, ...]) -> list[str]:
-    entries = values if isinstance(values, tuple | list | set | frozenset) else [values]
-    if not entries:
+    entries = values if isinstance(values, Collection) and not isinstance(values, str) else [values]
+    if len(entries) == 0:
         raise ValueError(f"{name} is empty; name any of {', '.join(map(repr, choices))}")
     return [choice(name, entry, choices) for entry in entries]
 

@@ -44,6 +44,10 @@ class ConvProblem:
     def output_shape(self) -> Shape:
         return (self.batch, self.out_channels, *_output_lengths(self))
 
+    @property
+    def pads_with_zeros(self) -> bool:
+        return all(window.mode == "zeros" for window in self.windows)
+
     @cached_property
     def macs(self) -> int:
         """The multiply-adds of one pass, by definition."""

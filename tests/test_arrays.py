@@ -2,6 +2,7 @@
 
 import inspect
 import pickle
+from collections import namedtuple
 
 import numpy as np
 import pytest
@@ -98,6 +99,25 @@ def test_a_crop_of_an_interleaved_image_is_channels_last(random, device):
     assert_close(y, nc.reference.avg_pool2d(image, 2))
 
 
+@pytest.mark.parametrize(
+    "view", [np.s_[::-1], np.s_[:, ::2], np.s_[:, ::-1, :, ::-1], np.s_[::2, :1]]
+)
+def test_views_keep_the_order_of_their_base(view, device):
+    x = np.ones((4, 6, 5, 3))
+    weight = np.ones((2, x[view].shape[1], 1, 1))
+    assert nc.conv2d(x[view], weight, device=device).flags.c_contiguous
+    assert is_channels_last(nc.conv2d(nc.channels_last(x)[view], weight, device=device))
+
+
+def test_options_may_be_any_kind_of_sequence(device):
+    pair = namedtuple("pair", "down across")
+    for stride in (pair(1, 2), [1, np.int8(2)], np.arange(1, 3), range(1, 3)):
+        assert nc.conv2d(np.ones((5, 5)), np.ones((3, 3)), stride=stride, device=device).shape == (
+            3,
+            2,
+        )
+
+
 @pytest.mark.parametrize("lib", [nc, nc.reference], ids=["kernels", "reference"])
 def test_batch_and_channels_are_optional(lib, random):
     x, weight = random.random((1, 1, 6, 7)), random.random((1, 1, 3, 2))
@@ -156,6 +176,8 @@ def test_float16_accumulates_in_float32(device):
     ones = np.ones(4096, np.float16)  # a float16 sum would stop at 2048
     assert nc.conv1d(ones, ones, device=device) == 4096
     assert nc.global_avg_pool1d(ones, device=device) == 1
+    edge = {"padding": [(4095, 0)], "padding_mode": "replicate", "needs": ("input",)}
+    assert nc.conv1d_backward(ones, ones[:1], ones[:1], **edge, device=device).input == 4096
     peak = np.insert(np.zeros(4095, np.float16), 2000, 1)
     dy = np.ones(2 * 4096 - 1, np.float16)
     assert nc.max_pool1d_backward(dy, peak, 4096, 1, 4095, device=device)[2000] == 4096

@@ -45,6 +45,8 @@ def test_python_threads(layer):
 from concurrent.futures import ThreadPoolExecutor
 with ThreadPoolExecutor(4) as pool:
     print(len({*pool.map(convolve, range(200)), convolve()}))
+import multiprocessing
+multiprocessing.set_start_method("spawn")  # raises if the kernels have fixed the method
 """
     assert run_python(PRELUDE + code, NUMBA_THREADING_LAYER=layer, NUMBA_NUM_THREADS=2) == "1"
 

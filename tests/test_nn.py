@@ -68,5 +68,10 @@ def test_bad_layers():
         nn.Sequential([nn.ReLU()])
     with pytest.raises(ValueError, match="in_channels must be a multiple of groups=2, got 3"):
         nn.Conv2d(3, 4, 3, groups=2)
+    with pytest.raises(ValueError, match="stride must be between"):
+        nn.Conv2d(3, 4, 3, stride=0)
+    for layer in (nn.Linear(5, 5), nn.ReLU()):
+        with pytest.raises(ValueError, match="dy must have the shape"):
+            layer.backward(layer.forward(np.ones((2, 1, 5)))[1], np.ones((1, 2, 5)))
     with pytest.raises(ValueError, match="5 features"):
         nn.Linear(5, 7)(np.ones((2, 4)))

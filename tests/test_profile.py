@@ -108,6 +108,11 @@ def test_peaks_are_close_to_measured_ones():
         assert total[f"{key}_peak_bytes"] == pytest.approx(peak, rel=0.1)
 
 
+def test_a_missing_batch_axis_is_not_miscounted():
+    with pytest.raises(ValueError, match="profiled on batches"):
+        count(nn.MaxPool2d(2), (3, 8, 8))
+
+
 def test_an_input_that_does_not_fit_names_the_layer():
     with pytest.raises(ValueError, match=r"layer 14 \(MaxPool2d\) cannot take .*\(1, 128, 1, 1\)"):
         count(nc.models.simple_cnn(), (1, 3, 4, 4))

@@ -21,6 +21,34 @@ def test_sums_of_millions_of_terms(dtype, random):
     assert_close(nc.conv2d(x[0, 0], dy[0, 0]), (x[0] * dy[0].astype(np.float64)).sum()[None, None])
 
 
+@pytest.mark.parametrize("mode", ["replicate", "circular"])
+def test_a_million_padded_cells_fold_accurately(mode, random):
+    dy, options = random.random(2_000_003, np.float32), {"padding": 10**6, "padding_mode": mode}
+    expected = nc.conv_transpose1d(np.float64(dy), [1.0], **options)
+    assert_close(nc.conv_transpose1d(dy, np.float32([1]), **options), expected)
+
+
+def test_a_huge_kernel_that_is_mostly_on_padding(random):
+    x, weight = random.random((2, 1, 16, 2**17), np.float32)
+    y = nc.conv1d(x, weight, stride=2**17 - 1, padding=[(2**17 - 1, 0)])
+    assert_close(
+        y.ravel(),
+        np.array([x[..., 0].ravel() @ weight[..., -1].ravel(), (np.float64(x) * weight).sum()]),
+    )
+
+
+@pytest.mark.parametrize(
+    ("length", "taps", "options"),
+    [
+        (2**20 + 10, 2**20, {}),
+        (11, 3, {"padding": "same", "dilation": 10**8, "padding_mode": "circular"}),
+    ],
+)
+def test_few_windows_on_a_long_axis_go_to_plain_loops(length, taps, options):
+    arrays = np.ones(11), np.ones(length), np.ones(taps)
+    assert nc.explain(nc.conv1d_backward, *arrays, **options, needs=["input"]).algorithm == "direct"
+
+
 @each_order
 @pytest.mark.parametrize("mark", [np.nan, np.inf, 1e7, -3e38])
 @pytest.mark.parametrize(

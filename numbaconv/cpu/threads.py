@@ -81,13 +81,13 @@ def parallel(function: Callable[..., None]) -> Callable[..., None]:
 
 @cache
 def _start_pool() -> None:
-    start_method = multiprocessing.get_start_method(allow_none=True)
     # Starting sets the OpenMP thread count of the thread that does it, which PyTorch would inherit.
     starter = threading.Thread(target=pool._launch_threads)
     with global_compiler_lock:
+        start_method = multiprocessing.get_start_method(allow_none=True)
         starter.start()
         starter.join()
-    multiprocessing.set_start_method(start_method, force=True)  # Numba has just fixed it
+        multiprocessing.set_start_method(start_method, force=True)  # Numba has just fixed it
 
 
 def thread_count() -> int:

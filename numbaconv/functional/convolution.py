@@ -175,7 +175,7 @@ def _backward(
     if "bias" in needs:
         whole = arguments.adaptive_problem(shape, 1)
         summed = (Format(dtype),)
-        steps["bias"] = Step(device, "auto", Pass.CHANNEL_SUM, whole, [dy], shape[1:2], summed)
+        steps["bias"] = Step(device, algorithm, Pass.CHANNEL_SUM, whole, [dy], shape[1:2], summed)
     forms = {"input": form, "weight": form.of_weight, "bias": arguments.FULL}
 
     def run() -> ConvGradients:

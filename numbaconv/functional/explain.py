@@ -33,7 +33,6 @@ def explain(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanat
     if prepare is None:
         raise TypeError(f"function must be a kernel such as numbaconv.conv2d, got {function!r}")
     steps = prepare(*args, **kwargs).steps
-    # The bias gradient is a plain sum whichever algorithm convolves.
     main = [step for step in steps if step.task.pass_ is not Pass.CHANNEL_SUM] or steps
     chosen = dict.fromkeys(step.choice.algorithm for step in main)
     return Explanation(

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from numbaconv import arrays, functional, options
-from numbaconv.arguments import GRADIENTS, Geometry, conv_problem
+from numbaconv.arguments import FULL, GRADIENTS, Geometry, conv_problem
 from numbaconv.functional.explain import explain
 from numbaconv.nn.layer import Activation, Description, Leaf, Parameter
 from numbaconv.options import Ints, Modes, Padding
@@ -44,7 +44,7 @@ class _Weighted(Leaf):
         return grads.input
 
     def describe(self, x: Activation) -> Description:
-        inputs, filters = x.stand_in(), self._filters
+        inputs, filters = x.as_images(), self._filters
         forward = explain(functional.conv2d, inputs, filters, **self.geometry)
         problem = conv_problem(x.shape, filters.shape, *Geometry(**self.geometry))
         dtype = arrays.result_dtype(x.dtype, filters.dtype)
@@ -87,6 +87,10 @@ class Conv2d(_Weighted):
         for name, channels in (("in_channels", in_channels), ("out_channels", out_channels)):
             if options.integer(name, channels, 1) % groups:
                 raise ValueError(f"{name} must be a multiple of groups={groups}, got {channels}")
+        options.integers("stride", stride, 2)
+        options.integers("dilation", dilation, 2)
+        options.padding(padding, 2)
+        options.modes(padding_mode, 2)
         super().__init__(
             (out_channels, in_channels // groups, *options.integers("kernel_size", kernel_size, 2)),
             bias,
@@ -115,12 +119,13 @@ class Linear(_Weighted):
     def forward(self, x: np.ndarray) -> tuple[np.ndarray, Any]:
         shape = np.shape(x)
         y, saved = super().forward(np.reshape(x, self._as_images(shape)))
-        return y.reshape(*shape[:-1], y.shape[1]), saved
+        return y.reshape(*shape[:-1], y.shape[1]), (saved, shape)
 
     def backward(self, saved: Any, dy: np.ndarray, needs_input: bool = True) -> Any:
-        *batch, features = np.shape(dy)
-        dx = super().backward(saved, np.reshape(dy, (prod(batch), features, 1, 1)), needs_input)
-        return dx.reshape(*batch, dx.shape[1]) if needs_input else None
+        images, shape = saved
+        dy = FULL.read("dy", dy, (*shape[:-1], len(self.weight.data)))
+        dx = super().backward(images, dy.reshape(len(images), dy.shape[-1], 1, 1), needs_input)
+        return dx.reshape(shape) if needs_input else None
 
     def describe(self, x: Activation) -> Description:
         description = super().describe(Activation(self._as_images(x.shape), x.dtype, None))

@@ -42,6 +42,12 @@ class Activation(NamedTuple):
         field = self.field and tuple(map(Window.widen, windows, self.field))
         return Activation(shape, dtype, field)
 
+    def as_images(self) -> np.ndarray:
+        """`stand_in`, for a layer that takes 2-D images."""
+        if len(self.shape) != 4:
+            raise ValueError("it is profiled on batches, (batch, channels, height, width)")
+        return self.stand_in()
+
     def stand_in(self) -> np.ndarray:
         """A channels-last array with no memory behind it. It is for `explain`, and never read."""
         strides = arrays.dense_steps(self.shape, True, self.dtype.itemsize)

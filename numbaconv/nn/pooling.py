@@ -21,9 +21,11 @@ class MaxPool2d(Leaf):
         stride: Ints | None = None,
         padding: Padding = 0,
         dilation: Ints = 1,
-        *,
+        return_indices: bool = False,
         ceil_mode: bool = False,
     ) -> None:
+        if return_indices:
+            raise ValueError("a layer has one result; for indices, call numbaconv.max_pool2d")
         self.geometry = kernel_size, stride, padding, dilation, ceil_mode
 
     def __call__(self, x: np.ndarray) -> np.ndarray:
@@ -40,7 +42,7 @@ class MaxPool2d(Leaf):
         return self.kernels.max_pool2d_backward(dy, x, *self.geometry, indices=indices)
 
     def describe(self, x: Activation) -> Description:
-        explanation = explain(functional.max_pool2d, x.stand_in(), *self.geometry)
+        explanation = explain(functional.max_pool2d, x.as_images(), *self.geometry)
         problem = pool_problem(x.shape, *self.geometry)
         y = x.through(cast(tuple[Window, ...], problem.windows), problem.output_shape, x.dtype)
         return Description(
@@ -64,7 +66,7 @@ class GlobalAvgPool2d(Leaf):
         return self.kernels.global_avg_pool2d_backward(dy, saved) if needs_input else None
 
     def describe(self, x: Activation) -> Description:
-        explanation = explain(functional.global_avg_pool2d, x.stand_in())
+        explanation = explain(functional.global_avg_pool2d, x.as_images())
         return Description(
             "avg_pool",
             Activation(x.shape[:-2], arrays.result_dtype(x.dtype), None),

@@ -24,7 +24,8 @@ def profile(model: Layer, x_or_shape: Any, measure: bool = True, *, check: bool 
     leaves = list(model.leaves())
     layers = list(_count(leaves, first))
     if x is None and (measure or check):
-        x = np.random.default_rng(0).standard_normal(first.shape, np.float32)
+        x = arrays.empty(first.shape, arrays.Format(first.dtype))
+        np.random.default_rng(0).standard_normal(dtype=np.float32, out=x)
     if measure:
         for report, run in zip(layers, _walk(leaves, x), strict=True):
             report.seconds = measuring.time_layer(*run)

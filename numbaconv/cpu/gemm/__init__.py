@@ -1,11 +1,60 @@
 """Convolution as an implicit matrix product on a register tile. It accepts every problem."""
 
+from dataclasses import replace
+from math import prod
+
+import numpy as np
+
+from numbaconv import arrays
 from numbaconv.algorithm import Algorithm, Pass, Plan, Task
 from numbaconv.cpu.gemm import correlate_plan, few_channels, weight_gradient
+from numbaconv.cpu.gemm.product import DEPTH_BLOCK
+from numbaconv.problem import ConvProblem
+
+# The tile is about this many times faster than plain loops.
+SPEEDUP = 200
+
+
+def _is_worthwhile(task: Task) -> bool:
+    """The input gradient visits every padded cell, even if few windows lie among them."""
+    problem: ConvProblem = task.problem
+    skips_padding = problem.pads_with_zeros and prod(problem.weight_shape[2:]) <= DEPTH_BLOCK
+    if task.pass_ is not Pass.CONV_INPUT or skips_padding:
+        return True
+    outputs = problem.output_shape[2:]
+    reach = (window.span / window.stride for window in problem.windows)
+    return prod(1 + span / count for span, count in zip(reach, outputs, strict=True)) < SPEEDUP
 
 
 def _plan_input_gradient(task: Task, threads: int) -> Plan:
+    copies = 1  # the most padded cells that stand for one input cell
+    for window, length in zip(task.problem.windows, task.problem.lengths, strict=True):
+        if window.mode != "zeros":
+            margin = window.before + max(window.after, 0)
+            copies *= 1 + (margin if window.mode == "replicate" else -(-2 * margin // length))
+    # Margins are added up in the result itself, whose type may be too short for that.
+    dtype = task.results[0].dtype
+    if copies > DEPTH_BLOCK and dtype != np.float64:
+        return _plan_through(np.dtype(np.float64), task, threads)
+    if copies > 1 and dtype == np.float16:
+        return _plan_through(np.dtype(np.float32), task, threads)
     return (few_channels if few_channels.suits(task) else correlate_plan).plan(task, threads)
+
+
+def _plan_through(dtype: np.dtype, task: Task, threads: int) -> Plan:
+    """Make each image of the input gradient in a wider type first."""
+    problem, form = replace(task.problem, batch=1), task.results[0]._replace(dtype=dtype)
+    plan = correlate_plan.plan(task._replace(problem=problem, results=(form,)), threads)
+
+    @np.errstate(over="ignore")
+    def run(dy: np.ndarray, *others: np.ndarray) -> None:
+        *weight_and_bias, dx = others
+        sums = arrays.empty(problem.input_shape, form)
+        for image in range(len(dy)):
+            plan.run(dy[image], *weight_and_bias, sums)
+            dx[image] = sums[0]
+
+    return Plan(run, plan.workspace_bytes + dtype.itemsize * prod(problem.input_shape))
 
 
 GEMM = Algorithm(
@@ -15,4 +64,5 @@ GEMM = Algorithm(
         Pass.CONV_INPUT: _plan_input_gradient,
         Pass.CONV_WEIGHT: weight_gradient.plan,
     },
+    prefers=_is_worthwhile,
 )

@@ -13,7 +13,7 @@ from numbaconv.cpu import limits
 from numbaconv.cpu.blocks import Grid, four_axes, largest_box, records
 from numbaconv.cpu.gemm import sweeps
 from numbaconv.cpu.gemm.correlate import TABLES, correlate
-from numbaconv.cpu.gemm.product import Panels
+from numbaconv.cpu.gemm.product import DEPTH_BLOCK, Panels
 from numbaconv.cpu.gemm.views import Reach, View, staging_pitch
 from numbaconv.cpu.gemm.weights import Packing
 from numbaconv.cpu.threads import flat_operand, flat_result
@@ -55,7 +55,7 @@ class Correlation:
             source_shape, source_format, reaches, staging_pitch(source_shape[1], self.dtype)
         )
         lengths = four_axes(problem.batch, target_shape[2:], 1)
-        self.source, self.sweeps = self._choose_sweeps(source, lengths, windows)
+        self.source, self.sweeps = self._choose_sweeps(source, lengths, problem)
         tap_places = np.argsort(self.sweeps.tap_order)
         self.packing = Packing(problem, weight_format, self.panels, tap_places, backward, threads)
         self._place_bias()
@@ -98,18 +98,19 @@ class Correlation:
         self.first_zero = 0 if panels.ragged else start
 
     def _choose_sweeps(
-        self, source: View, lengths: Shape, windows: Sequence[Window]
+        self, source: View, lengths: Shape, problem: ConvProblem
     ) -> tuple[View, sweeps.Sweeps]:
         """Sweeps that never read padding let the product work on the source itself."""
         source_lengths = four_axes(source.shape[0], source.shape[2:], 1)
         useful = self.useful = sweeps.useful_share(source.reaches, source_lengths, lengths)
         can_stay = source.can_stay(self.dtype)
-        pads_with_zeros = all(window.mode == "zeros" for window in windows)
+        # Sweeps add up one after another, so too many would lose accuracy.
+        can_skip = problem.pads_with_zeros and prod(problem.weight_shape[2:]) <= DEPTH_BLOCK
         gain = 1 + (STAGING_COST / self.panels.per_group if can_stay else 0)
-        if pads_with_zeros and useful < 1 and useful * (1 + SWEEP_COST / self.channels) < gain:
+        if can_skip and useful < 1 and useful * (1 + SWEEP_COST / self.channels) < gain:
             by_tap = sweeps.by_tap(source.reaches, self.channels, source_lengths)
             return source._replace(in_place=can_stay), by_tap
-        in_place = can_stay and useful == 1 and pads_with_zeros
+        in_place = can_stay and useful == 1 and problem.pads_with_zeros
         return source._replace(in_place=in_place), sweeps.by_phase(source.reaches, self.channels)
 
     def _launch(self, ranges: Sequence[range], target: View, is_margin: bool) -> Launch:
@@ -128,7 +129,7 @@ class Correlation:
         def fits(box: Shape) -> bool:
             # Neighbouring groups share cache lines, so those must last from one group to the next.
             values = source.cells(box) * source.pitch + prod(box) * panels.width * panels.groups
-            return prod(box) <= most_outputs and values * itemsize <= limits.BLOCK_BYTES
+            return prod(box) <= most_outputs and values * itemsize <= source.block_bytes(itemsize)
 
         box = largest_box(lengths, fits)
         grid = Grid(ranges, box)

@@ -36,7 +36,7 @@ def suits(task: Task) -> bool:
     lanes = simd.lanes(arrays.sum_dtype(task.results[0].dtype).itemsize)
     return (
         problem.groups == 1
-        and all(window.mode == "zeros" for window in problem.windows)
+        and problem.pads_with_zeros
         and problem.in_channels <= lanes * 3 // 4
         and problem.in_channels < prod(problem.weight_shape[1:]) <= MOST_COLUMNS
         and problem.out_channels >= LEAST_DEPTH

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numbaconv.arrays import CACHE_LINE, Format, dense_steps
-from numbaconv.cpu.blocks import four_axes, records
+from numbaconv.cpu import limits
+from numbaconv.cpu.blocks import AXES, four_axes, records
 from numbaconv.cpu.padding import MODES
 from numbaconv.problem import Shape
 from numbaconv.window import Window, ceil_div
@@ -96,6 +97,10 @@ class View(NamedTuple):
     def cells(self, box: Shape) -> int:
         """The most cells that a block of this size needs."""
         return prod(max(strips, 1) * cells for strips, cells in self._strips(box))
+
+    def block_bytes(self, itemsize: int) -> int:
+        """The room for a block. If one window overflows the cache, let neighbours share it."""
+        return max(limits.BLOCK_BYTES, self.cells((1,) * AXES) * self.pitch * itemsize * 5 // 4)
 
     def has_vectors(self, dtype: np.dtype) -> bool:
         """Whether the array itself holds each cell's channels as the tile does."""

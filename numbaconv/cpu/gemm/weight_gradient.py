@@ -107,7 +107,7 @@ def plan(task: Task, threads: int) -> Plan:
     def fits(box: Shape) -> bool:
         values = x_view.cells(box) * x_view.pitch + prod(box) * panels.width * panels.groups
         is_short = prod(box) <= min(limits.BLOCK_ROWS, prod(lengths) // slices)
-        return is_short and values * dtype.itemsize <= limits.BLOCK_BYTES
+        return is_short and values * dtype.itemsize <= x_view.block_bytes(dtype.itemsize)
 
     box = largest_box(lengths, fits)
     grid = Grid([range(length) for length in lengths], box)
@@ -170,7 +170,7 @@ def _count_slices(problem: ConvProblem, packing: Packing, parts: int, dtype: np.
     # Where they are cheap, many slices let a fast thread take over from a slow one.
     in_cache = limits.BLOCK_BYTES // (packing.size * dtype.itemsize)
     turns = min(outputs // (slices * CHEAP_SLICE), in_cache, 16) if parts > 1 else 1
-    turns = max(turns, ceil_div(outputs, slices * LONGEST_SLICE))
+    turns = max(turns, ceil_div(min(outputs, 2**30), slices * LONGEST_SLICE))
     most += prod(problem.output_shape) // (4 * packing.size)
     return slices * min(turns, most // slices)
 
