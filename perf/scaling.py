@@ -95,7 +95,7 @@ def check_huge() -> None:
     print("one axis of that length: right")
 
 
-def main(huge: Annotated[bool, typer.Option("--huge", help="Needs 14 GB.")] = False) -> None:
+def main(huge: Annotated[bool, typer.Option("--huge", help="Needs 12 GB.")] = False) -> None:
     if huge:
         check_huge()
     else:
