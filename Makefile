@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench emulator
 .PRECIOUS: $(BIN)/python
 
 demo: .venv/has-base
@@ -15,6 +15,9 @@ lint: .venv/has-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# NVIDIA's compiler, so that `make test` also covers the CUDA kernels. It needs no GPU.
+emulator: .venv/has-sass
 
 # Without these allocator settings, page faults slow PyTorch down several times over.
 bench: .venv/has-peers

@@ -1,5 +1,7 @@
 """Arrays as people have them: element types, memory orders, and clean copies."""
 
+import sys
+from contextlib import nullcontext
 from ctypes import addressof, c_char
 from functools import lru_cache
 from math import prod
@@ -20,9 +22,18 @@ class Format(NamedTuple):
     channels_last: bool = False
 
 
+def on_gpu(value: Any) -> bool:
+    """Whether this is a CuPy array. Whoever has one has imported CuPy."""
+    return type(value) is not np.ndarray and isinstance(
+        value, getattr(sys.modules.get("cupy"), "ndarray", ())
+    )
+
+
 def as_array(name: str, value: Any) -> np.ndarray:
     """View `value` as a plain array of real numbers, or say why it is not one."""
-    if type(value) is not np.ndarray:
+    if type(value) is not np.ndarray and not on_gpu(value):
+        if hasattr(value, "__cuda_array_interface__"):
+            raise TypeError(f"{name} is on a GPU but is no CuPy array; pass cupy.asarray({name})")
         if isinstance(value, np.ma.MaskedArray):
             raise TypeError(f"{name} is a masked array; pass {name}.filled(value) instead")
         try:
@@ -65,16 +76,38 @@ def format_of(array: np.ndarray) -> Format:
 
 def is_clean(array: np.ndarray, form: Format) -> bool:
     """Whether kernels can use `array` as it is, as an array of this format."""
-    return array.flags.aligned and is_dense((array.shape, array.strides, array.dtype), form)
+    return is_aligned(array) and is_dense((array.shape, array.strides, array.dtype), form)
+
+
+def is_aligned(array: Any) -> bool:
+    """A GPU faults on a 16-byte access that does not start on 16 bytes."""
+    return array.data.ptr % 16 == 0 if on_gpu(array) else array.flags.aligned
+
+
+def flat(array: Any) -> Any:
+    """A one-dimensional view of a dense array, in memory order."""
+    return _view_on_gpu(array, (array.size,), None) if on_gpu(array) else array.ravel("K")
 
 
 def clean(array: np.ndarray, form: Format) -> np.ndarray:
     """`array` itself if it has this format, otherwise a copy that has."""
     if is_clean(array, form):
         return array
-    copy = empty(array.shape, form)
+    copy = empty_beside(array, array.shape, form)
     copy[...] = array
     return copy
+
+
+def empty_beside(neighbour: Any, shape: tuple[int, ...], form: Format) -> np.ndarray:
+    """A new array on the same device as `neighbour`."""
+    if not on_gpu(neighbour):
+        return empty(shape, form)
+    with neighbour.device:
+        try:
+            memory = sys.modules["cupy"].empty(prod(shape), form.dtype)
+        except MemoryError:
+            raise _too_large(shape, form.dtype, "GPU") from None
+    return _view_on_gpu(memory, shape, dense_steps(shape, form.channels_last, form.dtype.itemsize))
 
 
 def empty(shape: tuple[int, ...], form: Format) -> np.ndarray:
@@ -84,10 +117,7 @@ def empty(shape: tuple[int, ...], form: Format) -> np.ndarray:
     try:
         memory = np.empty(size + CACHE_LINE, np.uint8)
     except (MemoryError, ValueError):
-        raise ValueError(
-            f"a {dtype} array of shape {shape} takes {size / 2**30:,.0f} GiB, more than this "
-            "machine can allocate; check the options, or work in smaller pieces"
-        ) from None
+        raise _too_large(shape, dtype, "machine") from None
     offset = -addressof(c_char.from_buffer(memory.data)) % CACHE_LINE
     strides = dense_steps(shape, channels_last, dtype.itemsize)
     return np.ndarray(shape, dtype, memory, offset, strides)
@@ -98,33 +128,60 @@ def channels_last(x: ArrayLike) -> np.ndarray:
 
     This is the order in which the kernels are fastest, and their results keep it.
     """
-    array = as_array("x", x)
+    array: Any = as_array("x", x)
     if array.ndim < 3:
         raise ValueError(f"x must have shape (batch, channels, *spatial), got {array.shape}")
     form = Format(format_of(array).dtype, channels_last=True)
-    array = clean(array, form)
+    with array.device if on_gpu(array) else nullcontext():
+        array = clean(array, form)
     # An axis of length one can have any stride, and with one channel only that shows the order.
     strides = dense_steps(array.shape, True, array.itemsize)
-    return (
-        array if array.strides == strides else np.lib.stride_tricks.as_strided(array, None, strides)
-    )
+    if array.strides == strides:
+        return array
+    view: Any = _view_on_gpu if on_gpu(array) else np.lib.stride_tricks.as_strided
+    return view(array, array.shape, strides)
 
 
 def check_out(out: Any, shape: tuple[int, ...], dtype: np.dtype, *inputs: np.ndarray) -> np.ndarray:
     """Check that a result of this shape and type can be written to `out`."""
-    if not isinstance(out, np.ndarray) or isinstance(out, np.ma.MaskedArray):
-        raise TypeError(f"out must be a NumPy array, got {type(out).__name__}")
+    is_numpy = isinstance(out, np.ndarray) and not isinstance(out, np.ma.MaskedArray)
+    if not is_numpy and not on_gpu(out):
+        raise TypeError(f"out must be a NumPy or CuPy array, got {type(out).__name__}")
     if out.shape != shape:
         raise ValueError(f"out must have shape {shape}, got {out.shape}")
     if out.dtype.newbyteorder("=") != dtype:
         raise TypeError(f"out must have dtype {dtype}, got {out.dtype}")
-    if not out.flags.writeable:
+    if is_numpy and not out.flags.writeable:
         raise ValueError("out is read-only; pass a writable array")
     if _overlaps_itself(out):
         raise ValueError(f"out has strides {out.strides}, whose cells overlap; pass a plain array")
-    if any(np.shares_memory(out, array) for array in inputs):
+    # CuPy's exact test would wait for the GPU, so there the arrays' address ranges must be apart.
+    overlaps = np.shares_memory if is_numpy else _ranges_overlap
+    if any(overlaps(out, array) for array in inputs):
         raise ValueError("out shares memory with an input; pass a separate array")
-    return np.asarray(out)
+    return np.asarray(out) if is_numpy else out
+
+
+def _ranges_overlap(*pair: Any) -> bool:
+    starts, stops = [], []
+    for array in pair:
+        reaches = [
+            (size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True)
+        ]
+        starts.append(array.data.ptr + sum(min(reach, 0) for reach in reaches))
+        stops.append(array.data.ptr + sum(max(reach, 0) for reach in reaches) + array.itemsize)
+    return max(starts) < min(stops) and all(array.size for array in pair)
+
+
+def _view_on_gpu(array: Any, shape: tuple[int, ...], strides: tuple[int, ...] | None) -> Any:
+    return sys.modules["cupy"].ndarray(shape, array.dtype, array.data, strides)
+
+
+def _too_large(shape: tuple[int, ...], dtype: np.dtype, owner: str) -> ValueError:
+    return ValueError(
+        f"a {dtype} array of shape {shape} takes {prod(shape) * dtype.itemsize / 2**30:,.0f} GiB, "
+        f"more than this {owner} can allocate; check the options, or work in smaller pieces"
+    )
 
 
 def _innermost_first(ndim: int, channels_last: bool) -> list[int]:

@@ -13,6 +13,8 @@ from rich.console import Console
 from numbaconv import arrays, dispatch, models, options, photos, profiling
 
 TOLERANCE = 1e-5
+EMULATOR_NOTE = "The emulator checks results. Its speed says nothing of a GPU, so nothing is timed."
+GPU_NOTE = "Times include copying each layer's arrays to the GPU and back."
 
 app = typer.Typer(
     help="Convolution and pooling as hand-written Numba kernels.",
@@ -41,9 +43,11 @@ def profile(
     console = Console(stderr=True)
     notes = event.install_listener("numba:compile", _CompileNotes(console))
     with notes, console.status(f"Profiling {model}", refresh_per_second=4):
-        report = profiling.profile(network, x, check=check)
+        report = profiling.profile(network, x, check=check, device=device)
     figures = report.to_dict()
     heading = f"{model} on {device}; input {'x'.join(map(str, x.shape))} from {image.name}"
+    if device != "cpu":
+        heading += "\n" + (EMULATOR_NOTE if device == "emulator" else GPU_NOTE)
     print(json.dumps(figures, indent=2) if as_json else f"{heading}\n\n{report}")
     wrong = [layer["name"] for layer in figures["layers"] if layer.get("error", 0) > TOLERANCE]
     if wrong:

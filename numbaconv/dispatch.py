@@ -1,22 +1,18 @@
 """Choose the device and the algorithm for a task, and remember its plan."""
 
 import re
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
+from numbaconv import cuda
 from numbaconv.algorithm import Pass, Plan, Task
+from numbaconv.arrays import on_gpu
 from numbaconv.cpu import CPU
 from numbaconv.device import Device
 
-_NO_CUDA = "this version has no CUDA kernels", 'use device="cpu" with NumPy arrays'
-_DEVICES = {
-    device.name: device
-    for device in (
-        CPU,
-        Device("cuda", "an NVIDIA GPU", *_NO_CUDA),
-        Device("emulator", "the CUDA kernels, executed on the CPU", *_NO_CUDA),
-    )
-}
+_emulator = cache(cuda.emulator_device)
+_find_gpus = cache(cuda.find_gpus)
+_gpu = cache(cuda.gpu_device)
 
 
 class Choice(NamedTuple):
@@ -27,19 +23,44 @@ class Choice(NamedTuple):
 
 def devices() -> list[Device]:
     """List the devices, with the reason and the fix for any that cannot be used."""
-    return list(_DEVICES.values())
+    count, no_gpu = _find_gpus()
+    return [CPU, *(map(_gpu, range(count)) if count else [no_gpu]), _emulator()]
 
 
-def find_device(name: str | None, *arrays: Any) -> Device:
+def find_device(name: str | None, *operands: Any) -> Device:
     """The device that the caller named or, by default, the one that holds the arrays."""
-    for array in arrays:
-        if hasattr(array, "__cuda_array_interface__"):
-            name = "cuda"
-    if name is None:
+    gpus = {array.device.id for array in operands if on_gpu(array)}
+    if not gpus:
+        return CPU if name is None else _named(name)
+    if len(gpus) > 1 or not all(array is None or on_gpu(array) for array in operands):
+        places = [
+            f"cuda:{each.device.id}" if on_gpu(each) else "cpu"
+            for each in operands
+            if each is not None
+        ]
+        raise ValueError(f"the arrays must all be on one device, got {', '.join(places)}")
+    own = f"cuda:{gpus.pop()}"
+    if name not in (None, "cuda", own):
+        raise ValueError(
+            f"device is {name!r}, but the arrays are on {own}; move them, or leave it out"
+        )
+    return _named(own)
+
+
+def _named(name: str) -> Device:
+    if name == "cpu":
         return CPU
-    device = _DEVICES.get(re.sub(r"^cuda:\d+$", "cuda", name)) if isinstance(name, str) else None
-    if device is None:
-        raise ValueError(f"device must be one of {', '.join(map(repr, _DEVICES))}, got {name!r}")
+    if name == "emulator":
+        device = _emulator()
+    elif isinstance(name, str) and (match := re.fullmatch(r"cuda(?::(\d+))?", name)):
+        count, device = _find_gpus()
+        if count:
+            number = int(match[1] or cuda.current_gpu())
+            if number >= count:
+                raise ValueError(f"device {name!r} does not exist; the last is 'cuda:{count - 1}'")
+            device = _gpu(number)
+    else:
+        raise ValueError(f"device must be one of 'cpu', 'cuda', 'cuda:N', 'emulator', got {name!r}")
     if not device.available:
         raise ValueError(f"device {name!r} is unavailable: {device.reason}; {device.fix}")
     return device

@@ -4,12 +4,19 @@ from dataclasses import dataclass
 from functools import cached_property
 from math import gcd, prod
 
+import numpy as np
+
 from numbaconv.window import AdaptiveWindow, Window
 
 Shape = tuple[int, ...]
 
 # Keeps every byte offset, and every product of a position and a count, inside 64 bits.
 MAX_CELLS = 2**56
+
+STRAY_INDICES = (
+    "indices point outside their windows; pass those that the forward call returned, "
+    "with the same options"
+)
 
 
 @dataclass(frozen=True)
@@ -89,6 +96,11 @@ class PoolProblem:
     @cached_property
     def output_shape(self) -> Shape:
         return (self.batch, self.channels, *_output_lengths(self))
+
+    @property
+    def index_dtype(self) -> np.dtype:
+        """The smaller of the two types that can number the cells of a channel."""
+        return np.dtype(np.int32 if prod(self.lengths) < 2**31 else np.int64)
 
     @cached_property
     def reads(self) -> int:

@@ -1,6 +1,6 @@
 """The geometry of one spatial axis."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 PADDING_MODES = ("zeros", "reflect", "replicate", "circular", "symmetric")
 
@@ -59,6 +59,11 @@ class Window(NamedTuple):
                 return True
         return False
 
+    def covers(self, output: Any, position: Any, length: int) -> Any:
+        """Whether an output has a tap on a position; also for arrays of them."""
+        distance = position + self.before - output * self.stride
+        return (distance >= 0) & (distance < self.span) & (distance % self.dilation == 0)
+
     def widen(self, field: "ReceptiveField") -> "ReceptiveField":
         """What an output sees, given what each of its inputs sees."""
         return ReceptiveField(field.size + (self.span - 1) * field.jump, field.jump * self.stride)
@@ -71,6 +76,10 @@ class AdaptiveWindow(NamedTuple):
 
     def output_size(self, length: int) -> int:
         return self.outputs
+
+    def covers(self, output: Any, position: Any, length: int) -> Any:
+        start, stop = output * length // self.outputs, ceil_div((output + 1) * length, self.outputs)
+        return (start <= position) & (position < stop)
 
 
 class ReceptiveField(NamedTuple):

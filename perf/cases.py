@@ -1,6 +1,6 @@
 """The shapes that are measured, by family."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 
 class Conv(NamedTuple):
@@ -16,6 +16,10 @@ class Conv(NamedTuple):
     groups: int = 1
     transposed: bool = False
     dtype: str = "float32"
+
+    @property
+    def function(self) -> str:
+        return f"conv{'_transpose' * self.transposed}{len(self.x_shape) - 2}d"
 
     @property
     def weight_shape(self) -> tuple[int, ...]:
@@ -39,7 +43,8 @@ class Pool(NamedTuple):
     network: str
     x_shape: tuple[int, ...]
     function: str
-    arguments: tuple[Any, ...]
+    options: dict[str, int]
+    dtype: str = "float32"
 
 
 def layers(network: str, batch: int, *rows: tuple[int, ...]) -> list[Conv]:
@@ -107,11 +112,13 @@ FAMILIES: dict[str, list[Conv] | list[Pool]] = {
         Conv("signal", (1, 1, 1_000_000), 1, 65),
     ],
     "pooling": [
-        Pool("VGG-16", (4, 64, 224, 224), "max_pool2d", (2,)),
-        Pool("VGG-16", (4, 512, 28, 28), "max_pool2d", (2,)),
-        Pool("ResNet", (8, 64, 112, 112), "max_pool2d", (3, 2, 1)),
-        Pool("VGG-16", (4, 256, 56, 56), "avg_pool2d", (2,)),
-        Pool("ResNet", (8, 2048, 7, 7), "adaptive_avg_pool2d", (1,)),
+        Pool("VGG-16", (4, 64, 224, 224), "max_pool2d", {"kernel_size": 2}),
+        Pool("VGG-16", (4, 512, 28, 28), "max_pool2d", {"kernel_size": 2}),
+        Pool(
+            "ResNet", (8, 64, 112, 112), "max_pool2d", {"kernel_size": 3, "stride": 2, "padding": 1}
+        ),
+        Pool("VGG-16", (4, 256, 56, 56), "avg_pool2d", {"kernel_size": 2}),
+        Pool("ResNet", (8, 2048, 7, 7), "adaptive_avg_pool2d", {"output_size": 1}),
     ],
     "float64": [layer._replace(dtype="float64") for layer in SIMPLE_CNN],
 }

@@ -1,5 +1,6 @@
 """A benchmark's results as Markdown tables and a plot. Every ratio is PyTorch's time over ours."""
 
+import json
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -39,7 +40,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def summary(results: dict[str, Any]) -> str:
-    rows, limits, startup = results["rows"], results["limits"], results["startup"]
+    rows, limits = results["rows"], results["limits"]
     dense = [row | {"family": "both dense"} for row in rows if row["family"] in DENSE]
     families = []
     for (family, order), own in grouped(dense + rows, "family", "order").items():
@@ -49,6 +50,18 @@ def summary(results: dict[str, Any]) -> str:
         share = median(share_of_limit(row, limits) for row in own)
         families.append([family, order, *overall, *means, f"{share:.0%}"])
     header = "Family", "Order", "Mean", "Worst", "Forward", "Input", "Weight", "Of limit"
+    return (
+        f"Machine: {', '.join(f'{key} {value}' for key, value in results['machine'].items())}.\n\n"
+        f"Limits: {limits['float32_flops'] / 1e9:.0f} GFLOP/s in float32, "
+        f"{limits['float64_flops'] / 1e9:.0f} in float64, "
+        f"{limits['bytes_per_second'] / 1e9:.0f} GB/s from memory.\n\n"
+        f"{table(header, families)}"
+        + (_fixed_costs(results["startup"]) if "startup" in results else "")
+        + "".join(f"\nNot measured: {case}\n" for case in results.get("not_measured", []))
+    )
+
+
+def _fixed_costs(startup: dict[str, float]) -> str:
     costs = [
         ("`import numbaconv`", f"{startup['import_seconds']:.2f} s"),
         ("First `conv2d`, empty cache", f"{startup['first_call_empty_cache_seconds']:.1f} s"),
@@ -56,17 +69,17 @@ def summary(results: dict[str, Any]) -> str:
         ("Warm `conv2d` on 1x3x8x8", f"{startup['tiny_call_seconds'] * 1e6:.1f} microseconds"),
         ("Compilations for new sizes", str(startup["compilations_for_new_sizes"])),
     ]
-    return (
-        f"Machine: {', '.join(f'{key} {value}' for key, value in results['machine'].items())}.\n\n"
-        f"Limits: {limits['float32_flops'] / 1e9:.0f} GFLOP/s in float32, "
-        f"{limits['float64_flops'] / 1e9:.0f} in float64, "
-        f"{limits['bytes_per_second'] / 1e9:.0f} GB/s from memory.\n\n"
-        f"{table(header, families)}\n{table(('Fixed cost', 'Measured'), costs)}"
-    )
+    return "\n" + table(("Fixed cost", "Measured"), costs)
+
+
+def write(results: dict[str, Any], output: Path) -> None:
+    output.with_suffix(".json").write_text(json.dumps(results, indent=0) + "\n")
+    output.with_suffix(".md").write_text(markdown(results), encoding="utf-8")
+    plot(results, output.with_suffix(".png"))
 
 
 def markdown(results: dict[str, Any]) -> str:
-    text = "# CPU benchmark\n\nWritten by `perf/cpu.py`. Ratios are PyTorch's time over ours.\n\n"
+    text = "# Benchmark results\n\nThis file is generated. Ratios are PyTorch's time over ours.\n\n"
     text += summary(results)
     for (family,), rows in grouped(results["rows"], "family").items():
         lines = [
@@ -104,9 +117,7 @@ def plot(results: dict[str, Any], path: Path) -> None:
     axes.invert_yaxis()
     axes.set_xlabel("PyTorch's time / ours (a dot per shape and pass; bars are geometric means)")
     machine = results["machine"]
-    axes.set_title(
-        f"Speed against PyTorch {machine['torch']}: {machine['threads']} threads, "
-        f"{machine['processor']}, {machine['vectors']}"
-    )
+    cores = f", {machine['threads']} threads, {machine['vectors']}" if "threads" in machine else ""
+    axes.set_title(f"Speed against PyTorch {machine['torch']}: {machine['processor']}{cores}")
     axes.legend(loc="upper left")
     figure.savefig(path, dpi=110)

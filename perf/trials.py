@@ -1,7 +1,8 @@
-"""Turn a case into trials: the same call for numbaconv and for PyTorch, and its right answer."""
+"""Turn a case into the same calls for numbaconv and for PyTorch, on the same memory."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,91 +10,121 @@ import torch
 from cases import Conv, Pool
 
 import numbaconv as nc
+from numbaconv.profiling.measuring import relative_error
 
-ORDERS = {"C-contiguous": np.ascontiguousarray, "channels-last": nc.channels_last}
+TOLERANCES = {"float32": 1e-5, "float64": 1e-12}
+ORDERS = {"C-contiguous": False, "channels-last": True}
 
 
 class Trial(NamedTuple):
-    problem: str
-    order: str
     pass_: str
-    ours: Callable[[], np.ndarray]
+    ours: Callable[[], Any]
     peer: Callable[[], Any]
-    expected: np.ndarray
-    flops: int
-    bytes_moved: int  # the least possible: every operand and result once
 
 
-def trials(case: Conv | Pool) -> Iterator[Trial]:
-    random = np.random.default_rng(0)
-    return (_conv_trials if isinstance(case, Conv) else _pool_trials)(case, random)
+def function_of(case: Conv | Pool, library: Any = nc, suffix: str = "") -> Callable[..., Any]:
+    """The case's function with its options filled in. It takes the arrays."""
+    return partial(getattr(library, case.function + suffix), **case.options)
 
 
-def _tensor(array: np.ndarray) -> torch.Tensor:
-    """The same memory. PyTorch has no 1-D channels-last, so it gets signals as one-row images."""
-    if array.ndim == 3:
-        strides = (*array.strides[:2], array.shape[2] * array.strides[2], array.strides[2])
-        array = np.lib.stride_tricks.as_strided(array, np.insert(array.shape, 2, 1), strides)
-    return torch.from_numpy(array)
+def operands(case: Conv | Pool, random: Any) -> list[Any]:
+    """Random `dy` and `x` and, for a convolution, a weight and a bias; from NumPy or CuPy."""
+    shapes = [case.x_shape, case.weight_shape] if isinstance(case, Conv) else [case.x_shape]
+    inputs = [random.standard_normal(shape, case.dtype) for shape in shapes]
+    (step,) = getattr(nc, case.function).prepare(*inputs, **case.options).steps
+    bias = [random.standard_normal(step.shape[1], case.dtype)] if isinstance(case, Conv) else []
+    return [random.standard_normal(step.shape, case.dtype), *inputs, *bias]
 
 
-def _aligned(array: np.ndarray) -> np.ndarray:
-    """A copy on a cache line, as either library's previous layer would have left it."""
-    return nc.arrays.clean(array.astype(array.dtype.newbyteorder()), nc.arrays.format_of(array))
+def arranged(arrays: list[Any], order: str) -> list[Any]:
+    """Copies that start on a cache line, as either library's previous layer would leave them."""
+    copies = []
+    for array in arrays:
+        form = nc.arrays.Format(array.dtype, ORDERS[order] and array.ndim > 1)
+        copies.append(nc.arrays.empty_beside(array, array.shape, form))
+        copies[-1][...] = array
+    return copies
 
 
-def _conv_trials(case: Conv, random: np.random.Generator) -> Iterator[Trial]:
-    rank, options = len(case.x_shape) - 2, case.options
-    name = f"conv_transpose{rank}d" if case.transposed else f"conv{rank}d"
-    forward, backward = getattr(nc, name), getattr(nc, f"{name}_backward")
-    x, weight, bias = (
-        random.standard_normal(shape, case.dtype)
-        for shape in (case.x_shape, case.weight_shape, case.out_channels)
+def expected(case: Conv | Pool, arrays: list[np.ndarray]) -> list[np.ndarray]:
+    """The reference's result for each trial."""
+    dy, *inputs = arrays
+    y = function_of(case, nc.reference)(*inputs)
+    gradients = function_of(case, nc.reference, "_backward")(dy, *inputs[:2])
+    return [y, *gradients[:2]] if isinstance(case, Conv) else [y, gradients]
+
+
+def checked_error(result: np.ndarray, right: np.ndarray, label: str) -> float:
+    error = relative_error(result, right)
+    if error > TOLERANCES[result.dtype.name]:
+        raise SystemExit(f"{label}: the error is {error:.1e}")
+    return float(f"{error:.1e}")
+
+
+def facts(case: Conv | Pool, arrays: list[Any]) -> dict[str, Any]:
+    """What a row says of its case. `bytes` is the least possible: each array once."""
+    dy, x, *weights = arrays
+    is_conv = isinstance(case, Conv)
+    return {
+        "network": case.network,
+        "problem": nc.explain(getattr(nc, case.function), *arrays[1:], **case.options).problem,
+        "dtype": case.dtype,
+        "flops": 2 * (x if case.transposed else dy).size * prod(weights[0].shape[1:])
+        if is_conv
+        else 0,
+        "bytes": sum(array.nbytes for array in arrays[:3]),
+    }
+
+
+def trials(case: Conv | Pool, arrays: list[Any], device: str) -> Iterator[Trial]:
+    forward = partial(function_of(case), *arrays[1:], device=device)
+    backward = partial(function_of(case, nc, "_backward"), *arrays[:3], device=device)
+    tensors = [*map(_tensor, arrays)]
+    return (_conv_trials if isinstance(case, Conv) else _pool_trials)(
+        case, forward, backward, tensors
     )
-    y = getattr(nc.reference, name)(x, weight, bias, **options)
-    dy = random.standard_normal(y.shape, case.dtype)
-    gradients = getattr(nc.reference, f"{name}_backward")(dy, x, weight, **options)
-    problem = nc.explain(forward, x, weight, **options).problem
-    flops = 2 * (x if case.transposed else y).size * weight[0].size
-    cost = flops, x.nbytes + weight.nbytes + dy.nbytes
+
+
+def _tensor(array: Any) -> torch.Tensor:
+    """PyTorch has no 1-D channels-last order, so it gets signals as one-row images."""
+    shape, steps = [*array.shape], [stride // array.itemsize for stride in array.strides]
+    if array.ndim == 3:
+        steps.insert(2, shape[2] * steps[2])
+        shape.insert(2, 1)
+    return torch.from_dlpack(nc.arrays.flat(array)).as_strided(shape, steps)
+
+
+def _conv_trials(
+    case: Conv, forward: Callable, backward: Callable, tensors: list
+) -> Iterator[Trial]:
+    rank = len(case.x_shape) - 2
 
     def per_axis(option: str, unit: int) -> list[int]:
-        return [unit] * (rank == 1) + [options[option]] * rank
+        return [unit] * (rank == 1) + [case.options[option]] * rank
+
+    def gradient(needed: str) -> Any:
+        return getattr(backward(needs=(needed,)), needed)
 
     geometry = per_axis("stride", 1), per_axis("padding", 0), per_axis("dilation", 1)
     geometry += case.transposed, [0] * max(rank, 2), case.groups
-    for order, arrange in ORDERS.items():
-        arrays = [_aligned(arrange(array)) for array in (dy, x, weight)]
-        tensors = [_tensor(array) for array in arrays]
-        ours = partial(forward, *arrays[1:], bias, **options)
-        peer = partial(torch.ops.aten.convolution, *tensors[1:], torch.from_numpy(bias), *geometry)
-        yield Trial(problem, order, "forward", ours, peer, y, *cost)
-        for index, needed in enumerate(("input", "weight")):
-            mask = [index == 0, index == 1, False]
-            call = partial(backward, *arrays, **options, needs=(needed,))
-            ours = partial(lambda call, index: call()[index], call, index)
-            peer = partial(torch.ops.aten.convolution_backward, *tensors, None, *geometry, mask)
-            yield Trial(problem, order, f"{needed} gradient", ours, peer, gradients[index], *cost)
+    yield Trial("forward", forward, partial(torch.ops.aten.convolution, *tensors[1:], *geometry))
+    for needed in ("input", "weight"):
+        mask = [needed == "input", needed == "weight", False]
+        peer = partial(torch.ops.aten.convolution_backward, *tensors[:3], None, *geometry, mask)
+        yield Trial(f"{needed} gradient", partial(gradient, needed), peer)
 
 
-def _pool_trials(case: Pool, random: np.random.Generator) -> Iterator[Trial]:
-    forward, backward = getattr(nc, case.function), getattr(nc, f"{case.function}_backward")
-    peer_forward = getattr(torch.nn.functional, case.function)
-    x = random.standard_normal(case.x_shape, np.float32)
-    y = getattr(nc.reference, case.function)(x, *case.arguments)
-    dy = random.standard_normal(y.shape, np.float32)
-    dx = getattr(nc.reference, f"{case.function}_backward")(dy, x, *case.arguments)
-    problem, cost = nc.explain(forward, x, *case.arguments).problem, (0, x.nbytes + dy.nbytes)
-    for order, arrange in ORDERS.items():
-        x, dy = _aligned(arrange(x)), _aligned(arrange(dy))
-        ours = partial(forward, x, *case.arguments)
-        peer = partial(peer_forward, _tensor(x), *case.arguments)
-        yield Trial(problem, order, "forward", ours, peer, y, *cost)
-        # Both sides keep the indices of their forward pass.
-        is_max = case.function == "max_pool2d"
-        saved = {"indices": ours(return_indices=True)[1]} if is_max else {}
-        leaf = _tensor(x).requires_grad_()
-        graph = peer_forward(leaf, *case.arguments)
-        ours = partial(backward, dy, x, *case.arguments, **saved)
-        peer = partial(torch.autograd.grad, graph, leaf, _tensor(dy), retain_graph=True)
-        yield Trial(problem, order, "input gradient", ours, peer, dx, *cost)
+def _pool_trials(
+    case: Pool, forward: Callable, backward: Callable, tensors: list
+) -> Iterator[Trial]:
+    (dy, x), peer = tensors, function_of(case, torch.nn.functional)
+    yield Trial("forward", forward, partial(peer, x))
+    # Both sides keep the indices of their forward pass.
+    if case.function == "max_pool2d":
+        backward = partial(backward, indices=forward(return_indices=True)[1])
+    leaf = x.detach().requires_grad_()
+    yield Trial(
+        "input gradient",
+        backward,
+        partial(torch.autograd.grad, peer(leaf), leaf, dy, retain_graph=True),
+    )

@@ -4,7 +4,9 @@ from hypothesis import settings
 
 import numbaconv as nc
 from numbaconv import arrays, dispatch
-from numbaconv.cpu import limits, threads
+from numbaconv.cpu import limits as cpu_limits
+from numbaconv.cpu import threads
+from numbaconv.cuda import limits as cuda_limits
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -22,13 +24,15 @@ def random():
 
 @pytest.fixture
 def replan(monkeypatch):
-    """Plan as if the machine had so many threads, or other limits."""
+    """Plan as if the machine had so many threads or multiprocessors, and other limits."""
 
-    def replan(thread_count, **new_limits):
-        threads.thread_count()
-        monkeypatch.setattr(threads.pool, "_get_num_threads", lambda: thread_count)
+    def replan(workers, **new_limits):
+        threads.thread_count()  # starts the pool, as planning would
+        monkeypatch.setattr(dispatch, "choose", lambda *given: dispatch._choose(*given, workers))
         for name, value in new_limits.items():
-            monkeypatch.setattr(limits, name, value)
+            monkeypatch.setattr(
+                cpu_limits if hasattr(cpu_limits, name) else cuda_limits, name, value
+            )
         dispatch._choose.cache_clear()
 
     yield replan

@@ -4,6 +4,7 @@ import sys
 import textwrap
 
 import numpy as np
+import pytest
 
 import numbaconv as nc
 
@@ -35,3 +36,9 @@ def run_python(code, **environment):
     )
     assert result.returncode == 0, result.stderr
     return result.stdout.strip()
+
+
+def needs(name):
+    """Skip a test where this device cannot be used."""
+    device = next(each for each in nc.devices() if each.name.startswith(name))
+    return pytest.mark.skipif(not device.available, reason=f"{name}: {device.reason}")

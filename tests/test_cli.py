@@ -2,6 +2,7 @@ import json
 
 import numpy as np
 import pytest
+from helpers import needs
 from PIL import Image
 
 from numbaconv import cli, functional, photos
@@ -27,6 +28,17 @@ def test_the_demo(command):
         assert expected in text
 
 
+@needs("emulator")
+def test_the_emulator_checks_but_never_times(command):
+    status, text = command("profile", "--device", "emulator", "--check", "--size", 8, "--json")
+    layers = json.loads(text)["layers"]
+    assert status == 0
+    assert {(layer["forward_seconds"], layer["backward_seconds"]) for layer in layers} == {
+        (None, None)
+    }
+    assert 0 < layers[0]["error"] <= 1e-5
+
+
 def test_json(command, tmp_path):
     Image.new("L", (40, 30), 99).save(tmp_path / "mine.png")
     status, text = command(
@@ -39,7 +51,9 @@ def test_json(command, tmp_path):
 @pytest.mark.parametrize("fault", [1.001, np.nan])
 def test_a_wrong_kernel_fails_the_check(fault, command, monkeypatch):
     right = functional.global_avg_pool2d_backward
-    monkeypatch.setattr(functional, "global_avg_pool2d_backward", lambda *a: right(*a) * fault)
+    monkeypatch.setattr(
+        functional, "global_avg_pool2d_backward", lambda *a, **k: right(*a, **k) * fault
+    )
     assert (
         command("profile", "--check", "--size", 8)[0]
         == "Error: the error is over 1e-05 in layer 15"
@@ -52,7 +66,7 @@ def test_a_wrong_kernel_fails_the_check(fault, command, monkeypatch):
         (["vgg99"], "MODEL must be one of 'simple_cnn', got 'vgg99'"),
         (["--size", 4], "layer 14 (MaxPool2d) cannot take"),
         (["--batch", 10**12], "more than this machine can allocate"),
-        (["--device", "cuda"], "device 'cuda' is unavailable"),
+        (["--device", "tpu"], "device must be one of"),
         (["--image", "missing.png"], "cannot read the image missing.png"),
         (["--image", __file__], "cannot identify image file"),
     ],
@@ -65,7 +79,7 @@ def test_errors_are_one_message(arguments, message, command):
 
 def test_devices(command):
     status, text = command("devices")
-    assert (status, [line.split(":")[0] for line in text.splitlines()]) == (
+    assert (status, [*dict.fromkeys(line.split(":")[0] for line in text.splitlines())]) == (
         0,
         ["cpu", "cuda", "emulator"],
     )

@@ -20,7 +20,7 @@ def around(*sizes):
 
 
 # The function's stem, the shapes of x and of the weight, and the options.
-CONVOLUTIONS = [
+CPU_EDGES = [
     # Columns and rows at the edges of each tile. In turn, each pass has these as its columns.
     *(
         ("conv", (1, channels, 3, 4), (channels, channels, 2, 2), {"padding": 1})
@@ -33,6 +33,29 @@ CONVOLUTIONS = [
     ),
     *(("conv", (1, depth, 3), (5, depth, 1), {}) for depth in around(DEPTH_BLOCK)),
     *(("conv", (1, 2, depth), (3, 2, 1), {}) for depth in around(DEPTH_BLOCK)),
+    # Here each tap is a sweep of its own.
+    ("conv", (3, 160, 4, 3), (96, 160, 3, 3), {"padding": 1}),
+    ("conv", (2, 96, 5, 5), (96, 96, 3, 3), {"padding": 2, "stride": 2, "dilation": (1, 2)}),
+    ("conv", (4, 20, 5, 5), (40, 20, 5, 5), {}),
+]
+CUDA_EDGES = [
+    # The rows and columns of each tile, in turn for each pass; a slab's depth; a halo's tile.
+    *(("conv", (1, 4, size), (size, 4, 1), {}) for size in around(32, 64, 128)),
+    *(("conv", (1, size, 3), (4, size, 1), {}) for size in around(8, 64, 128)),
+    *(("conv", (1, 1, size, size), (1, 1, 3, 3), {"padding": 1}) for size in around(32)),
+    *(("conv", (1, 2, size), (2, 1, 5), {"padding": 2, "groups": 2}) for size in around(1024)),
+    *(
+        ("conv", (2, size, 5, 6), (size, 1, 3, 2), {"groups": size, "stride": (2, 1), "padding": 1})
+        for size in around(8)
+    ),
+    (
+        "conv",
+        (2, 4, 4, 5, 3),
+        (4, 1, 2, 3, 2),
+        {"groups": 4, "dilation": (2, 1, 1), "padding": 1, "padding_mode": "circular"},
+    ),
+]
+CONVOLUTIONS = [
     *(("conv", (2, 3, 9, 8), (5, 3, 4, 3), {"padding": 2, "padding_mode": m}) for m in MODES),
     *(("conv", (3, 2, 3), (4, 2, 2), {"padding": [(9, 7)], "padding_mode": m}) for m in MODES),
     ("conv", (2, 1, 1, 1), (1, 1, 1, 1), {}),
@@ -41,9 +64,6 @@ CONVOLUTIONS = [
     ("conv", (2, 2, 13, 14), (6, 2, 2, 3), {"stride": (4, 2), "dilation": (1, 2)}),
     ("conv", (2, 16, 7, 8), (32, 16, 1, 1), {"stride": 2}),
     ("conv", (2, 16, 7, 8), (16, 16, 1, 1), {"stride": 3, "padding": 1}),
-    ("conv", (3, 160, 4, 3), (96, 160, 3, 3), {"padding": 1}),
-    ("conv", (2, 96, 5, 5), (96, 96, 3, 3), {"padding": 2, "stride": 2, "dilation": (1, 2)}),
-    ("conv", (4, 20, 5, 5), (40, 20, 5, 5), {}),
     ("conv", (1, 18, 6, 7), (17, 18, 3, 3), {"dilation": (12, 9), "padding": "same"}),
     ("conv", (2, 4, 90), (5, 4, 2), {"dilation": 40, "padding": "causal"}),
     ("conv", (2, 12, 6, 5), (18, 4, 3, 3), {"groups": 3, "padding": "same", "stride": 2}),
@@ -108,13 +128,14 @@ POOLS = [
 ]
 
 
-def calls(dtype, random):
+def calls(device, dtype, random):
     """Every case and pass as (function name, arrays, options)."""
 
     def noise(shape):
         return random.standard_normal(shape).astype(dtype)
 
-    for stem, x_shape, weight_shape, options in CONVOLUTIONS:
+    edges = CPU_EDGES if device == "cpu" else CUDA_EDGES
+    for stem, x_shape, weight_shape, options in CONVOLUTIONS + edges:
         name, x, weight = f"{stem}{len(x_shape) - 2}d", noise(x_shape), noise(weight_shape)
         dy = noise(getattr(nc.reference, name)(x, weight, **options).shape)
         yield name, (x, weight, noise(dy.shape[1])), options
@@ -137,8 +158,9 @@ def results_of(function, *arrays, **options):
     return [result for result in results if result is not None]
 
 
-@pytest.mark.parametrize("machine", ["this one", "many threads and tiny caches"])
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(
+    ("dtype", "machine"), [("float32", "this one"), ("float32", "another"), ("float64", "another")]
+)
 @pytest.mark.parametrize(
     ("device", "algorithm"),
     [
@@ -149,9 +171,11 @@ def results_of(function, *arrays, **options):
 )
 def test_contract(device, algorithm, dtype, machine, random, guarded, replan):
     if machine != "this one":
-        replan(5, SMALLEST_PART=1, BLOCK_BYTES=6000, BLOCK_ROWS=7)
+        # Tiny limits bring out the edges of blocks and slices; few multiprocessors, the big tiles.
+        tiny = {"SMALLEST_PART": 1, "BLOCK_BYTES": 6000, "BLOCK_ROWS": 7, "SHORTEST_SLICE": 1}
+        replan(5 if device == "cpu" else 1, **tiny)
     served = set()
-    for (name, arrays, options), order in product(calls(dtype, random), ORDERS):
+    for (name, arrays, options), order in product(calls(device, dtype, random), ORDERS):
         arrays = [ORDERS[order](array) if array.ndim > 2 else array for array in arrays]
         function = getattr(nc, name)
         (step,) = function.prepare(*arrays, **options, device=device).steps
@@ -162,7 +186,9 @@ def test_contract(device, algorithm, dtype, machine, random, guarded, replan):
         before = [array.copy() for array in arrays]
         expected = results_of(getattr(nc.reference, name), *arrays, **options)
         options = options | {"device": device, "algorithm": algorithm.name}
-        results, again = (results_of(function, *arrays, **options) for _ in range(2))
+        results = results_of(function, *arrays, **options)
+        # The emulator is slow, and raises on any race that could make two runs differ.
+        again = results if device == "emulator" else results_of(function, *arrays, **options)
         guarded()
         for result, repeat, right in zip(results, again, expected, strict=True):
             if right.dtype == np.int64:

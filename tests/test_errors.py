@@ -70,11 +70,11 @@ def adaptive(**changes):
         (conv, {"weight": W[:7, :2], "groups": 2}, ValueError, "groups=2 must divide"),
         (conv, {"precision": "half"}, ValueError, "precision must be one of 'full', 'tf32'"),
         (conv, {"device": "gpu"}, ValueError, "device must be one of 'cpu'"),
-        (conv, {"device": "cuda:1"}, ValueError, "'cuda:1' is unavailable"),
-        (conv, {"weight": OnAGpu()}, ValueError, "'cuda' is unavailable"),
+        (conv, {"device": "cuda:99"}, ValueError, "'cuda:99' (is unavailable|does not exist)"),
+        (conv, {"weight": OnAGpu()}, TypeError, "weight is on a GPU but is no CuPy array"),
         (conv, {"algorithm": "fft"}, ValueError, "'fft' cannot run.* 'gemm', 'direct'"),
         (conv, {"algorithm": None}, TypeError, "algorithm must be a name"),
-        (conv, {"out": Y.tolist()}, TypeError, "out must be a NumPy array"),
+        (conv, {"out": Y.tolist()}, TypeError, "out must be a NumPy or CuPy array"),
         (conv, {"out": Y[0]}, ValueError, r"out must have shape \(2, 8, 4, 4\)"),
         (conv, {"out": np.float32(Y)}, TypeError, "out must have dtype float64, got float32"),
         (conv, {"out": np.broadcast_to(1.0, Y.shape)}, ValueError, "out is read-only"),
@@ -109,10 +109,10 @@ def test_a_result_too_large_to_allocate():
         conv(padding=10**7)
 
 
-def test_indices_of_other_windows_lose_no_gradient(replan):
+def test_indices_of_other_windows_lose_no_gradient(replan, device):
     replan(2, SMALLEST_PART=1, BLOCK_BYTES=100)
     with pytest.raises(ValueError, match="indices point outside their windows"):
-        max_backward(indices=INDICES[:, :, ::-1])
+        max_backward(indices=INDICES[:, :, ::-1], device=device)
 
 
 def test_explain_runs_nothing(monkeypatch):
@@ -129,5 +129,5 @@ def test_explain_runs_nothing(monkeypatch):
 
 
 def test_unavailable_devices_give_a_reason_and_a_fix():
-    assert [device.name for device in nc.devices()] == ["cpu", "cuda", "emulator"]
+    assert {device.name.split(":")[0] for device in nc.devices()} == {"cpu", "cuda", "emulator"}
     assert all(device.available or (device.reason and device.fix) for device in nc.devices())

@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from helpers import run_python
+from helpers import needs, run_python
 
 import numbaconv as nc
 
@@ -109,7 +109,7 @@ def convolve():
     nc.conv2d(nc.channels_last(x)[:, :, ::2], weight[:5], weight[:5, 0, 0, 0], 2, "same")
     nc.conv3d(np.ones((2, 70, 4, 5, 6), "f4"), np.ones((100, 70, 1, 2, 3), "f4"))
 from numba.core.caching import NullCache
-from numbaconv.cpu.cache import KernelCache
+from numbaconv.cpu.jit import KernelCache
 KernelCache.load_overload = NullCache.load_overload
 """
     assert run_python(PRELUDE + code + COUNT_COMPILATIONS) == "False"
@@ -134,6 +134,37 @@ def test_the_disk_cache(tmp_path):
     with (package / "cpu" / "simd" / "memory.py").open("a") as source:
         source.write("# An edit to a file that the kernel only calls into.\n")
     assert compiles()
+
+
+@pytest.mark.parametrize(
+    ("missing", "device", "advice"),
+    [
+        ("cupy", "cuda", 'pip install ".[cuda13]"'),
+        ("numba_cuda", "emulator", 'pip install ".[emulator]"'),
+    ],
+)
+def test_a_missing_extra_is_named(missing, device, advice):
+    code = f"""
+        import sys
+        sys.modules["{missing}"] = None
+        import numbaconv as nc
+        try:
+            nc.max_pool1d([1.0], 1, device="{device}")
+        except ValueError as error:
+            print(error, *nc.devices())
+    """
+    assert run_python(code).count(advice) >= 2
+
+
+@needs("emulator")
+def test_cuda_kernels_are_cached_on_disk():
+    code = """
+        import numbaconv as nc
+        from numbaconv.cuda import toolchain
+        {}
+        print(nc.avg_pool1d([1.0, 2.0], 2, device="emulator"))
+    """
+    assert run_python(code.format("")) == run_python(code.format("del toolchain.cuda.compile_ptx"))
 
 
 def test_no_writable_folder(tmp_path):

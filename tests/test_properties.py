@@ -104,10 +104,18 @@ def convolutions(draw):
 machines = st.tuples(st.sampled_from([1, 2, 7]), st.sampled_from([2_000, 30_000, 500_000]))
 
 
-@with_fixtures
-@given(convolutions(), machines)
-def test_convolution_adjoints(device, guarded, replan, case, machine):
-    replan(machine[0], SMALLEST_PART=1, BLOCK_BYTES=machine[1])
+def test_convolution_adjoints(device, guarded, replan):
+    @settings(max_examples=25 if device == "emulator" else 150)
+    @given(convolutions(), machines)
+    def check(case, machine):
+        replan(machine[0], SMALLEST_PART=1, BLOCK_BYTES=machine[1])
+        check_adjoints(device, case)
+        guarded()
+
+    check()
+
+
+def check_adjoints(device, case):
     rank, x, weight, dy, options, extra = case
     expected = getattr(nc.reference, f"conv{rank}d")(x, weight, **options)
     options = options | {"device": device}
@@ -123,7 +131,6 @@ def test_convolution_adjoints(device, guarded, replan, case, machine):
     back = getattr(nc, f"conv_transpose{rank}d_backward")(x, dy, weight, **options)
     np.testing.assert_array_equal(back.input, y)
     np.testing.assert_array_equal(back.weight, grads.weight)
-    guarded()
 
 
 @with_fixtures

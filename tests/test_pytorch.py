@@ -10,7 +10,6 @@ torch = pytest.importorskip("torch")
 F = torch.nn.functional
 
 each_rank = pytest.mark.parametrize("rank", [1, 2, 3])
-SWEEP = range(120)
 
 
 class Draw:
@@ -142,5 +141,5 @@ def check_pool(draw, device):
 @each_rank
 @pytest.mark.parametrize("check", [check_convolution, check_transposed, check_pool])
 def test_sweep(check, rank, device):
-    for seed in SWEEP:
+    for seed in range(8 if device == "emulator" else 120):
         check(Draw(rank, seed), device)

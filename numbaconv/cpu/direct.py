@@ -4,15 +4,17 @@ from math import prod
 
 import numpy as np
 
+from numbaconv import indexing
 from numbaconv.algorithm import Pass, Plan, Planner, Task
 from numbaconv.arrays import dense_steps
 from numbaconv.cpu import limits
 from numbaconv.cpu.blocks import records
 from numbaconv.cpu.jit import compiled
-from numbaconv.cpu.padding import MODES, source_index
 from numbaconv.cpu.simd import read, write
 from numbaconv.cpu.threads import flat_operand, flat_result, parallel
 from numbaconv.problem import ConvProblem
+
+source_index = compiled(indexing.source_index)
 
 
 @compiled
@@ -131,18 +133,7 @@ def plan(task: Task, threads: int) -> Plan:
         "outputs": prod(y_shape[2:]),
         "taps": prod(weight_shape[2:]),
     }
-    axes = [
-        {
-            "length": length,
-            "outputs": window.output_size(length),
-            "taps": window.size,
-            "stride": window.stride,
-            "dilation": window.dilation,
-            "before": window.before,
-            "mode": MODES[window.mode],
-        }
-        for window, length in zip(problem.windows, problem.lengths, strict=True)
-    ]
+    axes = [axis._asdict() for axis in map(indexing.ConvAxis.of, problem.windows, problem.lengths)]
     shapes = {
         Pass.CONV: (x_shape, weight_shape, y_shape),
         Pass.CONV_INPUT: (y_shape, weight_shape, x_shape),

@@ -1,15 +1,14 @@
-"""Compile the functions that only kernels call.
-
-Numba would optimise each one and emit machine code for it, and then do both again inside every
-caller. These stay as LLVM IR until a kernel links them, which nearly halves a first call's time.
-"""
+"""How the CPU kernels are compiled and cached."""
 
 from functools import partial
 from typing import Any
 
-from numba import njit
+from numba import config, njit
+from numba.core.caching import NullCache
 from numba.core.codegen import JITCodeLibrary
-from numba.core.compiler import Compiler
+from numba.core.compiler import Compiler, CompileResult
+
+from numbaconv.cache import DiskCache
 
 # Kernels never allocate or raise, so they need no reference counts and no checks on division.
 OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
@@ -27,6 +26,10 @@ class _Unfinished(JITCodeLibrary):
 
 
 class _StopAtIR(Compiler):
+    """Numba would optimise each helper and emit its machine code, then do both again inside every
+    caller. These stay as LLVM IR until a kernel links them, which shortens a first call by a third.
+    """
+
     def compile_extra(self, function: Any) -> Any:
         self.state.flags.no_compile = True
         self.state.library = _Unfinished(self.state.targetctx.codegen(), function.__qualname__)
@@ -37,4 +40,25 @@ class _StopAtIR(Compiler):
         return result._replace(entry_point=key)
 
 
+# For the functions that only kernels call.
 compiled = partial(njit, pipeline_class=_StopAtIR, no_cpython_wrapper=True, **OPTIONS)
+
+
+class KernelCache(NullCache):
+    """Takes the place of a dispatcher's own cache."""
+
+    _disk = DiskCache("cpu")
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        saved = self._disk.load(self._name, *self._key(signature, context.codegen()))
+        context.refresh()
+        return saved and CompileResult._rebuild(context, *saved)
+
+    def save_overload(self, signature: Any, result: Any) -> None:
+        self._disk.save(result._reduce(), self._name, *self._key(signature, result.codegen))
+
+    def _key(self, signature: Any, codegen: Any) -> tuple:
+        return signature, codegen.magic_tuple(), config.BOUNDSCHECK

@@ -12,8 +12,7 @@ from numba import njit, prange
 from numba.core.compiler_lock import global_compiler_lock
 from numba.np.ufunc import parallel as pool
 
-from numbaconv.cpu.cache import KernelCache
-from numbaconv.cpu.jit import OPTIONS, compiled
+from numbaconv.cpu.jit import OPTIONS, KernelCache, compiled
 from numbaconv.cpu.simd import HALF, bind, has_failed, run_part
 
 _pool_in_use = threading.Lock()
@@ -62,7 +61,7 @@ def parallel(function: Callable[..., None]) -> Callable[..., None]:
 
     run.__qualname__ = f"{function.__name__}_kernel"
     dispatcher = njit(run, **OPTIONS)
-    dispatcher._cache = KernelCache(run)
+    dispatcher._cache = KernelCache(run.__qualname__)
 
     def kernel(parts: int, *arguments: Any) -> None:
         # Numba's workqueue layer aborts on concurrent use, so a second caller works alone.

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
-from typing import Concatenate, Generic, NamedTuple
+from typing import Any, Concatenate, Generic, NamedTuple
 
 import numpy as np
 
@@ -43,11 +43,18 @@ class Step:
         return self.choice.plan.workspace_bytes + copies
 
     def run(self) -> list[np.ndarray]:
+        first: Any = self.operands[0]
+        if not arrays.on_gpu(first):
+            return self._run()
+        with first.device:  # CuPy copies only on the current GPU
+            return self._run()
+
+    def _run(self) -> list[np.ndarray]:
         task, operands, out = self.task, self.operands, self.out
         results = [out] if out is not None and arrays.is_clean(out, task.results[0]) else []
         for form in task.results[len(results) :]:
-            results.append(arrays.empty(self.shape, form))
-        if not (self.is_dense and all(array.flags.aligned for array in operands)):
+            results.append(arrays.empty_beside(operands[0], self.shape, form))
+        if not (self.is_dense and all(map(arrays.is_aligned, operands))):
             operands = [*map(arrays.clean, operands, task.operands)]
         self.choice.plan.run(*operands, *results)
         if out is not None and out is not results[0]:

@@ -7,10 +7,17 @@ from numpy.typing import ArrayLike
 
 from numbaconv import arrays, options
 from numbaconv.algorithm import Pass
-from numbaconv.arguments import Form, read_adaptive_pool, read_global_pool, read_indices, read_pool
+from numbaconv.arguments import (
+    Form,
+    check_windows,
+    read_adaptive_pool,
+    read_global_pool,
+    read_indices,
+    read_pool,
+)
 from numbaconv.arrays import Format
 from numbaconv.device import Device
-from numbaconv.dispatch import find_device
+from numbaconv.dispatch import CPU, find_device
 from numbaconv.functional.call import Call, Step, kernel
 from numbaconv.options import Ints, OutputSize, Padding
 from numbaconv.problem import PoolProblem
@@ -76,6 +83,8 @@ def _maximum_backward(
     if indices is None:
         return _gradient(device, algorithm, Pass.MAX_INPUT, [dy, x], x, form, problem)
     operands = [dy, read_indices(indices, form, problem)]
+    if device is not CPU and not arrays.on_gpu(x):  # the CPU's kernel notices by itself
+        check_windows(operands[1], problem)
     return _gradient(device, algorithm, Pass.MAX_ROUTE, operands, x, form, problem)
 
 

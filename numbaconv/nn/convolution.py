@@ -32,12 +32,14 @@ class _Weighted(Leaf):
     def forward(self, x: np.ndarray) -> tuple[np.ndarray, Any]:
         x = arrays.channels_last(x) if np.ndim(x) == 4 else x
         bias = self.bias and self.bias.data
-        return self.kernels.conv2d(x, self._filters, bias, **self.geometry), x
+        return self.kernels.conv2d(x, self._filters, bias, **self.geometry, **self.placement), x
 
     def backward(self, saved: Any, dy: np.ndarray, needs_input: bool = True) -> Any:
         wanted = needs_input, True, self.bias is not None
         needs = [name for name, is_wanted in zip(GRADIENTS, wanted, strict=True) if is_wanted]
-        grads = self.kernels.conv2d_backward(dy, saved, self._filters, **self.geometry, needs=needs)
+        grads = self.kernels.conv2d_backward(
+            dy, saved, self._filters, **self.geometry, **self.placement, needs=needs
+        )
         self.weight.grad += grads.weight.reshape(self.weight.grad.shape)
         if self.bias:
             self.bias.grad += grads.bias
@@ -45,12 +47,17 @@ class _Weighted(Leaf):
 
     def describe(self, x: Activation) -> Description:
         inputs, filters = x.as_images(), self._filters
-        forward = explain(functional.conv2d, inputs, filters, **self.geometry)
+        forward = explain(functional.conv2d, inputs, filters, **self.geometry, **self.placement)
         problem = conv_problem(x.shape, filters.shape, *Geometry(**self.geometry))
         dtype = arrays.result_dtype(x.dtype, filters.dtype)
         y = x.through(problem.windows, problem.output_shape, dtype)
         backward = explain(
-            functional.conv2d_backward, y.stand_in(), inputs, filters, **self.geometry
+            functional.conv2d_backward,
+            y.stand_in(),
+            inputs,
+            filters,
+            **self.geometry,
+            **self.placement,
         )
         bias_flops = y.size if self.bias else 0
         return Description(

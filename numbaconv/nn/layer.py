@@ -1,11 +1,11 @@
 """What every layer has in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
 from math import prod
-from types import ModuleType
+from types import MappingProxyType, ModuleType
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -72,8 +72,6 @@ class Description:
 class Layer(ABC):
     """A layer keeps nothing between calls, so it may be used twice in one model."""
 
-    kernels: Any = functional
-
     @abstractmethod
     def forward(self, x: np.ndarray) -> tuple[np.ndarray, Any]:
         """The result, and what `backward` will need."""
@@ -96,6 +94,9 @@ class Layer(ABC):
 class Leaf(Layer):
     """A layer that holds no other."""
 
+    kernels: Any = functional
+    placement: Mapping[str, str] = MappingProxyType({})  # the `device` keyword, if any
+
     @abstractmethod
     def describe(self, x: Activation) -> Description:
         """Count, without computing or compiling anything."""
@@ -103,10 +104,12 @@ class Leaf(Layer):
     def leaves(self, name: str = "") -> Iterator[tuple[str, "Leaf"]]:
         yield name, self
 
-    def twin(self, kernels: ModuleType, dtype: type | None = None) -> Self:
+    def twin(
+        self, kernels: ModuleType = functional, dtype: type | None = None, **placement: str
+    ) -> Self:
         """A layer with the same weights that runs on `kernels` and has gradients of its own."""
         twin = copy(self)
-        twin.kernels = kernels
+        twin.kernels, twin.placement = kernels, placement
         for name, value in vars(self).items():
             if isinstance(value, Parameter):
                 setattr(twin, name, Parameter(np.asarray(value.data, dtype)))

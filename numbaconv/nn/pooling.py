@@ -29,20 +29,26 @@ class MaxPool2d(Leaf):
         self.geometry = kernel_size, stride, padding, dilation, ceil_mode
 
     def __call__(self, x: np.ndarray) -> np.ndarray:
-        return self.kernels.max_pool2d(x, *self.geometry)
+        return self.kernels.max_pool2d(x, *self.geometry, **self.placement)
 
     def forward(self, x: np.ndarray) -> tuple[np.ndarray, Any]:
-        y, indices = self.kernels.max_pool2d(x, *self.geometry, return_indices=True)
+        y, indices = self.kernels.max_pool2d(
+            x, *self.geometry, return_indices=True, **self.placement
+        )
         return y, (x, indices)
 
     def backward(self, saved: Any, dy: np.ndarray, needs_input: bool = True) -> Any:
         x, indices = saved
         if not needs_input:
             return None
-        return self.kernels.max_pool2d_backward(dy, x, *self.geometry, indices=indices)
+        return self.kernels.max_pool2d_backward(
+            dy, x, *self.geometry, indices=indices, **self.placement
+        )
 
     def describe(self, x: Activation) -> Description:
-        explanation = explain(functional.max_pool2d, x.as_images(), *self.geometry)
+        explanation = explain(
+            functional.max_pool2d, x.as_images(), *self.geometry, **self.placement
+        )
         problem = pool_problem(x.shape, *self.geometry)
         y = x.through(cast(tuple[Window, ...], problem.windows), problem.output_shape, x.dtype)
         return Description(
@@ -60,13 +66,17 @@ class GlobalAvgPool2d(Leaf):
     """`numbaconv.global_avg_pool2d`: the result is `(batch, channels)`."""
 
     def forward(self, x: np.ndarray) -> tuple[np.ndarray, Any]:
-        return self.kernels.global_avg_pool2d(x), x
+        return self.kernels.global_avg_pool2d(x, **self.placement), x
 
     def backward(self, saved: Any, dy: np.ndarray, needs_input: bool = True) -> Any:
-        return self.kernels.global_avg_pool2d_backward(dy, saved) if needs_input else None
+        return (
+            self.kernels.global_avg_pool2d_backward(dy, saved, **self.placement)
+            if needs_input
+            else None
+        )
 
     def describe(self, x: Activation) -> Description:
-        explanation = explain(functional.global_avg_pool2d, x.as_images())
+        explanation = explain(functional.global_avg_pool2d, x.as_images(), **self.placement)
         return Description(
             "avg_pool",
             Activation(x.shape[:-2], arrays.result_dtype(x.dtype), None),

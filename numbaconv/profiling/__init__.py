@@ -5,14 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from numbaconv import arrays, options
+from numbaconv import arrays, dispatch, options
 from numbaconv.nn.layer import Activation, Layer, Leaf
 from numbaconv.profiling import measuring
 from numbaconv.profiling.report import LayerReport, Report
 from numbaconv.window import ReceptiveField
 
 
-def profile(model: Layer, x_or_shape: Any, measure: bool = True, *, check: bool = False) -> Report:
+def profile(
+    model: Layer, x_or_shape: Any, measure: bool = True, *, check: bool = False, device: str = "cpu"
+) -> Report:
     """Report on each layer of `model`, for a batch or for random float32 data of a given shape.
 
     `measure` times each layer forward and backward; `check` compares both passes with
@@ -21,7 +23,9 @@ def profile(model: Layer, x_or_shape: Any, measure: bool = True, *, check: bool 
     if not isinstance(model, Layer):
         raise TypeError(f"model must be a numbaconv.nn layer, got {type(model).__name__}")
     first, x = _read_input(x_or_shape)
-    leaves = list(model.leaves())
+    # The emulator's times say nothing about a GPU, so none are taken.
+    measure = dispatch.find_device(device).name != "emulator" and measure
+    leaves = [(name, layer.twin(device=device)) for name, layer in model.leaves()]
     layers = list(_count(leaves, first))
     if x is None and (measure or check):
         x = arrays.empty(first.shape, arrays.Format(first.dtype))

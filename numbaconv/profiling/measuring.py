@@ -22,15 +22,14 @@ def relative_error(result: np.ndarray, expected: np.ndarray) -> float:
 
 def time_layer(layer: Leaf, x: np.ndarray, dy: np.ndarray) -> tuple[float, float]:
     """The best forward and backward times, after a run that compiles."""
-    twin = layer.twin(layer.kernels)
-    _, saved = twin.forward(x)
-    twin.backward(saved, dy)
-    return _best_time(lambda: twin.forward(x)), _best_time(lambda: twin.backward(saved, dy))
+    _, saved = layer.forward(x)
+    layer.backward(saved, dy)
+    return _best_time(lambda: layer.forward(x)), _best_time(lambda: layer.backward(saved, dy))
 
 
 def check_layer(layer: Leaf, x: np.ndarray, dy: np.ndarray) -> float:
     """The worst error among the result and all gradients."""
-    results = _all_results(layer.twin(layer.kernels), x, dy)
+    results = _all_results(layer.twin(layer.kernels, None, **layer.placement), x, dy)
     expected = _all_results(layer.twin(reference, np.float64), x, dy)
     return max(map(relative_error, results, expected))
 

@@ -6,13 +6,15 @@ last to the first, repeats what is there once for each of its cells.
 
 import numpy as np
 
+from numbaconv import indexing
 from numbaconv.cpu.blocks import AXES, block_range
 from numbaconv.cpu.jit import compiled
-from numbaconv.cpu.padding import source_index
 from numbaconv.cpu.simd import clear_vector, copy_shifted, keep_small, lanes_of, read, write
 
 # The offset of a zero. It stays negative, without overflow, whatever the other axes add to it.
 NOWHERE = -(2**60)
+
+source_index = compiled(indexing.source_index)
 
 
 @compiled(forceinline=True)

@@ -10,7 +10,7 @@ import numpy as np
 from numbaconv.arrays import CACHE_LINE, Format, dense_steps
 from numbaconv.cpu import limits
 from numbaconv.cpu.blocks import AXES, four_axes, records
-from numbaconv.cpu.padding import MODES
+from numbaconv.indexing import MODES
 from numbaconv.problem import Shape
 from numbaconv.window import Window, ceil_div
 

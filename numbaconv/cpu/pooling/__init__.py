@@ -12,7 +12,7 @@ from numbaconv.cpu.pooling.backward import route, spread
 from numbaconv.cpu.pooling.forward import average, maximum
 from numbaconv.cpu.pooling.windows import axes_table
 from numbaconv.cpu.threads import flat_operand, flat_result
-from numbaconv.problem import PoolProblem
+from numbaconv.problem import STRAY_INDICES, PoolProblem
 
 GAP = arrays.CACHE_LINE  # values between two threads' scratch, so that they share no line
 
@@ -91,10 +91,7 @@ def plan_route(task: Task, threads: int) -> Plan:
         operands = flat_operand(dy), flat_operand(indices), flat_result(dx)
         route(layout.parts, *operands, np.empty(shape), delivered, *arguments)
         if delivered.sum() != dy.size:
-            raise ValueError(
-                "indices point outside their windows; pass those that the forward call returned, "
-                "with the same options"
-            )
+            raise ValueError(STRAY_INDICES)
 
     return Plan(run, 8 * prod(shape))
 
@@ -102,8 +99,7 @@ def plan_route(task: Task, threads: int) -> Plan:
 def plan_search_and_route(task: Task, threads: int) -> Plan:
     search, deliver = plan_maximum(task, threads), plan_route(task, threads)
     problem: PoolProblem = task.problem
-    index_type = np.dtype(np.int32 if prod(problem.lengths) < 2**31 else np.int64)
-    size = prod(problem.output_shape)
+    size, index_type = prod(problem.output_shape), problem.index_dtype
 
     def run(dy: np.ndarray, x: np.ndarray, dx: np.ndarray) -> None:
         indices = np.empty(size, index_type)

@@ -1,0 +1,59 @@
+"""The runtime that executes kernels' PTX on the CPU."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from numbaconv import arrays
+from numbaconv.arrays import Format
+from numbaconv.cuda import toolchain
+from numbaconv.cuda.launch import Launch
+from numbaconv.emulator import Program
+
+# Plans and PTX are those of an H100.
+CAPABILITY, MULTIPROCESSORS = (9, 0), 132
+
+
+class Emulated:
+    def multiprocessors(self) -> int:
+        return MULTIPROCESSORS
+
+    def active(self) -> AbstractContextManager:
+        return nullcontext()
+
+    def empty(self, size: int, dtype: np.dtype) -> np.ndarray:
+        array = arrays.empty((size,), Format(dtype))
+        array.view(np.uint8).fill(0xFF)  # NaNs, so that a cell that is never written shows
+        return array
+
+    def upload(self, array: np.ndarray) -> np.ndarray:
+        copy = arrays.empty(array.shape, Format(array.dtype))
+        copy[:] = array
+        copy.flags.writeable = False
+        return copy
+
+    def download(self, array: np.ndarray, destination: np.ndarray) -> None:
+        destination[:] = array
+
+    def launch(self, launch: Launch, *arrays: np.ndarray) -> None:
+        arguments = [*arrays, *flatten(launch.constants)]
+        program(launch.kernel, launch.signature(arrays)).run(
+            launch.blocks, launch.threads, arguments
+        )
+
+
+@cache
+def program(kernel: Any, signature: tuple) -> Program:
+    return Program(toolchain.ptx(kernel, signature, CAPABILITY))
+
+
+def flatten(constants: tuple) -> Iterator[np.generic]:
+    """In PTX, every integer of a tuple is a parameter of its own."""
+    for value in constants:
+        if isinstance(value, tuple):
+            yield from flatten(value)
+        else:
+            yield value if isinstance(value, np.int32) else np.int64(value)

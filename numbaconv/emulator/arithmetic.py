@@ -1,0 +1,150 @@
+"""The instructions that only compute, as functions of NumPy arrays."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+Array = np.ndarray
+
+TYPES = {
+    "pred": np.dtype(bool),
+    **{f"f{8 * size}": np.dtype(f"f{size}") for size in (2, 4, 8)},
+    **{
+        f"{letter}{8 * size}": np.dtype(f"{kind}{size}")
+        for letter, kind in (("b", "u"), ("u", "u"), ("s", "i"))
+        for size in (1, 2, 4, 8)
+    },
+}
+PREDICATE, U32 = TYPES["pred"], TYPES["u32"]
+
+
+class Operation(NamedTuple):
+    function: Callable[..., Array]
+    operand_types: list[np.dtype]
+
+
+def _wider(dtype: np.dtype) -> np.dtype:
+    return np.dtype(f"{dtype.kind}{2 * dtype.itemsize}")
+
+
+def _multiply_wide(left: Array, right: Array) -> Array:
+    return np.multiply(left, right, dtype=_wider(left.dtype))
+
+
+def _multiply_high(left: Array, right: Array) -> Array:
+    if left.itemsize < 8:
+        return (_multiply_wide(left, right) >> 8 * left.itemsize).astype(left.dtype)
+    return (left.astype(object) * right.astype(object) >> 64).astype(left.dtype)
+
+
+def _fused_multiply_add(left: Array, right: Array, addend: Array) -> Array:
+    """A float32 product is exact in float64. A float64 one is rounded, unlike on a GPU."""
+    return (left.astype(np.float64) * right + addend).astype(left.dtype)
+
+
+def _divide(left: Array, right: Array) -> Array:
+    """Integers round toward zero."""
+    return left / right if left.dtype.kind == "f" else (left - np.fmod(left, right)) // right
+
+
+def _shift(function: np.ufunc, value: Array, count: Array) -> Array:
+    """NumPy, like PTX, shifts every bit out when the count is the width."""
+    return function(value, np.minimum(count, 8 * value.itemsize).astype(value.dtype))
+
+
+def _extract_field(value: Array, start: Array, length: Array) -> Array:
+    width, start, length = 8 * value.itemsize, start & 0xFF, length & 0xFF
+    at_top = _shift(np.left_shift, value, width - np.minimum(start + length, width))
+    field = _shift(
+        np.right_shift,
+        at_top,
+        np.maximum(width - length.astype(np.int64), np.minimum(start, width)),
+    )
+    return np.where(length > 0, field, 0)
+
+
+def _insert_field(field: Array, value: Array, start: Array, length: Array) -> Array:
+    ones = ~_shift(np.left_shift, ~np.zeros(1, value.dtype), length & 0xFF)
+    mask = _shift(np.left_shift, ones, start & 0xFF)
+    return value & ~mask | _shift(np.left_shift, field, start & 0xFF) & mask
+
+
+def _select(if_true: Array, if_false: Array, choice: Array) -> Array:
+    return np.where(choice, if_true, if_false)
+
+
+def _convert(target: np.dtype, rounding: Callable | None, value: Array) -> Array:
+    value = rounding(value) if rounding else value
+    if value.dtype.kind != "f" or target.kind == "f":
+        return value.astype(target)
+    limits = np.iinfo(target)  # a float saturates, and a NaN becomes zero
+    whole = np.nan_to_num(value.astype(np.float64)).clip(limits.min, limits.max)
+    return np.where(whole >= limits.max, target.type(limits.max), whole.astype(target))
+
+
+# An operand's type is the instruction's (t), twice as wide (w), u32 (u) or a predicate (p).
+FUNCTIONS: dict[str, tuple[str, Callable[..., Array]]] = {
+    "mov": ("t", lambda value: value),
+    "add": ("tt", np.add),
+    "sub": ("tt", np.subtract),
+    "mul": ("tt", np.multiply),
+    "mul.lo": ("tt", np.multiply),
+    "mul.hi": ("tt", _multiply_high),
+    "mul.wide": ("tt", _multiply_wide),
+    "mad.lo": ("ttt", lambda left, right, addend: left * right + addend),
+    "mad.hi": ("ttt", lambda left, right, addend: _multiply_high(left, right) + addend),
+    "mad.wide": ("ttw", lambda left, right, addend: _multiply_wide(left, right) + addend),
+    "fma": ("ttt", _fused_multiply_add),
+    "div": ("tt", _divide),
+    "rem": ("tt", np.fmod),
+    "rcp": ("t", np.reciprocal),
+    "sqrt": ("t", np.sqrt),
+    "neg": ("t", np.negative),
+    "abs": ("t", np.absolute),
+    "min": ("tt", np.fmin),
+    "max": ("tt", np.fmax),
+    "and": ("tt", np.bitwise_and),
+    "or": ("tt", np.bitwise_or),
+    "xor": ("tt", np.bitwise_xor),
+    "not": ("t", np.invert),
+    "shl": ("tu", partial(_shift, np.left_shift)),
+    "shr": ("tu", partial(_shift, np.right_shift)),
+    "bfe": ("tuu", _extract_field),
+    "bfi": ("ttuu", _insert_field),
+    "selp": ("ttp", _select),
+    "setp.eq": ("tt", np.equal),
+    "setp.ne": ("tt", lambda left, right: (left < right) | (left > right)),
+    "setp.lt": ("tt", np.less),
+    "setp.le": ("tt", np.less_equal),
+    "setp.gt": ("tt", np.greater),
+    "setp.ge": ("tt", np.greater_equal),
+    # These are also true if either side is a NaN.
+    "setp.equ": ("tt", lambda left, right: ~((left < right) | (left > right))),
+    "setp.neu": ("tt", np.not_equal),
+    "setp.ltu": ("tt", lambda left, right: ~(left >= right)),
+    "setp.leu": ("tt", lambda left, right: ~(left > right)),
+    "setp.gtu": ("tt", lambda left, right: ~(left <= right)),
+    "setp.geu": ("tt", lambda left, right: ~(left < right)),
+    "setp.nan": ("tt", lambda left, right: np.isnan(left) | np.isnan(right)),
+    "setp.num": ("tt", lambda left, right: ~(np.isnan(left) | np.isnan(right))),
+}
+ROUNDINGS = {"": None, "rni": np.rint, "rzi": np.trunc, "rmi": np.floor, "rpi": np.ceil}
+
+
+def find_operation(name: str, modifiers: list[str]) -> Operation | None:
+    """`None` unless every modifier is understood. Rounding to nearest, `rn`, is NumPy's too."""
+    types = [TYPES[modifier] for modifier in modifiers if modifier in TYPES]
+    rest = [modifier for modifier in modifiers if modifier not in TYPES and modifier != "rn"]
+    if name == "cvt" and len(types) == 2 and "".join(rest) in ROUNDINGS:
+        return Operation(partial(_convert, types[0], ROUNDINGS["".join(rest)]), types[1:])
+    if name == "cvta":  # every state space has addresses of its own, so all are generic
+        name, rest = "mov", []
+    if len(types) != 1 or (entry := FUNCTIONS.get(".".join([name, *rest]))) is None:
+        return None
+    letters, function = entry
+    known = {"t": types[0], "u": U32, "p": PREDICATE}
+    return Operation(
+        function, [known[each] if each in known else _wider(types[0]) for each in letters]
+    )

@@ -1,0 +1,111 @@
+"""Everything to run on a machine with a GPU, in under eight minutes: `python perf/gpu.py`.
+
+It uses the packages that are there, installs nothing, and needs no network. First come the checks,
+side by side: the contract test on hardware, hardware against the emulator, and compute-sanitizer.
+Then the benchmark beside cuDNN has the GPU to itself, for the time that is left.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from itertools import product
+from pathlib import Path
+from time import monotonic
+
+ROOT = Path(__file__).resolve().parent.parent
+CHECK_SECONDS, TOTAL_SECONDS, CLOSING_SECONDS = 210, 465, 20
+ALGORITHMS = "depthwise", "tiled", "gemm", "direct"
+
+
+def checks(rehearsal: bool) -> dict[str, list[str]]:
+    """A rehearsal has the same commands on fewer cases, a pretended driver, and no sanitizer."""
+
+    def pytest(file: str, selection: str) -> list[str]:
+        # A newer library's warning must not cost the run.
+        options = [
+            "-q",
+            "-W",
+            "default",
+            "-p",
+            "no:cacheprovider",
+            *["-p", "pretend_gpu"] * rehearsal,
+        ]
+        return [sys.executable, "-m", "pytest", *options, f"tests/{file}.py", "-k", selection]
+
+    contracts = [*product(ALGORITHMS, ("float32", "float64"))][: 1 if rehearsal else None]
+    commands = {
+        f"contract, {name}, {dtype}": pytest("test_contract", f"cuda:0 and {name} and {dtype}")
+        for name, dtype in contracts
+    }
+    commands["tiles and pieces"] = pytest("test_cuda", "cuda:0" + " and 128x32" * rehearsal)
+    commands["CuPy arrays"] = pytest("test_gpu", "not every_kernel")
+    commands["against the emulator"] = pytest("test_gpu", "like_the_emulator")
+    for tool in ("memcheck", "racecheck"):
+        sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
+        sanitizer += ["--report-api-errors", "no"]  # libraries probe the driver by trial and error
+        commands[tool] = sanitizer * (not rehearsal) + pytest("test_gpu", "on_its_own_memory")
+    return commands
+
+
+def run(name: str, command: list[str], seconds: float) -> tuple[bool, str]:
+    """Whether a command passed, and its part of the log."""
+    start = monotonic()
+    paths = os.pathsep.join([str(ROOT), str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")])
+    try:
+        output = subprocess.run(
+            command,
+            cwd=ROOT,
+            env=os.environ | {"PYTHONPATH": paths},
+            timeout=seconds,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        # A test that was skipped has checked nothing.
+        passed, text = output.returncode == 0 and " skipped" not in output.stdout, output.stdout
+    except (subprocess.TimeoutExpired, OSError) as error:
+        passed, text = (
+            False,
+            f"{error}\n{(getattr(error, 'stdout', None) or b'').decode(errors='replace')}",
+        )
+    heading = f"{'passed' if passed else 'FAILED'}: {name} ({monotonic() - start:.0f} s)"
+    print(heading if passed else f"{heading}\n{text[-1500:]}", flush=True)
+    return passed, f"==== {heading}\n{text}\n"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--output",
+        type=Path,
+        default=ROOT / "perf/results/gpu",
+        help="written as .log, .json, .md and .png",
+    )
+    parser.add_argument("--family", action="append", default=[], help="benchmark only this one")
+    parser.add_argument(
+        "--skip-checks", action="store_true", help="give the benchmark all the time"
+    )
+    parser.add_argument(
+        "--rehearse", action="store_true", help="on the emulator, small and untimed"
+    )
+    options = parser.parse_args()
+    output, deadline = options.output.resolve(), monotonic() + TOTAL_SECONDS
+    output.parent.mkdir(parents=True, exist_ok=True)
+
+    commands = {} if options.skip_checks else checks(options.rehearse)
+    with ThreadPoolExecutor(os.cpu_count() if options.rehearse else len(commands) or 1) as pool:
+        outcomes = [*pool.map(run, commands, commands.values(), [CHECK_SECONDS] * len(commands))]
+    left = deadline - monotonic()
+    benchmark = [sys.executable, "perf/gpu_benchmark.py", str(output), str(left - CLOSING_SECONDS)]
+    outcomes.append(
+        run("benchmark", benchmark + ["--rehearse"] * options.rehearse + options.family, left)
+    )
+    output.with_suffix(".log").write_text("".join(text for _, text in outcomes), encoding="utf-8")
+    print(outcomes[-1][1][-4000:])
+    sys.exit(not all(passed for passed, _ in outcomes))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,163 @@
+"""Time numbaconv beside cuDNN, through PyTorch. `gpu.py` runs this."""
+
+import argparse
+import json
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import cycle, islice
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from time import monotonic
+from typing import Any
+
+import numpy as np
+import report
+import torch
+from cases import FAMILIES, Conv, Pool
+from trials import ORDERS, arranged, checked_error, expected, facts, operands, trials
+
+BATCH_FACTOR = 16
+ROUNDS, RUNS = 3, 4
+CACHE_BYTES = 2**27  # rotating through this much input keeps it out of the second-level cache
+
+
+class Hardware:
+    device = "cuda"
+
+    def __init__(self) -> None:
+        import cupy
+
+        self.random, self.to_host = cupy.random.default_rng(0), cupy.asnumpy
+        self.release = lambda: (
+            cupy.get_default_memory_pool().free_all_blocks(),
+            torch.cuda.empty_cache(),
+        )
+
+    def resize(self, case: Conv | Pool) -> Conv | Pool:
+        return case._replace(x_shape=(case.x_shape[0] * BATCH_FACTOR, *case.x_shape[1:]))
+
+    def seconds(self, run: Callable[[], Any]) -> float:
+        """Both libraries are on the default stream."""
+        start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start.record()
+        run()
+        stop.record()
+        stop.synchronize()
+        return start.elapsed_time(stop) / 1e3
+
+    def description(self) -> dict[str, Any]:
+        return {"processor": torch.cuda.get_device_name(), "cudnn": torch.backends.cudnn.version()}
+
+
+class Rehearsal:
+    """The same steps on the emulator, with tiny shapes. Nothing is timed."""
+
+    device, random, to_host = "emulator", np.random.default_rng(0), np.asarray
+
+    def release(self) -> None:
+        pass
+
+    def resize(self, case: Conv | Pool) -> Conv | Pool:
+        channels, *lengths = (min(size, 8) for size in case.x_shape[1:])
+        case = case._replace(x_shape=(3, channels, *lengths))
+        if isinstance(case, Pool):
+            return case
+        return case._replace(out_channels=8, groups=min(case.groups, 8), kernel=min(case.kernel, 3))
+
+    def seconds(self, run: Callable[[], Any]) -> float:
+        run()
+        return 1.0
+
+    def description(self) -> dict[str, Any]:
+        return {"processor": "a rehearsal: every time is a placeholder"}
+
+
+def errors(case: Conv | Pool, arrays: list[Any], host: Any) -> dict[str, list[float]]:
+    """The full-size calls against the reference, which can afford only the last image."""
+    dy = arrays[0].copy()
+    dy[:-1] = 0  # so that the weight gradient too depends on that image alone
+    last = [host.to_host(each) for each in (dy[-1:], arrays[1][-1:], *arrays[2:])]
+    right, found = expected(case, last), {}
+    for order in ORDERS:
+        found[order] = []
+        own = trials(case, arranged([dy, *arrays[1:]], order), host.device)
+        for trial, answer in zip(own, right, strict=True):
+            result = host.to_host(trial.ours()[-len(answer) :])
+            found[order].append(checked_error(result, answer, f"{case}, {trial.pass_}, {order}"))
+    return found
+
+
+def measure(case: Conv | Pool, host: Any) -> Iterator[dict[str, Any]]:
+    arrays = operands(case, host.random)
+    known, checked = facts(case, arrays), errors(case, arrays, host)
+    copies = min(CACHE_BYTES // known["bytes"] + 1, RUNS)
+    for order in ORDERS:
+        sets = [[*trials(case, arranged(arrays, order), host.device)] for _ in range(copies)]
+        for same, error in zip(zip(*sets, strict=True), checked[order], strict=True):
+            times: dict[str, list[float]] = {"ours": [], "peer": []}
+            for side in islice(cycle(times), 2 * (ROUNDS if host.device == "cuda" else 1)):
+                _, *timed = (
+                    host.seconds(getattr(each, side)) for each in islice(cycle(same), 1 + RUNS)
+                )
+                times[side] += timed
+            best = {"seconds": min(times["ours"]), "peer_seconds": min(times["peer"])}
+            yield (
+                known
+                | {"order": order, "pass": same[0].pass_, "tf32": "off", "error": error}
+                | best
+            )
+
+
+def limits(host: Any) -> dict[str, float]:
+    """PyTorch's own matrix products and copy, as stand-ins for the most that the GPU can do."""
+    place, size = ("cuda", 8192) if host.device == "cuda" else ("cpu", 8)
+    found = {}
+    for name in ("float32", "float64"):
+        matrix = torch.randn(size, size, dtype=getattr(torch, name), device=place)
+        found[f"{name}_flops"] = (
+            2 * size**3 / min(host.seconds(partial(torch.mm, matrix, matrix)) for _ in range(3))
+        )
+    found["bytes_per_second"] = (
+        2 * matrix.nbytes / min(host.seconds(matrix.clone) for _ in range(5))
+    )
+    return found
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("output", type=Path)
+    parser.add_argument("seconds", type=float)
+    parser.add_argument("family", nargs="*")
+    parser.add_argument("--rehearse", action="store_true")
+    options = parser.parse_intermixed_args()
+    deadline, host = monotonic() + options.seconds, Rehearsal() if options.rehearse else Hardware()
+    torch.backends.cudnn.benchmark = True
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+    machine = host.description() | {"torch": torch.__version__, "TF32": "off"}
+    results = {"machine": machine, "limits": limits(host), "rows": [], "not_measured": []}
+
+    # The families take turns, so that if time runs out each has been sampled.
+    turns = [
+        (place, name, case)
+        for name in options.family or FAMILIES
+        for place, case in enumerate(FAMILIES[name])
+    ]
+    for place, name, case in sorted(turns, key=lambda turn: turn[0]):
+        if monotonic() > deadline or (
+            options.rehearse and place not in (0, len(FAMILIES[name]) - 1)
+        ):
+            results["not_measured"].append(f"{name}: {case}")
+            continue
+        results["rows"] += [{"family": name} | row for row in measure(host.resize(case), host)]
+        host.release()
+        options.output.with_suffix(".json").write_text(json.dumps(results, indent=0) + "\n")
+    with TemporaryDirectory() as scratch:
+        if options.rehearse:  # placeholders must not be mistaken for results
+            options.output.with_suffix(".json").unlink()
+        report.write(results, Path(scratch, "gpu") if options.rehearse else options.output)
+    print(f"{len(results['rows'])} rows; {len(results['not_measured'])} cases left out")
+    print("" if options.rehearse else report.summary(results))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,152 @@
+"""A pytest plugin that rehearses the GPU runtime with no GPU: `pytest -p pretend_gpu`.
+
+numba-cuda really compiles, links, caches and packs the arguments. Only the driver and CuPy are
+pretended, as far as numbaconv uses them, and the launch itself goes to the emulator.
+"""
+
+import ctypes
+import sys
+from contextlib import contextmanager
+from functools import cache
+from types import ModuleType, SimpleNamespace
+
+import numpy as np
+
+from numbaconv import arrays
+from numbaconv.cuda import toolchain
+from numbaconv.emulator import Program
+
+state = SimpleNamespace(cupy_gpu=0, numba_gpu=None, stream=0, launches=[], allocations={})
+
+
+class Device:
+    def __init__(self, number):
+        self.id, self.previous = number, []
+
+    def __enter__(self):
+        self.previous.append(state.cupy_gpu)
+        state.cupy_gpu = self.id
+
+    def __exit__(self, *_):
+        state.cupy_gpu = self.previous.pop()
+
+
+class Stream:
+    def __init__(self, non_blocking=False):
+        self.ptr = id(self)
+
+    def __enter__(self):
+        state.stream = self.ptr
+        return self
+
+    def __exit__(self, *_):
+        state.stream = 0
+
+
+class Array:
+    """Like CuPy's, it is no NumPy array, and refuses to become one unasked."""
+
+    __cuda_array_interface__ = None
+
+    def __init__(self, shape, dtype, memptr, strides):
+        base = state.allocations[memptr.start]
+        self._wrap(np.ndarray(shape, dtype, base, memptr.ptr - memptr.start, strides), memptr)
+
+    def _wrap(self, values, memptr):
+        self._values, self.device = values, Device(memptr.gpu)
+        self.data = SimpleNamespace(**vars(memptr) | {"ptr": values.ctypes.data})
+        for name in ("shape", "strides", "dtype", "size", "ndim", "itemsize", "nbytes"):
+            setattr(self, name, getattr(values, name))
+        return self
+
+    def __getitem__(self, index):
+        return object.__new__(Array)._wrap(self._values[index], self.data)
+
+    def __setitem__(self, index, value):
+        assert self.device.id == state.cupy_gpu
+        self._values[index] = value._values if isinstance(value, Array) else int(value)
+
+    def reshape(self, shape):
+        return object.__new__(Array)._wrap(self._values.reshape(shape), self.data)
+
+    def get(self, out=None):
+        out = np.empty(self.shape, self.dtype) if out is None else out
+        assert (out.shape, out.dtype) == (self.shape, self.dtype)
+        out[...] = self._values
+        return out
+
+    def __array__(self, *_, **__):
+        raise TypeError("Implicit conversion to a NumPy array is not allowed")
+
+
+def empty(shape, dtype):
+    memory = arrays.empty(
+        (int(np.prod(shape)) * np.dtype(dtype).itemsize + 1,), arrays.Format(np.dtype("u1"))
+    )
+    memory[:] = 0xFF
+    start = memory.ctypes.data
+    state.allocations[start] = memory
+    return Array(shape, dtype, SimpleNamespace(start=start, ptr=start, gpu=state.cupy_gpu), None)
+
+
+def asarray(values, blocking=False):
+    array = empty(values.shape, values.dtype)
+    array._values[...] = values
+    return array
+
+
+class Gpus:
+    @contextmanager
+    def __getitem__(self, number):
+        state.numba_gpu = number
+        yield
+        state.numba_gpu = None
+
+
+def get_cufunc(library):
+    assert library.get_cubin()  # by NVIDIA's real linker
+    return SimpleNamespace(kernel=library.get_asm_str(), module=SimpleNamespace(initialized=True))
+
+
+def launch(stream, config, ptx, *arguments):
+    assert state.numba_gpu == state.cupy_gpu
+    state.launches.append((state.numba_gpu, stream))
+    pointed_at = cache(memory_at)
+    values = [
+        pointed_at(each)
+        if type(each) is int
+        else np.dtype(f"i{ctypes.sizeof(each)}").type(each.value)
+        for each in arguments
+    ]
+    program(ptx).run(config["grid"], config["block"], values)
+
+
+def memory_at(address):
+    start = next(
+        s for s, memory in reversed(state.allocations.items()) if s <= address < s + len(memory)
+    )
+    return state.allocations[start][address - start : -1]
+
+
+program = cache(Program)
+properties = {"name": b"a pretended GPU", "multiProcessorCount": 4, "major": 9, "minor": 0}
+cupy = sys.modules["cupy"] = ModuleType("cupy")
+cupy.ndarray, cupy.empty, cupy.asarray, cupy.pretended = Array, empty, asarray, state
+cupy.cuda = SimpleNamespace(
+    Device=Device,
+    Stream=Stream,
+    get_current_stream=lambda: SimpleNamespace(ptr=state.stream),
+    using_allocator=lambda allocator: Device(state.cupy_gpu),
+    runtime=SimpleNamespace(
+        getDeviceCount=lambda: 2,
+        getDevice=lambda: state.cupy_gpu,
+        getDeviceProperties=lambda number: properties,
+    ),
+)
+
+gpu = SimpleNamespace(compute_capability=(9, 0))
+codegen = sys.modules["numba.cuda.codegen"]
+codegen.CUDACodeLibrary.get_cufunc = get_cufunc
+codegen.devices = SimpleNamespace(get_context=lambda: SimpleNamespace(device=gpu))
+vars(toolchain.dispatcher).update(get_current_device=lambda: gpu, launch=launch, LaunchConfig=dict)
+toolchain.cuda.gpus, toolchain.launch_stream = Gpus(), int

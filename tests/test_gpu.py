@@ -1,0 +1,141 @@
+"""What only a GPU can show: CuPy arrays, streams, and agreement with the emulator."""
+
+import sys
+from itertools import product
+
+import numpy as np
+import pytest
+from helpers import ORDERS, assert_close, needs
+
+import numbaconv as nc
+
+pytestmark = needs("cuda")
+cupy = sys.modules.get("cupy")
+
+
+def to_gpu(array):
+    form = nc.arrays.format_of(array)
+    copy = nc.arrays.empty_beside(cupy.empty(1, "f4"), array.shape, form)
+    copy[...] = cupy.asarray(np.ascontiguousarray(array))
+    return copy
+
+
+def every_kernel(arrange, **place):
+    """Calls that between them launch every kernel, with ragged sizes."""
+    random = np.random.default_rng(0)
+
+    def noise(*shape):
+        array = random.standard_normal(shape, np.float32)
+        return arrange(array) if array.ndim > 2 else array
+
+    move = place.pop("move", lambda array: array)
+    for algorithm, channels, filters, options in [
+        ("gemm", 8, 132, {"padding": 1}),
+        ("gemm", 5, 7, {"stride": 4, "padding": 2, "padding_mode": "reflect"}),
+        ("tiled", 3, 5, {"stride": (1, 2), "padding": 1}),
+        ("depthwise", 8, 8, {"groups": 8, "padding": 1}),
+        ("direct", 3, 2, {"padding": 2, "padding_mode": "circular"}),
+    ]:
+        x, bias = noise(3, channels, 11, 13), noise(filters)
+        weight = noise(filters, channels // options.get("groups", 1), 3, 3)
+        x, weight, bias = map(move, (x, weight, bias))
+        options |= place | {"algorithm": algorithm}
+        y = nc.conv2d(x, weight, bias, **options)
+        needed = ["input", "bias"] + ["weight"] * (algorithm != "tiled")
+        yield y
+        yield from (
+            each
+            for each in nc.conv2d_backward(y, x, weight, **options, needs=needed)
+            if each is not None
+        )
+    for name in ("max_pool2d", "avg_pool2d"):
+        y = getattr(nc, name)(x, 3, 2, 1, **place)
+        yield y
+        yield getattr(nc, f"{name}_backward")(y, x, 3, 2, 1, **place)
+
+
+@pytest.mark.parametrize("order", ORDERS.values(), ids=ORDERS)
+def test_every_kernel_behaves_like_the_emulator(order):
+    """Not bit for bit: the assembler may fuse a multiplication and an addition."""
+    pairs = zip(
+        every_kernel(order, device="cuda"), every_kernel(order, device="emulator"), strict=True
+    )
+    for result, emulated in pairs:
+        np.testing.assert_allclose(result, emulated, rtol=0, atol=2e-6 * abs(emulated).max())
+
+
+@pytest.mark.parametrize(("order", "multiprocessors"), [*product(ORDERS, [1, 132])])
+def test_every_kernel_on_its_own_memory(order, multiprocessors, replan):
+    """With no pool, each array is an allocation whose ends compute-sanitizer knows."""
+    replan(multiprocessors)
+    with cupy.cuda.using_allocator(None):
+        for result in every_kernel(ORDERS[order], move=to_gpu):
+            assert np.isfinite(result.get()).all()
+
+
+@pytest.fixture
+def operands(random):
+    return [
+        random.standard_normal(shape, np.float32) for shape in [(2, 8, 6, 7), (4, 8, 3, 3), (4,)]
+    ]
+
+
+def test_cupy_arrays_stay_on_their_gpu_and_keep_their_order(operands):
+    expected = nc.reference.conv2d(*operands)
+    x, weight, bias = map(cupy.asarray, operands)
+    for arranged, channel_stride in ((x, 4 * 4 * 5), (nc.channels_last(x), 4)):
+        y = nc.conv2d(arranged, weight, bias)
+        assert isinstance(y, cupy.ndarray)
+        assert (y.device.id, y.strides[1]) == (x.device.id, channel_stride)
+        assert_close(y.get(), expected)
+    assert nc.explain(nc.conv2d, x, weight).device == "cuda:0"
+
+
+def test_views_and_short_forms(operands):
+    x, weight, _ = map(cupy.asarray, operands)
+    for view in (np.s_[1], np.s_[:, :, ::-1, 1:], np.s_[:0]):
+        assert_close(
+            nc.conv2d(x[view], weight).get(), nc.reference.conv2d(operands[0][view], operands[1])
+        )
+    assert_close(nc.global_avg_pool2d(x[0]).get(), operands[0][0].mean((1, 2)))
+    # Dense and channels-last, but four bytes off the boundary that wide loads need.
+    flat = cupy.asarray(np.arange(1 + 9 * 8, dtype=np.float32))[1:]
+    shifted = cupy.ndarray((1, 8, 3, 3), np.float32, flat.data, (288, 4, 96, 32))
+    y = nc.conv2d(shifted, weight, algorithm="gemm")
+    assert_close(y.get(), nc.reference.conv2d(shifted.get(), operands[1]))
+
+
+def test_out_and_indices(operands):
+    x = cupy.asarray(operands[0])
+    expected, where = nc.reference.max_pool2d(operands[0], 2, return_indices=True)
+    for out in (cupy.empty(expected.shape, "f4"), cupy.empty((*expected.shape, 2), "f4")[..., 1]):
+        y, indices = nc.max_pool2d(x, 2, return_indices=True, out=out)
+        assert y is out
+        assert_close(out.get(), expected)
+    dx = nc.max_pool2d_backward(y, x, 2, indices=indices)
+    assert_close(
+        dx.get(), nc.reference.max_pool2d_backward(expected, operands[0], 2, indices=where)
+    )
+    with pytest.raises(ValueError, match="out shares memory"):
+        nc.max_pool2d(x, 2, out=x[:, :, 1:4, :3])
+
+
+def test_a_mix_of_devices_raises(operands):
+    x, weight = cupy.asarray(operands[0]), operands[1]
+    with pytest.raises(ValueError, match="on one device, got cuda:0, cpu"):
+        nc.conv2d(x, weight)
+    with pytest.raises(ValueError, match="device is 'cpu', but the arrays are on cuda:0"):
+        nc.max_pool2d(x, 2, device="cpu")
+
+
+def test_the_current_stream_and_the_arrays_gpu_are_used(operands):
+    last = cupy.cuda.runtime.getDeviceCount() - 1
+    with cupy.cuda.Device(last):
+        stream = cupy.cuda.Stream(non_blocking=True)
+        with stream:
+            y = nc.conv2d(*map(cupy.asarray, operands))
+            assert_close(y.get(), nc.reference.conv2d(*operands))
+    if hasattr(cupy, "pretended"):
+        assert cupy.pretended.launches[-1] == (last, stream.ptr)
+    assert nc.max_pool2d(y[:, :, ::-1], 2).device.id == last
+    assert cupy.cuda.runtime.getDevice() == 0
