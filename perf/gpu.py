@@ -7,15 +7,17 @@ Then the benchmark beside cuDNN has the GPU to itself, for the time that is left
 
 import argparse
 import os
+import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 from pathlib import Path
-from time import monotonic
+from tempfile import TemporaryFile
+from time import monotonic, time
 
 ROOT = Path(__file__).resolve().parent.parent
-CHECK_SECONDS, TOTAL_SECONDS, CLOSING_SECONDS = 210, 465, 20
+CHECK_SECONDS, TOTAL_SECONDS, CLOSING_SECONDS = 210, 470, 30
 ALGORITHMS = "depthwise", "tiled", "gemm", "direct"
 
 
@@ -53,23 +55,19 @@ def run(name: str, command: list[str], seconds: float) -> tuple[bool, str]:
     """Whether a command passed, and its part of the log."""
     start = monotonic()
     paths = os.pathsep.join([str(ROOT), str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")])
-    try:
-        output = subprocess.run(
-            command,
-            cwd=ROOT,
-            env=os.environ | {"PYTHONPATH": paths},
-            timeout=seconds,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-        )
-        # A test that was skipped has checked nothing.
-        passed, text = output.returncode == 0 and " skipped" not in output.stdout, output.stdout
-    except (subprocess.TimeoutExpired, OSError) as error:
-        passed, text = (
-            False,
-            f"{error}\n{(getattr(error, 'stdout', None) or b'').decode(errors='replace')}",
-        )
+    options = {"cwd": ROOT, "env": os.environ | {"PYTHONPATH": paths}, "start_new_session": True}
+    with TemporaryFile("w+", errors="replace") as log:
+        try:
+            process = subprocess.Popen(command, stdout=log, stderr=log, **options)
+            status = process.wait(seconds)
+        except subprocess.TimeoutExpired as error:
+            os.killpg(process.pid, signal.SIGKILL)  # its children too, or they would hold the GPU
+            status = error
+        except OSError as error:
+            status = error
+        log.seek(0)
+        text = f"{log.read()}exit status: {status}"
+    passed = status == 0 and " skipped" not in text  # a test that was skipped has checked nothing
     heading = f"{'passed' if passed else 'FAILED'}: {name} ({monotonic() - start:.0f} s)"
     print(heading if passed else f"{heading}\n{text[-1500:]}", flush=True)
     return passed, f"==== {heading}\n{text}\n"
@@ -98,7 +96,12 @@ def main() -> None:
     with ThreadPoolExecutor(os.cpu_count() if options.rehearse else len(commands) or 1) as pool:
         outcomes = [*pool.map(run, commands, commands.values(), [CHECK_SECONDS] * len(commands))]
     left = deadline - monotonic()
-    benchmark = [sys.executable, "perf/gpu_benchmark.py", str(output), str(left - CLOSING_SECONDS)]
+    benchmark = [
+        sys.executable,
+        "perf/gpu_benchmark.py",
+        str(output),
+        str(time() + left - CLOSING_SECONDS),
+    ]
     outcomes.append(
         run("benchmark", benchmark + ["--rehearse"] * options.rehearse + options.family, left)
     )

@@ -2,12 +2,14 @@
 
 import argparse
 import json
+import sys
+import traceback
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from time import monotonic
+from time import time
 from typing import Any
 
 import numpy as np
@@ -28,10 +30,11 @@ class Hardware:
         import cupy
 
         self.random, self.to_host = cupy.random.default_rng(0), cupy.asnumpy
-        self.release = lambda: (
-            cupy.get_default_memory_pool().free_all_blocks(),
-            torch.cuda.empty_cache(),
-        )
+        self.pool = cupy.get_default_memory_pool()
+
+    def release(self) -> None:
+        self.pool.free_all_blocks()
+        torch.cuda.empty_cache()
 
     def resize(self, case: Conv | Pool) -> Conv | Pool:
         return case._replace(x_shape=(case.x_shape[0] * BATCH_FACTOR, *case.x_shape[1:]))
@@ -126,11 +129,11 @@ def limits(host: Any) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("output", type=Path)
-    parser.add_argument("seconds", type=float)
+    parser.add_argument("deadline", type=float, help="start no case after this Unix time")
     parser.add_argument("family", nargs="*")
     parser.add_argument("--rehearse", action="store_true")
     options = parser.parse_intermixed_args()
-    deadline, host = monotonic() + options.seconds, Rehearsal() if options.rehearse else Hardware()
+    failures, host = 0, Rehearsal() if options.rehearse else Hardware()
     torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
     machine = host.description() | {"torch": torch.__version__, "TF32": "off"}
@@ -143,12 +146,17 @@ def main() -> None:
         for place, case in enumerate(FAMILIES[name])
     ]
     for place, name, case in sorted(turns, key=lambda turn: turn[0]):
-        if monotonic() > deadline or (
+        if time() > options.deadline or (
             options.rehearse and place not in (0, len(FAMILIES[name]) - 1)
         ):
             results["not_measured"].append(f"{name}: {case}")
             continue
-        results["rows"] += [{"family": name} | row for row in measure(host.resize(case), host)]
+        try:
+            results["rows"] += [{"family": name} | row for row in measure(host.resize(case), host)]
+        except Exception as error:  # one case must not cost the others
+            traceback.print_exc()
+            results["not_measured"].append(f"{name}: {case} failed: {error}")
+            failures += 1
         host.release()
         options.output.with_suffix(".json").write_text(json.dumps(results, indent=0) + "\n")
     with TemporaryDirectory() as scratch:
@@ -157,6 +165,7 @@ def main() -> None:
         report.write(results, Path(scratch, "gpu") if options.rehearse else options.output)
     print(f"{len(results['rows'])} rows; {len(results['not_measured'])} cases left out")
     print("" if options.rehearse else report.summary(results))
+    sys.exit(failures > 0)
 
 
 if __name__ == "__main__":

@@ -57,7 +57,7 @@ def expected(case: Conv | Pool, arrays: list[np.ndarray]) -> list[np.ndarray]:
 def checked_error(result: np.ndarray, right: np.ndarray, label: str) -> float:
     error = relative_error(result, right)
     if error > TOLERANCES[result.dtype.name]:
-        raise SystemExit(f"{label}: the error is {error:.1e}")
+        raise ArithmeticError(f"{label}: the error is {error:.1e}")
     return float(f"{error:.1e}")
 
 

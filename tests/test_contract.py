@@ -123,6 +123,12 @@ POOLS = [
             (f"adaptive_{kind}_pool", (2, 3, 11, 4), {"output_size": (4, 7)}),
             (f"adaptive_{kind}_pool", (2, 3, 5, 6, 4), {"output_size": (3, None, 1)}),
             (f"global_{kind}_pool", (2, 5, 9, 8), {}),
+            (f"global_{kind}_pool", (2, 3, 33, 32), {}),
+            (
+                f"{kind}_pool",
+                (1, 2, 9, 14, 30),
+                {"kernel_size": (8, 12, 11), "dilation": (1, 1, 2), "padding": 1, "stride": 3},
+            ),
         ]
     ),
 ]

@@ -68,6 +68,8 @@ def check_all_passes(x, weight, device, random, **options):
             "direct direct direct",
         ),
         ((1, 10**6, 1), (16, 10**6, 1), {}, "direct gemm gemm"),  # too long for a plain sum
+        ((1, 16, 4200), (1024, 16, 64), {"stride": 64, "dilation": 64}, "gemm direct gemm"),
+        ((1, 1, 4, 4), (1, 1, 3, 3), {"padding": 2**29, "dilation": 2**29}, "direct direct direct"),
     ],
 )
 def test_auto(x_shape, weight_shape, options, expected):
@@ -129,6 +131,15 @@ def test_a_batch_in_pieces(limits, device, random, replan):
 
 
 @on_cuda
+def test_wide_windows_find_the_same_maximum(device, random):
+    x = random.integers(0, 50, (1, 4, 40, 50)).astype(np.float32)  # with many ties
+    x[0, 1, [3, 30], 7], x[0, 2] = np.nan, -np.inf
+    found = nc.adaptive_max_pool2d(x, 1, return_indices=True, device=device)
+    for result, right in zip(found, nc.reference.adaptive_max_pool2d(x, 1, True), strict=True):
+        np.testing.assert_array_equal(result, right)
+
+
+@on_cuda
 def test_long_sums(device, random):
     x, dy = random.random((2, 2, 1, 1000, 1000), np.float32)
     grads = nc.conv2d_backward(
@@ -136,5 +147,5 @@ def test_long_sums(device, random):
     )
     assert_close(grads.weight.ravel(), (x * np.float64(dy)).sum()[None])
     assert_close(grads.bias, dy.sum(dtype=np.float64)[None])
-    tenths = np.full(5000, 0.1, np.float32)  # a plain float32 sum of these is off by 5e-5
+    tenths = np.full(10**6, 0.1, np.float32)  # a plain float32 sum of these is off by 1%
     assert nc.global_avg_pool1d(tenths, device=device) == pytest.approx(0.1, rel=2e-7)

@@ -9,7 +9,7 @@ import pytest
 from helpers import needs
 
 from numbaconv import arrays
-from numbaconv.emulator import EmulatorError, Program, machine
+from numbaconv.emulator import EmulatorError, Program, program, scheduler
 
 pytest.importorskip("numba_cuda")
 from numbaconv.cuda import emulated, toolchain
@@ -74,7 +74,7 @@ def test_the_sound_kernel_passes():
     np.testing.assert_array_equal(reverse(NONE), np.arange(256).reshape(4, 64)[:, ::-1].ravel())
 
 
-@pytest.mark.parametrize("wave_lanes", [64, machine.WAVE_LANES])
+@pytest.mark.parametrize("wave_lanes", [64, program.WAVE_LANES])
 @pytest.mark.parametrize(
     ("bug", "message", "block", "thread", "line"),
     [
@@ -93,8 +93,8 @@ def test_the_sound_kernel_passes():
     ],
 )
 def test_planted_bug(bug, message, block, thread, line, wave_lanes, monkeypatch):
-    monkeypatch.setattr(machine, "MOST_INSTRUCTIONS", 5000)
-    monkeypatch.setattr(machine, "WAVE_LANES", wave_lanes)
+    monkeypatch.setattr(scheduler, "MOST_INSTRUCTIONS", 5000)
+    monkeypatch.setattr(program, "WAVE_LANES", wave_lanes)
     with pytest.raises(EmulatorError, match=message) as caught:
         reverse(bug)
     text = str(caught.value)
@@ -147,6 +147,13 @@ def counts_bits(y):
 def test_other_faults(function, blocks, threads, message):
     with pytest.raises(EmulatorError, match=message):
         run(function, blocks, threads, numbers(64))
+
+
+def test_arrays_that_overlap_or_have_gaps():
+    x = numbers(512)
+    for y in (x[1:], numbers(512)[::2]):
+        with pytest.raises(EmulatorError, match="argument 1 must be a contiguous array of its own"):
+            run(reverse_twice, 2, 64, x, y, NONE)
 
 
 def test_text_that_is_not_a_kernel():

@@ -52,6 +52,7 @@ def every_kernel(arrange, **place):
         y = getattr(nc, name)(x, 3, 2, 1, **place)
         yield y
         yield getattr(nc, f"{name}_backward")(y, x, 3, 2, 1, **place)
+        yield getattr(nc, f"global_{name}")(move(noise(1, 2, 33, 35)), **place)
 
 
 @pytest.mark.parametrize("order", ORDERS.values(), ids=ORDERS)

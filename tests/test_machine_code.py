@@ -54,9 +54,9 @@ def launches(dtype, tile=None):
                 y = nc.conv2d(x, weight, **geometry, **options)
                 needed = ["input", "bias"] + ["weight"] * (algorithm != "tiled")
                 nc.conv2d_backward(y, x, weight, **geometry, **options, needs=needed)
-        for name in () if tile else ("max_pool2d", "avg_pool2d"):
-            y = getattr(nc, name)(x, 2, device="emulator")
-            getattr(nc, f"{name}_backward")(y, x, 2, device="emulator")
+        for name, size in () if tile else product(("max_pool2d", "avg_pool2d"), (2, 40)):
+            y = getattr(nc, name)(x, size, device="emulator")
+            getattr(nc, f"{name}_backward")(y, x, size, device="emulator")
     return found
 
 

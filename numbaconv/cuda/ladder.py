@@ -1,7 +1,7 @@
 """The CUDA algorithms, and when each is the one to use."""
 
 from collections.abc import Callable
-from math import prod
+from math import gcd, prod
 
 from numbaconv.algorithm import Algorithm, Pass, Planner, Task
 from numbaconv.cuda import channel_sum, depthwise, direct, gemm, limits, pooling, tiled
@@ -10,6 +10,7 @@ from numbaconv.cuda.padding import with_any_mode, without_padding
 from numbaconv.cuda.pieces import in_pieces, most_images, scratch_allowed
 from numbaconv.cuda.sweeps import by_sweeps, list_sweeps
 from numbaconv.problem import ConvProblem
+from numbaconv.window import ceil_div
 
 CONVOLUTIONS = Pass.CONV, Pass.CONV_INPUT, Pass.CONV_WEIGHT
 # `gemm` pads the columns to 32 at the least, and `tiled` fetches the source again for every four.
@@ -53,11 +54,9 @@ def _is_ordinary(task: Task) -> bool:
     filters, channels, *taps = problem.weight_shape
     if task.pass_ is Pass.CONV:
         return channels * prod(taps) <= limits.LONGEST_SUM
-    sweeps = prod(min(window.size, window.stride) for window in problem.windows)
-    return (
-        filters // problem.groups * prod(taps) <= limits.LONGEST_SUM * sweeps
-        and sweeps <= MOST_SWEEPS
-    )
+    phases = [min(w.size, w.stride // gcd(w.stride, w.dilation)) for w in problem.windows]
+    longest = filters // problem.groups * prod(map(ceil_div, taps, phases))
+    return longest <= limits.LONGEST_SUM and prod(phases) <= MOST_SWEEPS
 
 
 def _not_depthwise(task: Task) -> str | None:

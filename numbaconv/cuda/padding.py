@@ -13,7 +13,7 @@ from numbaconv.cuda.layout import Layout, element_at, offset_of
 from numbaconv.cuda.sums import add, value_of
 from numbaconv.cuda.toolchain import cuda, device_function, kernel
 from numbaconv.indexing import CIRCULAR, REPLICATE, SYMMETRIC, ZEROS, ConvAxis
-from numbaconv.problem import ConvProblem
+from numbaconv.problem import ConvProblem, Shape
 from numbaconv.window import Window
 
 Axes = tuple[ConvAxis, ConvAxis, ConvAxis]
@@ -128,13 +128,15 @@ def fold(
         write(dx, index, value_of(running))
 
 
+def padded_lengths(problem: ConvProblem) -> Shape:
+    pairs = zip(problem.windows, problem.lengths, strict=True)
+    return tuple(window.before + length + window.after for window, length in pairs)
+
+
 def without_padding(problem: ConvProblem) -> ConvProblem:
     """The same convolution, of an input that has been padded already."""
-    pairs = zip(problem.windows, problem.lengths, strict=True)
-    lengths = tuple(window.before + length + window.after for window, length in pairs)
-    return replace(
-        problem, lengths=lengths, windows=tuple(Window(*each[:3]) for each in problem.windows)
-    )
+    windows = tuple(Window(each.size, each.stride, each.dilation) for each in problem.windows)
+    return replace(problem, lengths=padded_lengths(problem), windows=windows)
 
 
 def with_any_mode(planner: Planner) -> Planner:

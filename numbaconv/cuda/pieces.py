@@ -8,7 +8,7 @@ from numbaconv import arrays
 from numbaconv.algorithm import Pass, Plan, Planner, Task
 from numbaconv.cuda import limits
 from numbaconv.cuda.launch import Runtime
-from numbaconv.cuda.padding import without_padding
+from numbaconv.cuda.padding import padded_lengths
 from numbaconv.cuda.sums import SliceSum
 from numbaconv.cuda.sweeps import whole_quads
 from numbaconv.problem import ConvProblem
@@ -24,7 +24,7 @@ def packed_size(problem: ConvProblem) -> int:
 
 def most_images(problem: ConvProblem) -> int:
     """How many images 32-bit indices can cover, partial sums included. It may be none."""
-    cells, outputs = prod(without_padding(problem).lengths), prod(problem.output_shape[2:])
+    cells, outputs = prod(padded_lengths(problem)), prod(problem.output_shape[2:])
     inputs = whole_quads(problem.in_channels) * max(cells, prod(problem.lengths))
     by_size = limits.MOST_ELEMENTS // max(inputs, whole_quads(problem.out_channels) * outputs)
     slices = limits.MOST_ELEMENTS // packed_size(problem)

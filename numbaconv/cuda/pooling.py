@@ -5,46 +5,19 @@ from typing import Any
 
 import numpy as np
 
-from numbaconv import indexing
+from numbaconv import arrays, indexing
 from numbaconv.algorithm import Pass, Plan, Planner, Task
 from numbaconv.cuda.intrinsics import like, read, write, zero_for
-from numbaconv.cuda.launch import Launch, Runtime
+from numbaconv.cuda.launch import THREADS, Launch, Runtime
 from numbaconv.cuda.layout import Layout, element_at, offset_of
 from numbaconv.cuda.sums import add, value_of
-from numbaconv.cuda.toolchain import cuda, device_function, kernel
-from numbaconv.indexing import PoolAxis
+from numbaconv.cuda.toolchain import cuda, kernel
+from numbaconv.cuda.wide_windows import wide_average, wide_maximum
+from numbaconv.cuda.windows import Axes, divisor_at, divisor_of, has_tap, outputs_over, window_of
 from numbaconv.problem import PoolProblem
 
-Axes = tuple[PoolAxis, PoolAxis, PoolAxis]
-Triple = tuple[int, int, int]
-
-window_within = device_function(indexing.window_within)
-outputs_reaching = device_function(indexing.outputs_reaching)
-
-
-@device_function
-def window_of(axes: Axes, output: int) -> tuple[int, Triple, Triple]:
-    """An output's first input cell, how many layers, rows and columns follow, and their steps."""
-    depth, height, width = axes
-    line, column = divmod(output, width.outputs)
-    layer, row = divmod(line, height.outputs)
-    front, layers = window_within(depth, layer, 0, depth.length)
-    top, rows = window_within(height, row, 0, height.length)
-    left, columns = window_within(width, column, 0, width.length)
-    steps = (
-        depth.dilation * height.length * width.length,
-        height.dilation * width.length,
-        width.dilation,
-    )
-    return (front * height.length + top) * width.length + left, (layers, rows, columns), steps
-
-
-@device_function
-def divisor_of(axes: Axes, layer: int, row: int, column: int) -> int:
-    depth, height, width = axes
-    layers = window_within(depth, layer, depth.counted_start, depth.counted_stop)[1]
-    rows = window_within(height, row, height.counted_start, height.counted_stop)[1]
-    return layers * rows * window_within(width, column, width.counted_start, width.counted_stop)[1]
+# A window of so many cells gets a block of threads.
+WIDE_WINDOW = 1024
 
 
 @kernel
@@ -94,22 +67,7 @@ def average(
             for column in range(shape[2]):
                 cell = corner + layer * steps[0] + row * steps[1] + column * steps[2]
                 running = add(running, like(zero, read(x, offset_of(x_at, image, channel, cell))))
-    line, column = divmod(output, axes[2].outputs)
-    layer, row = divmod(line, axes[1].outputs)
-    write(y, index, value_of(running) / like(zero, divisor or divisor_of(axes, layer, row, column)))
-
-
-@device_function
-def outputs_over(axes: Axes, cell: int) -> tuple[Triple, tuple]:
-    """A cell's layer, row and column, and along each the range of outputs that reach it."""
-    depth, height, width = axes
-    line, column = divmod(cell, width.length)
-    layer, row = divmod(line, height.length)
-    return (layer, row, column), (
-        outputs_reaching(depth, (layer, layer + 1)),
-        outputs_reaching(height, (row, row + 1)),
-        outputs_reaching(width, (column, column + 1)),
-    )
+    write(y, index, value_of(running) / like(zero, divisor or divisor_at(axes, output)))
 
 
 @kernel
@@ -131,11 +89,6 @@ def route(
                 if like(cell, read(indices, offset)) == cell:
                     running = add(running, like(zero, read(dy, offset)))
     write(dx, index, value_of(running))
-
-
-@device_function
-def has_tap(axis: PoolAxis, output: int, position: int) -> bool:
-    return window_within(axis, output, position, position + 1)[1] > 0
 
 
 @kernel
@@ -171,13 +124,20 @@ def _geometry(task: Task) -> tuple:
     return indexing.pool_axes(problem), *(Layout.of(shape, task.results[0]) for shape in shapes)
 
 
+def _over_outputs(task: Task, by_thread: Any, by_block: Any, option: Any) -> Launch:
+    count, constants = prod(task.problem.output_shape), (option, *_geometry(task))
+    if task.problem.reads < count * WIDE_WINDOW:
+        return Launch.for_each(count, by_thread, *constants)
+    return Launch(by_block, count, THREADS, constants)
+
+
 def _one_launch(launch: Launch) -> Plan:
-    return Plan(lambda runtime, *arrays: runtime.launch(launch, *arrays), 0)
+    return Plan(lambda runtime, *given: runtime.launch(launch, *given), 0)
 
 
 def plan_maximum(task: Task, multiprocessors: int) -> Plan:
     wants = True, len(task.results) > 1
-    launch = Launch.for_each(prod(task.problem.output_shape), maximum, wants, *_geometry(task))
+    launch = _over_outputs(task, maximum, wide_maximum, wants)
 
     def run(runtime: Runtime, x: Any, y: Any, indices: Any = None) -> None:
         runtime.launch(
@@ -188,8 +148,8 @@ def plan_maximum(task: Task, multiprocessors: int) -> Plan:
 
 
 def plan_average(task: Task, multiprocessors: int) -> Plan:
-    count, divisor = prod(task.problem.output_shape), task.problem.divisor or 0
-    return _one_launch(Launch.for_each(count, average, divisor, *_geometry(task)))
+    by_block = wide_average(arrays.sum_dtype(task.results[0].dtype))
+    return _one_launch(_over_outputs(task, average, by_block, task.problem.divisor or 0))
 
 
 def plan_spread(task: Task, multiprocessors: int) -> Plan:
@@ -203,7 +163,7 @@ def plan_route(task: Task, multiprocessors: int) -> Plan:
 
 def plan_search_and_route(task: Task, multiprocessors: int) -> Plan:
     size, index_type = prod(task.problem.output_shape), task.problem.index_dtype
-    search = Launch.for_each(size, maximum, (False, True), *_geometry(task))
+    search = _over_outputs(task, maximum, wide_maximum, (False, True))
     deliver = plan_route(task, multiprocessors)
 
     def run(runtime: Runtime, dy: Any, x: Any, dx: Any) -> None:

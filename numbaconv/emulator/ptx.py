@@ -1,8 +1,10 @@
 """Read the text of a PTX kernel."""
 
+import linecache
 import re
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import PurePath
 from typing import NamedTuple
 
 from numbaconv.emulator.errors import EmulatorError
@@ -29,6 +31,15 @@ class Instruction(NamedTuple):
 
     def __str__(self) -> str:
         return ".".join([self.name, *self.modifiers])
+
+    @property
+    def traceback(self) -> str:
+        """The Python lines behind it, innermost last, less those of Numba itself."""
+        return "".join(
+            f'\n  File "{path}", line {line}\n    {linecache.getline(path, line).strip()}'
+            for path, line in reversed(self.source)
+            if not {"numba", "numba_cuda"} & set(PurePath(path).parts)
+        )
 
 
 class Variable(NamedTuple):

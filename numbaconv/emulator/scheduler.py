@@ -1,0 +1,138 @@
+"""Steer a wave's threads through branches and barriers."""
+
+from math import prod
+
+import numpy as np
+
+from numbaconv.emulator.arithmetic import PREDICATE
+from numbaconv.emulator.decode import Action, decode, reader
+from numbaconv.emulator.errors import EmulatorError, Fault
+from numbaconv.emulator.memory import Shared
+from numbaconv.emulator.ptx import Instruction, Kernel
+from numbaconv.emulator.wave import Wave
+
+Array = np.ndarray
+Paths = dict[int, Array]  # where some lanes are, and which
+
+# A wave that executes more instructions than this is taken never to end.
+MOST_INSTRUCTIONS = 20_000_000
+
+EXITS = "ret", "exit"
+BARRIERS = "bar.sync", "barrier.sync", "barrier.sync.aligned"
+
+
+class Scheduler:
+    """The lanes that are furthest behind go first, so that paths join up again."""
+
+    def __init__(self, kernel: Kernel, actions: dict[int, Action | None], wave: Wave) -> None:
+        self.kernel, self.actions, self.wave = kernel, actions, wave
+        self.ready: Paths = {0: wave.alive}
+        self.at_barriers: Paths = {}
+        self.position = self.executed = 0
+
+    def run(self) -> None:
+        wave = self.wave
+        try:
+            while self.ready or self.at_barriers:
+                if not self.ready:
+                    self._release_barriers()
+                self._run_straight()
+                self._jump()
+        except Fault as fault:
+            threads = wave.name_of(wave.lanes[0] if fault.lane is None else fault.lane)
+            if fault.other_lane is not None:
+                threads += f", against {wave.name_of(fault.other_lane)}"
+            lines = self.kernel.instructions[self.position].traceback
+            raise EmulatorError(f"{fault}\n  in {threads}{lines}") from None
+
+    def _run_straight(self) -> None:
+        """Run one path up to its next jump, taking along the lanes that wait on the way."""
+        wave, ready, actions = self.wave, self.ready, self.actions
+        self.position = start = min(ready)
+        wave.activate(ready.pop(start))
+        while action := actions.get(self.position) or self._decode():
+            action(wave)
+            self.position += 1
+            if self.position in ready:
+                wave.activate(wave.mask | ready.pop(self.position))
+        self.executed += self.position - start + 1
+        if self.executed > MOST_INSTRUCTIONS:
+            raise Fault(f"stopped after {MOST_INSTRUCTIONS:,} instructions: it may never end")
+
+    def _decode(self) -> Action | None:
+        """The action of the current instruction; `None` for a branch, a barrier or an exit."""
+        if self.position not in self.actions:
+            instruction, action = self.kernel.instructions[self.position], None
+            is_barrier = str(instruction) in BARRIERS and instruction.operands == ["0"]
+            if instruction.name not in ("bra", *EXITS) and not is_barrier:
+                action = decode(instruction, self.kernel)
+                action = _guarded(action, instruction) if instruction.guard else action
+            self.actions[self.position] = action
+        return self.actions[self.position]
+
+    def _jump(self) -> None:
+        instruction = self.kernel.instructions[self.position]
+        taken, passed = _split(self.wave, instruction)
+        if passed is not None:
+            self._go_to(self.position + 1, passed)
+        if taken is None:
+            return
+        if instruction.name == "bra":
+            self._go_to(self.kernel.labels[instruction.operands[0]], taken)
+        elif instruction.name in EXITS:
+            self.wave.alive = self.wave.alive & ~taken
+        else:
+            self.at_barriers[self.position] = taken | self.at_barriers.get(self.position, False)
+
+    def _go_to(self, position: int, mask: Array) -> None:
+        instruction = self.kernel.instructions[position]
+        if instruction.name in EXITS and not instruction.guard:
+            # Lanes that leave at once need not have their registers kept meanwhile.
+            self.wave.alive = self.wave.alive & ~mask
+        else:
+            self.ready[position] = mask | self.ready.get(position, False)
+
+    def _release_barriers(self) -> None:
+        while self.at_barriers:
+            self.position = min(self.at_barriers)
+            mask = self.at_barriers.pop(self.position)
+            _check_arrival(self.wave, mask)
+            self.ready[self.position + 1] = mask
+        for region in self.wave.variables:
+            if isinstance(region, Shared):
+                region.pass_barrier()
+
+
+def _guarded(action: Action, instruction: Instruction) -> Action:
+    def run(wave: Wave) -> None:
+        mask, (chosen, _) = wave.mask, _split(wave, instruction)
+        if chosen is not None:
+            wave.activate(chosen)
+            action(wave)
+            wave.activate(mask)
+
+    return run
+
+
+def _split(wave: Wave, instruction: Instruction) -> tuple[Array | None, Array | None]:
+    """The active lanes whose guard holds, and the rest; `None` for no lanes."""
+    if instruction.guard is None:
+        return wave.mask, None
+    holds = reader(instruction.guard, PREDICATE)(wave) != instruction.guard_is_negated
+    if len(holds) > 1:
+        chosen = wave.mask & holds
+        count = np.count_nonzero(chosen)
+        if 0 < count < len(wave.lanes):
+            return chosen, wave.mask & ~holds
+        holds = count > 0
+    return (wave.mask, None) if holds else (None, wave.mask)
+
+
+def _check_arrival(wave: Wave, mask: Array) -> None:
+    """If any thread of a block is at this barrier, all must be."""
+    arrived = mask.reshape(-1, wave.block_lanes)[:, : prod(wave.block)]
+    missing = np.argwhere(arrived.any(axis=1, keepdims=True) & ~arrived)
+    if len(missing):
+        block, thread = missing[0]
+        message = "divergent barrier: this thread never reaches it, but others of its block do"
+        raise Fault(message, wave.every_lane[block * wave.block_lanes + thread])
