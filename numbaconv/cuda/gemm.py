@@ -133,7 +133,7 @@ def correlation_kernel(tile: Tile, dtype: np.dtype, loads_quads: bool) -> Any:
 
     multiply = product_on(tile, dtype, fetch, stash_along_depth, store_patch)
 
-    @kernel
+    @kernel(launch_bounds=(tile.threads, 2))
     @named(f"gemm_{tile}_{dtype}_{'quads' if loads_quads else 'singles'}")
     def correlate(
         source: Any, packed: Any, bias: Any, target: Any, sweep: Sweep, grid: Grid
@@ -190,7 +190,7 @@ def weight_gradient_kernel(tile: Tile, dtype: np.dtype, loads_quads: bool) -> An
 
     multiply = product_on(tile, dtype, fetch, stash_across, store_partial_sums)
 
-    @kernel
+    @kernel(launch_bounds=(tile.threads, 2))
     @named(f"gemm_weight_{tile}_{dtype}_{'quads' if loads_quads else 'singles'}")
     def sum_slices(x: Any, dy: Any, sums: Any, sweep: Sweep, grid: Grid) -> None:
         block = locate_block(grid, rows, columns)

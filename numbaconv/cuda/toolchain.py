@@ -50,8 +50,9 @@ def ptx(function: Any, argument_types: tuple, capability: tuple[int, int]) -> st
     def build() -> str:
         # Device functions ask the driver which GPU to compile for, so answer in its place.
         gpu = SimpleNamespace(compute_capability=capability)
+        bounds = function.targetoptions["launch_bounds"]
         with mock.patch.object(dispatcher, "get_current_device", return_value=gpu):
-            options = {"cc": capability, "lineinfo": True, "launch_bounds": LAUNCH_BOUNDS}
+            options = {"cc": capability, "lineinfo": True, "launch_bounds": bounds}
             return cuda.compile_ptx(function.py_func, types.void(*argument_types), **options)[0]
 
     return _cached(build, function, argument_types, capability, "ptx")
