@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from numbaconv.cpu.jit import compiled
+from numbaconv.cpu.simd import take_ticket
 from numbaconv.problem import Shape
 from numbaconv.window import ceil_div
 
@@ -94,10 +95,10 @@ class Grid:
         return self._cut([part / parts for part in range(parts)], 1)
 
     def taper(self, threads: int, items_per_block: int) -> np.ndarray:
-        """Bounds of ever shorter runs of items, so that threads that take turns finish together."""
-        runs = 8 * threads if threads > 1 else 1
-        shares = [1 - (1 - 0.5 / threads) ** run for run in range(runs)]
-        return np.unique(self._cut(shares, items_per_block))
+        """Each thread's share of the items, in ever shorter runs so that others can help out."""
+        starts = [1 - 0.5**run for run in range(6 if threads > 1 else 1)]
+        shares = [(thread + start) / threads for thread in range(threads) for start in starts]
+        return self._cut(shares, items_per_block)
 
     def _cut(self, shares: list[float], items_per_block: int) -> np.ndarray:
         bounds = [self._item_after(share, items_per_block) for share in shares]
@@ -119,3 +120,18 @@ def block_range(axis: Any, block: int) -> tuple[int, int]:
     """Where a block starts and stops along one axis of a grid's table."""
     start = axis.start + block // axis.blocks_inside % axis.blocks * axis.box
     return start, min(start + axis.box, axis.stop)
+
+
+@compiled
+def take_job(tickets: np.ndarray, part: int, jobs: int) -> int:
+    """The next job of a part's own share, or else of another's; -1 when none is left.
+
+    Own jobs come first because their data tends to be in that core's caches, from the last call.
+    """
+    parts = len(tickets)
+    for turn in range(parts):
+        owner = (part + turn) % parts
+        job = jobs * owner // parts + take_ticket(tickets[owner:])
+        if job < jobs * (owner + 1) // parts:
+            return job
+    return -1

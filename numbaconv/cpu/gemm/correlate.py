@@ -5,10 +5,11 @@ The product's rows are outputs, its depth is taps and source channels, and `b` i
 
 import numpy as np
 
+from numbaconv.cpu.blocks import take_job
 from numbaconv.cpu.gemm.product import locate_panel, multiply
 from numbaconv.cpu.gemm.tables import clear_padding, list_cells, list_rows
 from numbaconv.cpu.gemm.transfer import gather, scatter, scatter_add
-from numbaconv.cpu.simd import keep_small, same_type_or, take_ticket
+from numbaconv.cpu.simd import keep_small, same_type_or
 from numbaconv.cpu.threads import parallel
 
 TABLES = 6
@@ -47,10 +48,10 @@ def correlate(
     outputs = rows = 0
 
     while True:
-        ticket = take_ticket(tickets)
-        if ticket >= len(bounds) - 1:
+        run = take_job(tickets, part, len(bounds) - 1)
+        if run < 0:
             return
-        for item in range(bounds[ticket], bounds[ticket + 1]):
+        for item in range(bounds[run], bounds[run + 1]):
             block, panel = item // sizes.panels, item % sizes.panels
             group, column, columns = locate_panel(sizes, panel)
             results = target[(group * sizes.columns + column) * sizes.target_step :]

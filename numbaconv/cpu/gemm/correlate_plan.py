@@ -84,7 +84,7 @@ class Correlation:
             scratch[self.bias_slots] = bias[0]
         source, target = flat_operand(source), flat_result(target)
         for parts, _, tables_shape, arguments in self.launches:
-            tables, tickets = np.empty(tables_shape, np.int64), np.zeros(1, np.int64)
+            tables, tickets = np.empty(tables_shape, np.int64), np.zeros(parts, np.int64)
             correlate(parts, source, target, scratch, tables, tickets, *arguments)
 
     def _place_bias(self) -> None:

@@ -13,7 +13,7 @@ from numbaconv import arrays
 from numbaconv.algorithm import Plan, Task
 from numbaconv.arrays import Format
 from numbaconv.cpu import limits, simd
-from numbaconv.cpu.blocks import AXES, Grid, compact_box, four_axes, records
+from numbaconv.cpu.blocks import AXES, Grid, compact_box, four_axes, records, take_job
 from numbaconv.cpu.gemm import sweeps
 from numbaconv.cpu.gemm.product import Panels, multiply
 from numbaconv.cpu.gemm.tables import clear_padding, list_cells, list_rows
@@ -91,8 +91,8 @@ def multiply_and_add(
         bias[simd.lanes_of(bias) :],
     )
     while True:
-        block = simd.take_ticket(tickets)
-        if block >= sizes.blocks:
+        block = take_job(tickets, part, sizes.blocks)
+        if block < 0:
             return
         cells = list_cells(grid, dy_view, block, offsets, slots)
         cells = clear_padding(products, offsets, slots, cells, sizes.columns)
@@ -160,7 +160,7 @@ def plan(task: Task, threads: int) -> Plan:
         bias[:channels] = given_bias[0] if given_bias else 0
         operands = flat_operand(dy), flat_result(dx), _pack(weight, panels, dtype), bias
         scratch = arrays.empty((parts, part_size), Format(dtype))
-        tables, tickets = np.empty((parts, TABLES, entries), np.int64), np.zeros(1, np.int64)
+        tables, tickets = np.empty((parts, TABLES, entries), np.int64), np.zeros(parts, np.int64)
         multiply_and_add(parts, *operands, scratch, tables, tickets, *geometry, *stage_tables)
 
     return Plan(run, parts * part_bytes + filters * dy_view.pitch * dtype.itemsize)

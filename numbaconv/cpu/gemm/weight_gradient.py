@@ -13,14 +13,14 @@ from numbaconv import arrays
 from numbaconv.algorithm import Plan, Task
 from numbaconv.arrays import Format
 from numbaconv.cpu import limits
-from numbaconv.cpu.blocks import AXES, Grid, four_axes, largest_box, records
+from numbaconv.cpu.blocks import AXES, Grid, four_axes, largest_box, records, take_job
 from numbaconv.cpu.gemm import sweeps
 from numbaconv.cpu.gemm.product import Panels, locate_panel, multiply
 from numbaconv.cpu.gemm.tables import clear_padding, list_cells, list_rows
 from numbaconv.cpu.gemm.transfer import gather
 from numbaconv.cpu.gemm.views import Reach, View, crowds_cache, staging_pitch
 from numbaconv.cpu.gemm.weights import Packing
-from numbaconv.cpu.simd import keep_small, same_type_or, take_ticket, write
+from numbaconv.cpu.simd import keep_small, same_type_or, write
 from numbaconv.cpu.threads import flat_operand, parallel
 from numbaconv.problem import ConvProblem, Shape
 from numbaconv.window import Window, ceil_div
@@ -65,10 +65,10 @@ def sum_slices(
         write(zeros, index, 0.0)  # junk in a panel's spare columns could make the arithmetic slow
 
     while True:
-        ticket = take_ticket(tickets)
-        if ticket >= len(jobs):
+        number = take_job(tickets, part, len(jobs))
+        if number < 0:
             return
-        job = jobs[ticket]
+        job = jobs[number]
         for block in range(job.first_block, job.last_block):
             if not x_view[0].in_place:
                 cells = list_cells(grid, x_view, block, offsets, slots)
@@ -104,10 +104,13 @@ def plan(task: Task, threads: int) -> Plan:
     parts = limits.parts_for(prod(lengths) * packing.size, threads)
     slices = _count_slices(problem, packing, parts, dtype)
 
+    # Every block takes a pass over all the partial sums, so larger blocks pay here.
+    room = x_view.block_bytes(dtype.itemsize) * 3 // 2
+
     def fits(box: Shape) -> bool:
         values = x_view.cells(box) * x_view.pitch + prod(box) * panels.width * panels.groups
         is_short = prod(box) <= min(limits.BLOCK_ROWS, prod(lengths) // slices)
-        return is_short and values * dtype.itemsize <= x_view.block_bytes(dtype.itemsize)
+        return is_short and values * dtype.itemsize <= room
 
     box = largest_box(lengths, fits)
     grid = Grid([range(length) for length in lengths], box)
@@ -136,7 +139,7 @@ def plan(task: Task, threads: int) -> Plan:
 
     def run(x: np.ndarray, dy: np.ndarray, dweight: np.ndarray) -> None:
         scratch = arrays.empty((buffers + parts * part_size,), Format(dtype))
-        tables, tickets = np.empty((parts, TABLES, entries), np.int64), np.zeros(1, np.int64)
+        tables, tickets = np.empty((parts, TABLES, entries), np.int64), np.zeros(parts, np.int64)
         sum_slices(parts, flat_operand(x), flat_operand(dy), scratch, tables, tickets, *arguments)
         packing.unpack(scratch[:buffers], dweight)
 
