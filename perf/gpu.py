@@ -47,7 +47,8 @@ def checks(rehearsal: bool) -> dict[str, list[str]]:
     for tool in ("memcheck", "racecheck"):
         sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
         sanitizer += ["--report-api-errors", "no"]  # libraries probe the driver by trial and error
-        commands[tool] = sanitizer * (not rehearsal) + pytest("test_gpu", "on_its_own_memory")
+        name = f"the workload of {tool}, without the sanitizer" if rehearsal else tool
+        commands[name] = sanitizer * (not rehearsal) + pytest("test_gpu", "on_its_own_memory")
     return commands
 
 
@@ -92,6 +93,8 @@ def main() -> None:
     output, deadline = options.output.resolve(), monotonic() + TOTAL_SECONDS
     output.parent.mkdir(parents=True, exist_ok=True)
 
+    if options.rehearse:
+        print("A rehearsal on the emulator: nothing below runs on a GPU.", flush=True)
     commands = {} if options.skip_checks else checks(options.rehearse)
     with ThreadPoolExecutor(os.cpu_count() if options.rehearse else len(commands) or 1) as pool:
         outcomes = [*pool.map(run, commands, commands.values(), [CHECK_SECONDS] * len(commands))]
