@@ -7,9 +7,10 @@ import numpy as np
 
 from numbaconv import arrays
 from numbaconv.algorithm import Algorithm, Pass, Plan, Task
-from numbaconv.cpu.gemm import correlate_plan, few_channels, weight_gradient
+from numbaconv.cpu.gemm import correlate_plan, few_channels, sweeps, weight_gradient
 from numbaconv.cpu.gemm.product import DEPTH_BLOCK
 from numbaconv.problem import ConvProblem
+from numbaconv.window import ceil_div
 
 # The tile is about this many times faster than plain loops.
 SPEEDUP = 200
@@ -18,8 +19,7 @@ SPEEDUP = 200
 def _is_worthwhile(task: Task) -> bool:
     """The input gradient visits every padded cell, even if few windows lie among them."""
     problem: ConvProblem = task.problem
-    skips_padding = problem.pads_with_zeros and prod(problem.weight_shape[2:]) <= DEPTH_BLOCK
-    if task.pass_ is not Pass.CONV_INPUT or skips_padding:
+    if task.pass_ is not Pass.CONV_INPUT or sweeps.can_skip_padding(problem):
         return True
     outputs = problem.output_shape[2:]
     reach = (window.span / window.stride for window in problem.windows)
@@ -31,7 +31,7 @@ def _plan_input_gradient(task: Task, threads: int) -> Plan:
     for window, length in zip(task.problem.windows, task.problem.lengths, strict=True):
         if window.mode != "zeros":
             margin = window.before + max(window.after, 0)
-            copies *= 1 + (margin if window.mode == "replicate" else -(-2 * margin // length))
+            copies *= 1 + (margin if window.mode == "replicate" else ceil_div(2 * margin, length))
     # Margins are added up in the result itself, whose type may be too short for that.
     dtype = task.results[0].dtype
     if copies > DEPTH_BLOCK and dtype != np.float64:

@@ -13,7 +13,7 @@ from numbaconv.cpu import limits
 from numbaconv.cpu.blocks import Grid, four_axes, largest_box, records
 from numbaconv.cpu.gemm import sweeps
 from numbaconv.cpu.gemm.correlate import TABLES, correlate
-from numbaconv.cpu.gemm.product import DEPTH_BLOCK, Panels
+from numbaconv.cpu.gemm.product import Panels
 from numbaconv.cpu.gemm.views import Reach, View, staging_pitch
 from numbaconv.cpu.gemm.weights import Packing
 from numbaconv.cpu.threads import flat_operand, flat_result
@@ -104,8 +104,7 @@ class Correlation:
         source_lengths = four_axes(source.shape[0], source.shape[2:], 1)
         useful = self.useful = sweeps.useful_share(source.reaches, source_lengths, lengths)
         can_stay = source.can_stay(self.dtype)
-        # Sweeps add up one after another, so too many would lose accuracy.
-        can_skip = problem.pads_with_zeros and prod(problem.weight_shape[2:]) <= DEPTH_BLOCK
+        can_skip = sweeps.can_skip_padding(problem)
         gain = 1 + (STAGING_COST / self.panels.per_group if can_stay else 0)
         if can_skip and useful < 1 and useful * (1 + SWEEP_COST / self.channels) < gain:
             by_tap = sweeps.by_tap(source.reaches, self.channels, source_lengths)

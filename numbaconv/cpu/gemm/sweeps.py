@@ -11,8 +11,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from numbaconv.cpu.gemm.product import DEPTH_BLOCK
 from numbaconv.cpu.gemm.views import Reach
-from numbaconv.problem import Shape
+from numbaconv.problem import ConvProblem, Shape
 
 # Along each axis, the outputs `start <= o < stop` of one phase; and a range of the depth table.
 SWEEP = np.dtype(
@@ -42,6 +43,11 @@ def by_tap(reaches: Sequence[Reach], channels: int, source_lengths: Shape) -> Sw
     steps = np.arange(len(phases) + 1) * channels
     table = _table(phases, _for_each_tap(starts), _for_each_tap(stops), steps)
     return Sweeps(table, np.arange(len(phases)), True)
+
+
+def can_skip_padding(problem: ConvProblem) -> bool:
+    """Whether `by_tap` may be used. Sweeps add up in turn, so too many would lose accuracy."""
+    return problem.pads_with_zeros and prod(problem.weight_shape[2:]) <= DEPTH_BLOCK
 
 
 def useful_share(reaches: Sequence[Reach], source_lengths: Shape, target_lengths: Shape) -> float:
