@@ -13,21 +13,37 @@ class Pass(StrEnum):
     CONV = "forward"  # x, weight, [bias] -> y
     CONV_INPUT = "input gradient"  # dy, weight, [bias] -> dx; also the transposed convolution
     CONV_WEIGHT = "weight gradient"  # x, dy -> dweight
-    CHANNEL_SUM = "bias gradient"  # dy -> dbias; its problem is a global pooling of dy
+    CHANNEL_SUM = "bias gradient"  # dy -> dbias
     AVERAGE = "average"  # x -> y
     AVERAGE_INPUT = "average gradient"  # dy -> dx
     MAX = "maximum"  # x -> y, [indices]
     MAX_INPUT = "maximum gradient"  # dy, x -> dx
     MAX_ROUTE = "maximum gradient by indices"  # dy, indices -> dx
+    APPLY = "formula"  # operands, coefficients -> the formula's results
+    FORMULA_SUM = "sum of a formula"  # the same -> each result's sum by channel
 
 
 class Task(NamedTuple):
     """Everything that a plan may depend on."""
 
     pass_: Pass
-    problem: Any  # a ConvProblem for the convolution passes, a PoolProblem for the rest
+    problem: Any  # a ConvProblem, a PoolProblem or a CellProblem, to suit the pass
     operands: tuple[Format, ...]
     results: tuple[Format, ...]
+
+
+class Epilogue(NamedTuple):
+    """What happens to a result before it is stored: a sum, then a ReLU or a ReLU's gradient."""
+
+    addend: Any = None
+    rectifies: bool = False
+    gate: Any = None  # the result is zero wherever this is zero or less
+
+    def __bool__(self) -> bool:
+        return self.rectifies or self.addend is not None or self.gate is not None
+
+
+NOTHING, RECTIFY = Epilogue(), Epilogue(rectifies=True)
 
 
 class Plan(NamedTuple):
@@ -35,6 +51,8 @@ class Plan(NamedTuple):
 
     run: Callable[..., None]  # takes the operands, then the results, all dense and not empty
     workspace_bytes: int
+    macs: int | None = None  # the multiply-adds executed, if fewer than by definition
+    fuses: bool = False  # whether `run` takes the keyword `epilogue`
 
 
 Planner = Callable[[Task, int], Plan]

@@ -59,10 +59,10 @@ class Form(NamedTuple):
 
     def read_out(
         self, out: Any, full_shape: Shape, dtype: np.dtype, inputs: Sequence[np.ndarray]
-    ) -> np.ndarray | None:
+    ) -> list[np.ndarray]:
         if out is None:
-            return None
-        return self._expand_result(check_out(out, self._result_shape(full_shape), dtype, *inputs))
+            return []
+        return [self._expand_result(check_out(out, self._result_shape(full_shape), dtype, *inputs))]
 
     def finish(self, result: np.ndarray, out: np.ndarray | None) -> np.ndarray:
         """What a forward call returns: the very `out` that it was given, if any."""

@@ -1,7 +1,8 @@
 """Arrays as people have them: element types, memory orders, and clean copies."""
 
 import sys
-from contextlib import nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from ctypes import addressof, c_char
 from functools import lru_cache
 from math import prod
@@ -22,6 +23,14 @@ class Format(NamedTuple):
     channels_last: bool = False
 
 
+class StandIn:
+    """An array with no data. The profiler sends these through a model, to see what would run."""
+
+    like: Callable[..., Any]  # (shape, strides, dtype): a stand-in with memory of its own
+    with_strides: Callable[..., Any]  # a view
+    rehearse: Callable[..., None]  # (step, operands, results): takes note, in place of running
+
+
 def on_gpu(value: Any) -> bool:
     """Whether this is a CuPy array. Whoever has one has imported CuPy."""
     return type(value) is not np.ndarray and isinstance(
@@ -31,7 +40,7 @@ def on_gpu(value: Any) -> bool:
 
 def as_array(name: str, value: Any) -> np.ndarray:
     """View `value` as a plain array of real numbers, or say why it is not one."""
-    if type(value) is not np.ndarray and not on_gpu(value):
+    if type(value) is not np.ndarray and not on_gpu(value) and not isinstance(value, StandIn):
         if hasattr(value, "__cuda_array_interface__"):
             raise TypeError(f"{name} is on a GPU but is no CuPy array; pass cupy.asarray({name})")
         if isinstance(value, np.ma.MaskedArray):
@@ -100,6 +109,9 @@ def clean(array: np.ndarray, form: Format) -> np.ndarray:
 
 def empty_beside(neighbour: Any, shape: tuple[int, ...], form: Format) -> np.ndarray:
     """A new array on the same device as `neighbour`."""
+    if isinstance(neighbour, StandIn):
+        strides = dense_steps(shape, form.channels_last, form.dtype.itemsize)
+        return neighbour.like(shape, strides, form.dtype)
     if not on_gpu(neighbour):
         return empty(shape, form)
     with neighbour.device:
@@ -132,14 +144,53 @@ def channels_last(x: ArrayLike) -> np.ndarray:
     if array.ndim < 3:
         raise ValueError(f"x must have shape (batch, channels, *spatial), got {array.shape}")
     form = Format(format_of(array).dtype, channels_last=True)
-    with array.device if on_gpu(array) else nullcontext():
+    with device_of(array):
         array = clean(array, form)
     # An axis of length one can have any stride, and with one channel only that shows the order.
     strides = dense_steps(array.shape, True, array.itemsize)
     if array.strides == strides:
         return array
+    if isinstance(array, StandIn):
+        return array.with_strides(strides)
     view: Any = _view_on_gpu if on_gpu(array) else np.lib.stride_tricks.as_strided
     return view(array, array.shape, strides)
+
+
+def empty_like(array: Any, dtype: np.dtype) -> Any:
+    """A new array with the shape, memory order and device of `array`."""
+    return empty_beside(array, array.shape, Format(dtype, format_of(array).channels_last))
+
+
+def zeros_like(array: Any, dtype: np.dtype) -> Any:
+    zeros = empty_like(array, dtype)
+    with device_of(array):
+        zeros[...] = 0
+    return zeros
+
+
+def device_of(array: Any) -> AbstractContextManager:
+    """CuPy computes and copies on the current GPU, so make that the array's own."""
+    return array.device if on_gpu(array) else nullcontext()
+
+
+def to_host(array: Any) -> Any:
+    return array.get() if on_gpu(array) else array
+
+
+def to_gpu(array: Any, number: int) -> Any:
+    """`array` itself if it is on this GPU, otherwise a copy there in the same memory order."""
+    if isinstance(array, StandIn) or (on_gpu(array) and array.device.id == number):
+        return array
+    cupy, form = sys.modules["cupy"], format_of(array)
+    with cupy.cuda.Device(number):
+        memory = cupy.asarray(flat(clean(to_host(array), form)), blocking=True)
+    strides = dense_steps(array.shape, form.channels_last, form.dtype.itemsize)
+    return _view_on_gpu(memory, array.shape, strides)
+
+
+def beside(neighbour: Any, array: Any) -> Any:
+    """`array`, moved to the device of `neighbour` if it is elsewhere."""
+    return to_gpu(array, neighbour.device.id) if on_gpu(neighbour) else to_host(array)
 
 
 def check_out(out: Any, shape: tuple[int, ...], dtype: np.dtype, *inputs: np.ndarray) -> np.ndarray:
@@ -186,7 +237,7 @@ def _too_large(shape: tuple[int, ...], dtype: np.dtype, owner: str) -> ValueErro
 
 def _innermost_first(ndim: int, channels_last: bool) -> list[int]:
     axes = list(reversed(range(ndim)))
-    return [1, *axes[:-2], 0] if channels_last else axes
+    return [1, *axes[:-2], 0] if channels_last and ndim > 2 else axes
 
 
 @lru_cache(maxsize=1024)

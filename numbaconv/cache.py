@@ -20,6 +20,7 @@ from numba.core.caching import CompileResultCacheImpl
 from numba.core.serialize import dumps
 
 PACKAGE = Path(__file__).parent
+SHARED = "indexing.py", "formulas.py"  # every device compiles these
 
 
 class DiskCache:
@@ -57,5 +58,5 @@ def _folder() -> Path:
 
 @cache
 def _digest(sources: str) -> str:
-    paths = [PACKAGE / "indexing.py", *sorted((PACKAGE / sources).rglob("*.py"))]
+    paths = [*(PACKAGE / name for name in SHARED), *sorted((PACKAGE / sources).rglob("*.py"))]
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()

@@ -1,6 +1,7 @@
 """Check the options of a call and bring each into one hashable form, with an entry per axis."""
 
 import pickle
+import sys
 from collections.abc import Callable, Collection, Sequence
 from functools import wraps
 from typing import Any, TypeVar
@@ -12,6 +13,7 @@ from numbaconv.window import PADDING_MODES
 Ints = int | Sequence[int]
 OutputSize = int | Sequence[int | None]
 Padding = str | int | Sequence[int | Sequence[int]]
+Seed = int | np.random.Generator | None
 Modes = str | Sequence[str]
 ParsedPadding = str | tuple[tuple[int, int], ...]
 Parsed = TypeVar("Parsed")
@@ -47,6 +49,15 @@ def integer(name: str, value: Any, minimum: int) -> int:
     if not minimum <= value <= LARGEST:
         raise ValueError(f"{name} must be between {minimum} and {LARGEST}, got {value}")
     return int(value)
+
+
+def number(name: str, value: Any, most: float = sys.float_info.max) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float | np.integer | np.floating):
+        raise TypeError(f"{name} takes a number, got {value!r}")
+    if not 0 <= float(value) <= most:
+        bounds = f"between 0 and {most}" if most < LARGEST else "finite and not negative"
+        raise ValueError(f"{name} must be {bounds}, got {value}")
+    return float(value)
 
 
 def flag(name: str, value: Any) -> bool:

@@ -1,8 +1,10 @@
-"""Frozen, validated descriptions of a convolution and of a pooling."""
+"""Frozen, validated descriptions of a convolution, of a pooling, and of work on single cells."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from math import gcd, prod
+from typing import NamedTuple
 
 import numpy as np
 
@@ -120,15 +122,31 @@ class PoolProblem:
         return f"{_join(self.input_shape)} {windows}"
 
 
-Problem = ConvProblem | PoolProblem
+class CellProblem(NamedTuple):
+    """A formula over `operands` arrays of one shape, then coefficients of length `period`."""
+
+    formula: Callable[..., tuple]
+    shape: Shape
+    operands: int = 1
+    period: int = 0
+
+    @property
+    def batch(self) -> int:
+        return prod(self.shape)
+
+    def __str__(self) -> str:
+        return _join(self.shape)
 
 
-def _output_lengths(problem: Problem) -> Shape:
+Problem = ConvProblem | PoolProblem | CellProblem
+
+
+def _output_lengths(problem: ConvProblem | PoolProblem) -> Shape:
     pairs = zip(problem.windows, problem.lengths, strict=True)
     return tuple(window.output_size(length) for window, length in pairs)
 
 
-def _check_fit(problem: Problem, kernel_name: str) -> None:
+def _check_fit(problem: ConvProblem | PoolProblem, kernel_name: str) -> None:
     for axis, (window, length) in enumerate(zip(problem.windows, problem.lengths, strict=True)):
         if isinstance(window, Window) and window.output_size(length) < 1:
             raise ValueError(

@@ -64,10 +64,6 @@ class Window(NamedTuple):
         distance = position + self.before - output * self.stride
         return (distance >= 0) & (distance < self.span) & (distance % self.dilation == 0)
 
-    def widen(self, field: "ReceptiveField") -> "ReceptiveField":
-        """What an output sees, given what each of its inputs sees."""
-        return ReceptiveField(field.size + (self.span - 1) * field.jump, field.jump * self.stride)
-
 
 class AdaptiveWindow(NamedTuple):
     """Output `o` covers `floor(o * length / outputs)` up to `ceil((o + 1) * length / outputs)`."""
@@ -80,10 +76,3 @@ class AdaptiveWindow(NamedTuple):
     def covers(self, output: Any, position: Any, length: int) -> Any:
         start, stop = output * length // self.outputs, ceil_div((output + 1) * length, self.outputs)
         return (start <= position) & (position < stop)
-
-
-class ReceptiveField(NamedTuple):
-    """How many input cells a unit sees along an axis, and how far apart its neighbours look."""
-
-    size: int = 1
-    jump: int = 1

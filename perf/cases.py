@@ -47,6 +47,12 @@ class Pool(NamedTuple):
     dtype: str = "float32"
 
 
+class Network(NamedTuple):
+    name: str
+    batch: int
+    trains: bool = False
+
+
 def layers(network: str, batch: int, *rows: tuple[int, ...]) -> list[Conv]:
     """Each row is the input's size and channels, then the fields of `Conv` from `out_channels`."""
     return [Conv(network, (batch, channels, size, size), *rest) for size, channels, *rest in rows]
@@ -89,7 +95,7 @@ UNET = [
     for size, channels in ((28, 1024), (52, 512), (100, 256), (196, 128))
 ]
 
-FAMILIES: dict[str, list[Conv] | list[Pool]] = {
+FAMILIES: dict[str, list[Conv] | list[Pool] | list[Network]] = {
     "3x3": [*SIMPLE_CNN[1:], *VGG16[1:], *RESNET18_3X3],
     "other dense": [
         SIMPLE_CNN[0], VGG16[0], *RESNET18_STRIDED, *RESNET50, *ALEXNET, *LENET5, *UNET,
@@ -121,5 +127,10 @@ FAMILIES: dict[str, list[Conv] | list[Pool]] = {
         Pool("ResNet", (8, 2048, 7, 7), "adaptive_avg_pool2d", {"output_size": 1}),
     ],
     "float64": [layer._replace(dtype="float64") for layer in SIMPLE_CNN],
+    "networks": [
+        Network("simple_cnn", 64, trains=True),
+        Network("resnet18", 16, trains=True),
+        *(Network(name, batch) for name in ("vgg16", "resnet18", "resnet50") for batch in (1, 8)),
+    ],
 }
 # fmt: on

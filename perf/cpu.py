@@ -1,15 +1,16 @@
-"""Time numbaconv beside PyTorch on the CPU. `make bench` runs this with the right environment."""
+"""Time numbaconv beside its peers on the CPU. `make bench` runs this with the right environment."""
 
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
 import machine
+import networks
 import numpy as np
 import report
 import startup
 import typer
-from cases import FAMILIES, Conv, Pool
+from cases import FAMILIES, Conv, Network, Pool
 from rich.console import Console
 from rich.progress import track
 from timing import best_times
@@ -43,7 +44,8 @@ def main(
     for name in family or FAMILIES:
         limits.append(machine.limits())
         for case in track(FAMILIES[name], name, auto_refresh=False, console=Console(stderr=True)):
-            rows += [{"family": name} | row for row in measure(case)]
+            measured = networks.measure(case) if isinstance(case, Network) else measure(case)
+            rows += [{"family": name} | row for row in measured]
     # The machine's speed drifts, so its limit is the best that it showed at any time.
     limits.append(machine.limits())
     results["limits"] = {key: max(each[key] for each in limits) for key in limits[0]}

@@ -142,7 +142,7 @@ def main() -> None:
     # The families take turns, so that if time runs out each has been sampled.
     turns = [
         (place, name, case)
-        for name in options.family or FAMILIES
+        for name in options.family or [name for name in FAMILIES if name != "networks"]
         for place, case in enumerate(FAMILIES[name])
     ]
     for place, name, case in sorted(turns, key=lambda turn: turn[0]):

@@ -10,7 +10,7 @@ import torch
 from cases import Conv, Pool
 
 import numbaconv as nc
-from numbaconv.profiling.measuring import relative_error
+from numbaconv.profiling.checking import relative_error
 
 TOLERANCES = {"float32": 1e-5, "float64": 1e-12}
 ORDERS = {"C-contiguous": False, "channels-last": True}

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import settings
 
 import numbaconv as nc
-from numbaconv import arrays, dispatch
+from numbaconv import arrays, cli, dispatch
 from numbaconv.cpu import limits as cpu_limits
 from numbaconv.cpu import threads
 from numbaconv.cuda import limits as cuda_limits
@@ -61,3 +61,16 @@ def guarded(monkeypatch):
 
     monkeypatch.setattr(arrays, "empty", empty)
     return check
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """Run the command; return its exit status or error message, and what it printed."""
+
+    def run(*arguments):
+        monkeypatch.setattr("sys.argv", ["numbaconv", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+        return stop.value.code, capsys.readouterr().out
+
+    return run

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import numbaconv as nc
+from numbaconv import nn
 
 TOLERANCES = {"float16": 1e-3, "float32": 1e-5, "float64": 1e-12}
 ORDERS = {"contiguous": np.ascontiguousarray, "channels-last": nc.channels_last}
@@ -42,3 +43,35 @@ def needs(name):
     """Skip a test where this device cannot be used."""
     device = next(each for each in nc.devices() if each.name.startswith(name))
     return pytest.mark.skipif(not device.available, reason=f"{name}: {device.reason}")
+
+
+def every_layer():
+    """A small network for 2x12x12 inputs, with one layer of each kind and each fusion."""
+    seed = {"seed": np.random.default_rng(0)}
+
+    def conv(channels, **options):
+        return nn.Conv2d(channels, 4, 3, padding=1, **options, **seed)
+
+    normalised = nn.Sequential(conv(4, bias=False), nn.BatchNorm2d(4))
+    coarse = nn.Sequential(nn.MaxPool2d(2), nn.ConvTranspose2d(4, 4, 2, 2, **seed))
+    return nn.Sequential(
+        *(conv(2, bias=False), nn.BatchNorm2d(4), nn.ReLU()),
+        *(nn.Residual(normalised), nn.ReLU(), nn.Residual(conv(4), nn.Tanh()), nn.ReLU()),
+        *(nn.SkipConcat(coarse), conv(8), nn.ReLU(), nn.Residual(conv(4)), nn.AvgPool2d(4)),
+        *(nn.Flatten(), nn.Dropout(0.2, **seed), nn.Linear(36, 3, **seed)),
+    )
+
+
+def train_briefly(model):
+    """The losses of two steps with each optimizer."""
+    x, losses = np.random.default_rng(0).standard_normal((3, 2, 12, 12), np.float32), []
+    parameters = model.parameters()
+    optimizers = nn.SGD(parameters), nn.SGD(parameters, momentum=0.9), nn.Adam(parameters)
+    for optimizer in optimizers * 2:
+        logits, saved = model.forward(x)
+        loss, dlogits = nn.cross_entropy(logits, [0, 2, 1])
+        optimizer.zero_grad()
+        model.backward(saved, dlogits, needs_input=False)
+        optimizer.step()
+        losses.append(float(loss))
+    return losses

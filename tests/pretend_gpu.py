@@ -7,7 +7,7 @@ pretended, as far as numbaconv uses them, and the launch itself goes to the emul
 import ctypes
 import sys
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from types import ModuleType, SimpleNamespace
 
 import numpy as np
@@ -43,7 +43,7 @@ class Stream:
         state.stream = 0
 
 
-class Array:
+class Array(np.lib.mixins.NDArrayOperatorsMixin):
     """Like CuPy's, it is no NumPy array, and refuses to become one unasked."""
 
     __cuda_array_interface__ = None
@@ -66,8 +66,39 @@ class Array:
         assert self.device.id == state.cupy_gpu
         self._values[index] = value._values if isinstance(value, Array) else int(value)
 
-    def reshape(self, shape):
-        return object.__new__(Array)._wrap(self._values.reshape(shape), self.data)
+    def __len__(self):
+        return len(self._values)
+
+    def __float__(self):
+        return float(self._values)
+
+    def __deepcopy__(self, memo):
+        with self.device:
+            return self.copy()
+
+    def __getattr__(self, name):
+        if name not in ("astype", "copy", "max", "mean", "reshape", "sum"):
+            raise AttributeError(name)
+        return partial(self._compute, getattr(np.ndarray, name), self)
+
+    def __array_ufunc__(self, ufunc, method, *inputs, out=None, **options):
+        result = self._compute(ufunc, *inputs, **options)
+        if out:
+            out[0][...] = result
+        return out[0] if out else result
+
+    def __array_function__(self, function, types, args, options):
+        assert function is np.where
+        return self._compute(function, *args, **options)
+
+    def _compute(self, function, *args, **options):
+        assert self.device.id == state.cupy_gpu
+        assert not any(isinstance(each, np.ndarray) for each in args), "a host array"
+        plain = [each._values if isinstance(each, Array) else each for each in args]
+        result = np.asarray(function(*plain, **options))
+        if np.may_share_memory(result, self._values):
+            return object.__new__(Array)._wrap(result, self.data)
+        return asarray(result)
 
     def get(self, out=None):
         out = np.empty(self.shape, self.dtype) if out is None else out
@@ -111,7 +142,7 @@ def get_cufunc(library):
 def launch(stream, config, ptx, *arguments):
     assert state.numba_gpu == state.cupy_gpu
     state.launches.append((state.numba_gpu, stream))
-    pointed_at = cache(memory_at)
+    pointed_at = cache(partial(memory_at, [each for each in arguments if type(each) is int]))
     values = [
         pointed_at(each)
         if type(each) is int
@@ -121,11 +152,13 @@ def launch(stream, config, ptx, *arguments):
     program(ptx).run(config["grid"], config["block"], values)
 
 
-def memory_at(address):
+def memory_at(addresses, address):
+    """Up to the end of its allocation, or to the next argument that lies in it."""
     start = next(
         s for s, memory in reversed(state.allocations.items()) if s <= address < s + len(memory)
     )
-    return state.allocations[start][address - start : -1]
+    length = min((other - address for other in addresses if other > address), default=None)
+    return state.allocations[start][address - start : -1][:length]
 
 
 program = cache(Program)
@@ -135,7 +168,7 @@ cupy.ndarray, cupy.empty, cupy.asarray, cupy.pretended = Array, empty, asarray, 
 cupy.cuda = SimpleNamespace(
     Device=Device,
     Stream=Stream,
-    get_current_stream=lambda: SimpleNamespace(ptr=state.stream),
+    get_current_stream=lambda: SimpleNamespace(ptr=state.stream, synchronize=lambda: None),
     using_allocator=lambda allocator: Device(state.cupy_gpu),
     runtime=SimpleNamespace(
         getDeviceCount=lambda: 2,

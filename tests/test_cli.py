@@ -1,24 +1,13 @@
 import json
+import sys
 
 import numpy as np
 import pytest
 from helpers import needs
 from PIL import Image
 
-from numbaconv import cli, functional, photos
-
-
-@pytest.fixture
-def command(monkeypatch, capsys):
-    """Run the command; return its exit status or error message, and what it printed."""
-
-    def run(*arguments):
-        monkeypatch.setattr("sys.argv", ["numbaconv", *map(str, arguments)])
-        with pytest.raises(SystemExit) as stop:
-            cli.main()
-        return stop.value.code, capsys.readouterr().out
-
-    return run
+from numbaconv.algorithm import Pass
+from numbaconv.functional.call import Step
 
 
 def test_the_demo(command):
@@ -50,10 +39,13 @@ def test_json(command, tmp_path):
 
 @pytest.mark.parametrize("fault", [1.001, np.nan])
 def test_a_wrong_kernel_fails_the_check(fault, command, monkeypatch):
-    right = functional.global_avg_pool2d_backward
-    monkeypatch.setattr(
-        functional, "global_avg_pool2d_backward", lambda *a, **k: right(*a, **k) * fault
-    )
+    right = Step.run
+
+    def run(step):
+        is_faulty = step.task.pass_ is Pass.AVERAGE_INPUT
+        return [result * fault if is_faulty else result for result in right(step)]
+
+    monkeypatch.setattr(Step, "run", run)
     assert (
         command("profile", "--check", "--size", 8)[0]
         == "Error: the error is over 1e-05 in layer 15"
@@ -63,7 +55,10 @@ def test_a_wrong_kernel_fails_the_check(fault, command, monkeypatch):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["vgg99"], "MODEL must be one of 'simple_cnn', got 'vgg99'"),
+        (["vgg99"], "unet, or package.module:function, got 'vgg99'"),
+        (["no_such_module:build"], "cannot build no_such_module:build: ModuleNotFoundError"),
+        (["builtins:dict"], "must return a numbaconv.nn layer, got dict"),
+        (["--plot", "no/such/folder.png"], "its folder does not exist"),
         (["--size", 4], "layer 14 (MaxPool2d) cannot take"),
         (["--batch", 10**12], "more than this machine can allocate"),
         (["--device", "tpu"], "device must be one of"),
@@ -77,38 +72,22 @@ def test_errors_are_one_message(arguments, message, command):
     assert not text
 
 
+def test_a_model_of_ones_own(command, tmp_path, monkeypatch):
+    (tmp_path / "my_networks.py").write_text(
+        "from numbaconv import nn\nprint('noise')\n"
+        "def build():\n    return nn.Sequential(nn.Conv1d(5, 2, 3), nn.Tanh())\n"
+    )
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.path", sys.path.copy())
+    status, text = command("profile", "my_networks:build", "--json", "--plot", "mine.png")
+    assert (status, json.loads(text)["layers"][1]["output_shape"]) == (0, [1, 2, 30])
+    with Image.open("mine.png") as plot:
+        assert plot.width > 1000
+
+
 def test_devices(command):
     status, text = command("devices")
     assert (status, [*dict.fromkeys(line.split(":")[0] for line in text.splitlines())]) == (
         0,
         ["cpu", "cuda", "emulator"],
-    )
-
-
-GRAY = np.arange(0, 256, 4, dtype=np.uint8).reshape(8, 8)
-
-
-@pytest.mark.parametrize(
-    ("name", "image"),
-    [
-        *(
-            (f"{mode}.png", Image.fromarray(GRAY).convert(mode))
-            for mode in ("L", "P", "LA", "RGBA")
-        ),
-        ("cmyk.tif", Image.fromarray(GRAY).convert("CMYK")),
-        ("16-bit.png", Image.fromarray(GRAY.astype(np.uint16) * 257)),
-        ("float.tif", Image.fromarray(np.float32(GRAY / 255))),
-    ],
-)
-def test_photos_in_any_mode(name, image, tmp_path):
-    image.save(tmp_path / name)
-    np.testing.assert_allclose(photos.read_photo(tmp_path / name, 8), [GRAY / 255] * 3, atol=1e-6)
-
-
-def test_photos_are_turned_upright(tmp_path):
-    exif = Image.Exif()
-    exif[0x0112] = 6  # the orientation tag: stored on its side
-    Image.fromarray(np.rot90(GRAY)).save(tmp_path / "turned.png", exif=exif)
-    np.testing.assert_allclose(
-        photos.read_photo(tmp_path / "turned.png", 8)[0], GRAY / 255, atol=1e-6
     )

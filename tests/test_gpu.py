@@ -5,7 +5,7 @@ from itertools import product
 
 import numpy as np
 import pytest
-from helpers import ORDERS, assert_close, needs
+from helpers import ORDERS, assert_close, every_layer, needs, train_briefly
 
 import numbaconv as nc
 
@@ -14,10 +14,7 @@ cupy = sys.modules.get("cupy")
 
 
 def to_gpu(array):
-    form = nc.arrays.format_of(array)
-    copy = nc.arrays.empty_beside(cupy.empty(1, "f4"), array.shape, form)
-    copy[...] = cupy.asarray(np.ascontiguousarray(array))
-    return copy
+    return nc.arrays.to_gpu(array, 0)
 
 
 def every_kernel(arrange, **place):
@@ -140,3 +137,24 @@ def test_the_current_stream_and_the_arrays_gpu_are_used(operands):
         assert cupy.pretended.launches[-1] == (last, stream.ptr)
     assert nc.max_pool2d(y[:, :, ::-1], 2).device.id == last
     assert cupy.cuda.runtime.getDevice() == 0
+
+
+def test_a_model_trains_on_the_last_gpu_as_on_the_cpu(tmp_path):
+    last = f"cuda:{cupy.cuda.runtime.getDeviceCount() - 1}"
+    model, on_cpu = every_layer().to(last), every_layer()
+    assert train_briefly(model) == pytest.approx(train_briefly(on_cpu), rel=1e-4)
+    assert all(isinstance(each, cupy.ndarray) for each in model.stored_arrays().values())
+
+    x = np.random.default_rng(0).random((2, 2, 12, 12), np.float32)
+    np.testing.assert_allclose(model.freeze()(x).get(), model(x).get(), atol=1e-4)
+    nc.nn.save(model, tmp_path / "weights.safetensors")
+    for other in (on_cpu, every_layer().to("cuda")):
+        nc.nn.load(other, tmp_path / "weights.safetensors")
+        np.testing.assert_allclose(nc.arrays.to_host(other(x)), model(x).get(), atol=1e-4)
+    assert nc.profile(model, x, measure=False, check=True).to_dict()["total"]["error"] < 1e-5
+    assert type(model.to("cpu")(x)) is np.ndarray
+
+
+def test_a_stray_label_on_the_gpu_makes_the_loss_nan():
+    logits = cupy.asarray(np.zeros((2, 3), np.float32))
+    assert np.isnan(float(nc.nn.cross_entropy(logits, cupy.asarray(np.array([0, 3])))[0]))

@@ -15,7 +15,8 @@ import pytest
 from helpers import ORDERS, needs
 
 import numbaconv as nc
-from numbaconv import dispatch
+from numbaconv import dispatch, formulas
+from numbaconv.functional import cellwise
 
 pytestmark = needs("emulator")
 CAPABILITIES = (7, 5), (8, 0), (9, 0)
@@ -57,7 +58,16 @@ def launches(dtype, tile=None):
         for name, size in () if tile else product(("max_pool2d", "avg_pool2d"), (2, 40)):
             y = getattr(nc, name)(x, size, device="emulator")
             getattr(nc, f"{name}_backward")(y, x, size, device="emulator")
+        if not tile:
+            launch_formulas(x)
     return found
+
+
+def launch_formulas(x):
+    ones = np.ones(x.shape[1], np.promote_types(x.dtype, np.float32))
+    cellwise.apply(formulas.normalise_add_rectify, [x, x], [ones] * 3, "emulator")
+    cellwise.channel_sums(formulas.normalise_sums, 2, [x, x], [ones], "emulator")
+    cellwise.update(formulas.adam, [x] * 4, [ones] * 5, [x.copy("K")] * 3, "emulator")
 
 
 def every_launch(dtype):

@@ -34,7 +34,7 @@ def sum_channels(part: int, dy: np.ndarray, sums: np.ndarray, channels: int, run
 
 
 def plan(task: Task, threads: int) -> Plan:
-    shape, channels = task.problem.input_shape, task.problem.channels
+    shape, channels = task.problem.shape, task.problem.shape[1]
     run_length = arrays.dense_steps(shape, task.operands[0].channels_last)[1]
     row_size = channels + arrays.CACHE_LINE  # so that two threads share no line
     parts = min(

@@ -43,11 +43,13 @@ def _run_side_by_side(job: tuple[int, ...], parts: int) -> None:
         run_part(job, part)
 
 
-def parallel(function: Callable[..., None]) -> Callable[..., None]:
+def parallel(function: Callable[..., None], name: str = "") -> Callable[..., None]:
     """Turn `function(part, *arguments)` into `kernel(parts, *arguments)`, which runs every part.
 
     The parts are the same whether they run side by side or in turn, and so are the results.
+    `name` tells apart the kernels that one factory makes.
     """
+    function.__name__ = function.__qualname__ = name or function.__name__
     worker = compiled(function)
 
     def run(parts: int, side_by_side: bool, *arguments: Any) -> bool:

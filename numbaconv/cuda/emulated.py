@@ -38,8 +38,8 @@ class Emulated:
     def download(self, array: np.ndarray, destination: np.ndarray) -> None:
         destination[:] = array
 
-    def launch(self, launch: Launch, *arrays: np.ndarray) -> None:
-        arguments = [*arrays, *flatten(launch.constants)]
+    def launch(self, launch: Launch, *arrays: Any) -> None:
+        arguments = [*flatten(arrays + launch.constants)]
         program(launch.kernel, launch.signature(arrays)).run(
             launch.blocks, launch.threads, arguments
         )
@@ -50,10 +50,10 @@ def program(kernel: Any, signature: tuple) -> Program:
     return Program(toolchain.ptx(kernel, signature, CAPABILITY))
 
 
-def flatten(constants: tuple) -> Iterator[np.generic]:
-    """In PTX, every integer of a tuple is a parameter of its own."""
-    for value in constants:
+def flatten(arguments: tuple) -> Iterator[Any]:
+    """In PTX, every member of a tuple is a parameter of its own."""
+    for value in arguments:
         if isinstance(value, tuple):
             yield from flatten(value)
         else:
-            yield value if isinstance(value, np.int32) else np.int64(value)
+            yield value if isinstance(value, np.int32 | np.ndarray) else np.int64(value)

@@ -9,7 +9,7 @@ import cupy
 import numpy as np
 
 from numbaconv.cuda import toolchain
-from numbaconv.cuda.launch import Launch
+from numbaconv.cuda.launch import Launch, for_each_array
 from numbaconv.cuda.toolchain import cuda
 
 
@@ -46,7 +46,7 @@ class Gpu:
     def launch(self, launch: Launch, *arrays: Any) -> None:
         kernel = _loaded(launch.kernel, launch.signature(arrays), self.capability)
         # Bare addresses: given arrays, Numba would inspect them, and might synchronise.
-        arguments = *(array.data.ptr for array in arrays), *launch.constants
+        arguments = *for_each_array(arrays, lambda array: array.data.ptr), *launch.constants
         stream = _stream(cupy.cuda.get_current_stream().ptr)
         # This skips `kernel[blocks, threads]`, and with it the warning about small grids.
         kernel.launch(arguments, (launch.blocks, 1, 1), (launch.threads, 1, 1), stream)

@@ -1,10 +1,12 @@
 """All that the kernels need of LLVM IR. `array` is a pointer, or a flat array in shared memory."""
 
+from functools import partial
 from typing import Any
 
 from llvmlite import ir
 
-from numbaconv.cuda.toolchain import intrinsic, types
+from numbaconv import formulas
+from numbaconv.cuda.toolchain import intrinsic, lower_builtin, type_callable, types
 
 INT16, INT32, FLOAT32 = ir.IntType(16), ir.IntType(32), ir.FloatType()
 
@@ -39,6 +41,16 @@ def _pack(context: Any, builder: Any, array: Any, value: ir.Value, value_type: A
         convert = ir.FunctionType(INT16, [FLOAT32])
         return builder.asm(convert, "cvt.rn.f16.f32 $0, $1;", "=h,f", [value], side_effect=False)
     return context.data_model_manager[array.dtype].as_data(builder, value)
+
+
+def _load(context: Any, builder: Any, array: Any, *place: ir.Value) -> ir.Value:
+    address = _address(context, builder, array, place, _stored_type(context, array))
+    return _unpack(context, builder, array, builder.load(address))
+
+
+def _store(context: Any, builder: Any, array: Any, start: Any, index: Any, *value: Any) -> None:
+    stored = _pack(context, builder, array, *value)
+    builder.store(stored, _address(context, builder, array, (start, index), stored.type))
 
 
 @intrinsic
@@ -89,8 +101,7 @@ def read(_: Any, array: Any, index: Any) -> Any:
     """`array[index]`"""
 
     def codegen(context: Any, builder: Any, signature: Any, args: Any) -> ir.Value:
-        address = _address(context, builder, array, args, _stored_type(context, array))
-        return _unpack(context, builder, array, builder.load(address))
+        return _load(context, builder, array, *args)
 
     return _value_type(array)(array, types.int64), codegen
 
@@ -100,8 +111,7 @@ def write(_: Any, array: Any, index: Any, value: Any) -> Any:
     """`array[index] = value`"""
 
     def codegen(context: Any, builder: Any, signature: Any, args: Any) -> ir.Value:
-        stored = _pack(context, builder, array, args[2], value)
-        builder.store(stored, _address(context, builder, array, args, stored.type))
+        _store(context, builder, array, *args, value)
         return context.get_dummy_value()
 
     return types.void(array, types.int64, value), codegen
@@ -138,3 +148,54 @@ def write_quad(_: Any, array: Any, index: Any, quad: Any) -> Any:
         return context.get_dummy_value()
 
     return types.void(array, types.int64, quad), codegen
+
+
+@intrinsic
+def read_each(_: Any, example: Any, arrays: Any, index: Any) -> Any:
+    """`array[index]` of each array, in the type of `example`."""
+    values = types.UniTuple(example, len(arrays)) if len(arrays) else types.Tuple(())
+
+    def codegen(context: Any, builder: Any, signature: Any, args: Any) -> ir.Value:
+        loaded = []
+        for number, array in enumerate(arrays):
+            value = _load(context, builder, array, builder.extract_value(args[1], number), args[2])
+            loaded.append(context.cast(builder, value, _value_type(array), example))
+        return context.make_tuple(builder, values, loaded)
+
+    return values(example, arrays, types.int64), codegen
+
+
+@intrinsic
+def write_each(_: Any, arrays: Any, index: Any, values: Any) -> Any:
+    """`array[index] = value`, for each pair."""
+
+    def codegen(context: Any, builder: Any, signature: Any, args: Any) -> ir.Value:
+        for number, (array, kind) in enumerate(zip(arrays, values, strict=True)):
+            start, value = (builder.extract_value(args[place], number) for place in (0, 2))
+            _store(context, builder, array, start, args[1], value, kind)
+        return context.get_dummy_value()
+
+    return types.void(arrays, types.int64, values), codegen
+
+
+def _primitive(function: Any, emit: Any, typer: Any, arity: int) -> None:
+    type_callable(function)(lambda _: typer)
+    lower_builtin(function, *[types.Float] * arity)(
+        lambda context, builder, signature, args: emit(builder, *args)
+    )
+
+
+def _zero_where(relation: str, builder: Any, value: ir.Value, gate: ir.Value = None) -> ir.Value:
+    zero = value.type(0)
+    return builder.select(builder.fcmp_ordered(relation, gate or value, zero), zero, value)
+
+
+def _square_root(builder: Any, x: ir.Value) -> ir.Value:
+    bits, registers = (32, "=f,f") if x.type == FLOAT32 else (64, "=d,d")
+    text = f"sqrt.rn.f{bits} $0, $1;"
+    return builder.asm(ir.FunctionType(x.type, [x.type]), text, registers, [x], side_effect=False)
+
+
+_primitive(formulas.positive_part, partial(_zero_where, "<"), lambda x: x, 1)
+_primitive(formulas.where_positive, partial(_zero_where, "<="), lambda value, gate: value, 2)
+_primitive(formulas.square_root, _square_root, lambda x: x, 1)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from math import gcd, prod
 
 from numbaconv.algorithm import Algorithm, Pass, Planner, Task
-from numbaconv.cuda import channel_sum, depthwise, direct, gemm, limits, pooling, tiled
+from numbaconv.cuda import cellwise, depthwise, direct, gemm, limits, pooling, tiled
 from numbaconv.cuda.layout import Layout
 from numbaconv.cuda.padding import with_any_mode, without_padding
 from numbaconv.cuda.pieces import in_pieces, most_images, scratch_allowed
@@ -93,8 +93,6 @@ ALGORITHMS = (
     _tuned("gemm", by_sweeps(gemm.launch_for), gemm.plan_weight_gradient),
     Algorithm(
         "direct",
-        dict.fromkeys(CONVOLUTIONS, direct.plan)
-        | pooling.PLANNERS
-        | {Pass.CHANNEL_SUM: channel_sum.plan},
+        dict.fromkeys(CONVOLUTIONS, direct.plan) | pooling.PLANNERS | cellwise.PLANNERS,
     ),
 )

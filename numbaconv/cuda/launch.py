@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any, Protocol
 
 import numpy as np
@@ -29,7 +30,7 @@ class Launch:
         return cls(kernel, ceil_div(count, THREADS), THREADS, (count, *constants))
 
     def signature(self, arrays: tuple) -> tuple:
-        dtypes = tuple(array.dtype for array in arrays)
+        dtypes = for_each_array(arrays, attrgetter("dtype"))
         if dtypes not in self._signatures:
             self._signatures[dtypes] = toolchain.signature(dtypes, self.constants)
         return self._signatures[dtypes]
@@ -49,6 +50,14 @@ class Runtime(Protocol):
     def download(self, array: Any, destination: np.ndarray) -> None: ...
 
     def launch(self, launch: Launch, *arrays: Any) -> None: ...
+
+
+def for_each_array(arrays: tuple, function: Callable[[Any], Any]) -> tuple:
+    """`function` of each array, in tuples nested as the arrays' are."""
+    return tuple(
+        for_each_array(each, function) if isinstance(each, tuple) else function(each)
+        for each in arrays
+    )
 
 
 def as_int32(value: Any) -> Any:

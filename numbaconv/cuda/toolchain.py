@@ -17,12 +17,12 @@ from numba.cuda import dispatcher, types
 from numba.cuda.core.compiler_lock import global_compiler_lock
 from numba.cuda.cudadrv import driver, nvvm
 from numba.cuda.debuginfo import CUDADIBuilder
-from numba.cuda.extending import intrinsic
+from numba.cuda.extending import intrinsic, lower_builtin, type_callable
 from numba.cuda.np.numpy_support import from_dtype
 
 from numbaconv.cache import DiskCache
 
-__all__ = ["cuda", "intrinsic", "types"]
+__all__ = ["cuda", "intrinsic", "lower_builtin", "type_callable", "types"]
 
 MOST_THREADS = 256
 # Two such blocks must fit a multiprocessor, which holds a thread to 128 registers.
@@ -39,9 +39,9 @@ def check_compiler() -> None:
     nvvm.NVVM()
 
 
-def signature(dtypes: tuple[np.dtype, ...], constants: tuple) -> tuple:
-    """A kernel takes a bare pointer for each array, then integers and named tuples of them."""
-    return (*(types.CPointer(from_dtype(dtype)) for dtype in dtypes), *map(_type_of, constants))
+def signature(dtypes: tuple, constants: tuple) -> tuple:
+    """A kernel takes a bare pointer for each array, then integers. Either may come in tuples."""
+    return tuple(map(_type_of, dtypes + constants))
 
 
 def ptx(function: Any, argument_types: tuple, capability: tuple[int, int]) -> str:
@@ -89,6 +89,8 @@ def _cached(build: Callable[[], Any], function: Any, *key: object) -> Any:
 def _type_of(value: Any) -> Any:
     if isinstance(value, tuple):
         return types.BaseTuple.from_types([*map(_type_of, value)], type(value))
+    if isinstance(value, np.dtype):
+        return types.CPointer(from_dtype(value))
     return types.int32 if isinstance(value, np.int32) else types.int64
 
 

@@ -2,15 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
+from itertools import zip_longest
 from typing import Any, Concatenate, Generic, NamedTuple
 
 import numpy as np
 
 from numbaconv import arrays, dispatch
-from numbaconv.algorithm import Pass, Task
-from numbaconv.arrays import Format, Layout
+from numbaconv.algorithm import Epilogue, Pass, Task
+from numbaconv.arrays import Format, Layout, StandIn
 from numbaconv.device import Device
-from numbaconv.problem import PoolProblem, Problem, Shape
+from numbaconv.problem import ConvProblem, Problem, Shape
 from numbaconv.ranks import Arguments, Result, named_for_rank
 
 
@@ -26,19 +27,29 @@ class Step:
         operands: Sequence[np.ndarray],
         shape: Shape,
         results: tuple[Format, ...],
-        out: np.ndarray | None = None,
+        out: Sequence[np.ndarray] = (),
     ) -> None:
         self.device, self.operands, self.shape, self.out = device, operands, shape, out
         layouts = tuple([(array.shape, array.strides, array.dtype) for array in operands])
         self.task, self.is_dense = _describe(pass_, problem, layouts, results)
         self.choice = dispatch.choose(device, self.task, algorithm)
+        self.extras: dict[str, Any] = {}
+
+    def fuse(self, epilogue: Epilogue) -> bool:
+        """Have the kernel apply `epilogue` as it stores its result. Return whether it can."""
+        form = self.task.results[0]
+        if self.choice.plan.fuses and all(
+            array is None or (array.shape == self.shape and arrays.is_clean(array, form))
+            for array in (epilogue.addend, epilogue.gate)
+        ):
+            self.extras["epilogue"] = epilogue
+        return "epilogue" in self.extras
 
     @property
     def workspace_bytes(self) -> int:
         """The plan's scratch, and the clean copies of arrays that need one."""
         given = [*zip(self.operands, self.task.operands, strict=True)]
-        if self.out is not None:
-            given.append((self.out, self.task.results[0]))
+        given += zip(self.out, self.task.results, strict=False)
         copies = sum(array.nbytes for array, form in given if not arrays.is_clean(array, form))
         return self.choice.plan.workspace_bytes + copies
 
@@ -51,14 +62,21 @@ class Step:
 
     def _run(self) -> list[np.ndarray]:
         task, operands, out = self.task, self.operands, self.out
-        results = [out] if out is not None and arrays.is_clean(out, task.results[0]) else []
-        for form in task.results[len(results) :]:
-            results.append(arrays.empty_beside(operands[0], self.shape, form))
+        results = [
+            target
+            if target is not None and arrays.is_clean(target, form)
+            else arrays.empty_beside(operands[0], self.shape, form)
+            for target, form in zip_longest(out, task.results)
+        ]
         if not (self.is_dense and all(map(arrays.is_aligned, operands))):
             operands = [*map(arrays.clean, operands, task.operands)]
-        self.choice.plan.run(*operands, *results)
-        if out is not None and out is not results[0]:
-            out[...] = results[0]
+        if isinstance(operands[0], StandIn):
+            operands[0].rehearse(self, operands, results)
+        else:
+            self.choice.plan.run(*operands, *results, **self.extras)
+        for target, result in zip(out, results, strict=False):
+            if target is not result:
+                target[...] = result
         return results
 
 
@@ -68,8 +86,8 @@ def _describe(
 ) -> tuple[Task, bool]:
     """The task, and whether the operands are already laid out as it says."""
     formats = tuple(map(arrays.format_for, layouts))
-    if isinstance(problem, PoolProblem) and pass_ is not Pass.CHANNEL_SUM:
-        # Pools walk all their arrays in one memory order.
+    if not isinstance(problem, ConvProblem) and pass_ is not Pass.CHANNEL_SUM:
+        # Pools and formulas walk all their arrays in one memory order.
         formats = tuple(Format(form.dtype, results[0].channels_last) for form in formats)
     return Task(pass_, problem, formats, results), all(map(arrays.is_dense, layouts, formats))
 

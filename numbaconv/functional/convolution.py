@@ -5,13 +5,14 @@ from collections.abc import Collection
 import numpy as np
 from numpy.typing import ArrayLike
 
-from numbaconv import arguments, arrays, options
+from numbaconv import arguments, arrays, formulas, options
 from numbaconv.algorithm import Pass
 from numbaconv.arguments import GRADIENTS, ConvGradients, Geometry
 from numbaconv.arrays import Format
 from numbaconv.dispatch import find_device
 from numbaconv.functional.call import Call, Step, kernel
 from numbaconv.options import Ints, Modes, Padding
+from numbaconv.problem import CellProblem
 
 
 def conv(
@@ -173,7 +174,7 @@ def _backward(
         operands = (dy, x) if geometry.transposed else (x, dy)
         steps["weight"] = gradient_of(weight, Pass.CONV_WEIGHT, *operands)
     if "bias" in needs:
-        whole = arguments.adaptive_problem(shape, 1)
+        whole = CellProblem(formulas.identity, shape)
         summed = (Format(dtype),)
         steps["bias"] = Step(device, algorithm, Pass.CHANNEL_SUM, whole, [dy], shape[1:2], summed)
     forms = {"input": form, "weight": form.of_weight, "bias": arguments.FULL}

@@ -1,29 +1,100 @@
-"""Element-wise layers."""
+"""Layers with no weights that treat each cell alone."""
 
+from math import prod
 from typing import Any
 
 import numpy as np
 
-from numbaconv.arguments import FULL
-from numbaconv.arrays import as_array
-from numbaconv.nn.layer import Activation, Description, Leaf
+from numbaconv import arrays, formulas, options
+from numbaconv.algorithm import RECTIFY, Epilogue
+from numbaconv.nn.stock import StockLayer
+from numbaconv.options import Seed
 
 
-class ReLU(Leaf):
+class Identity(StockLayer):
+    """Passes its input on."""
+
+    kind = "identity"
+
+    def _forward(self, x: Any, then: Epilogue) -> tuple[Any, Any]:
+        return self.kernels.finish(x, then), None
+
+    def _backward(self, kept: Any, dy: Any, needs_input: bool, then: Epilogue) -> Any:
+        return self.kernels.finish(dy, then)
+
+
+class ReLU(StockLayer):
     """`max(x, 0)`. `inplace` is accepted and has no effect: inputs are never written."""
+
+    kind = "relu"
 
     def __init__(self, inplace: bool = False) -> None:
         pass
 
-    def __call__(self, x: np.ndarray) -> np.ndarray:
-        return np.maximum(as_array("x", x), 0)
+    def _forward(self, x: Any, then: Epilogue) -> tuple[Any, Any]:
+        y = self.kernels.finish(x, RECTIFY)
+        return self.kernels.finish(y, then), y
 
-    def forward(self, x: np.ndarray) -> tuple[np.ndarray, Any]:
-        y = self(x)
-        return y, y != 0
+    def _backward(self, kept: Any, dy: Any, needs_input: bool, then: Epilogue) -> Any:
+        return self.kernels.finish(self.kernels.finish(dy, Epilogue(gate=kept)), then)
 
-    def backward(self, saved: Any, dy: np.ndarray, needs_input: bool = True) -> Any:
-        return np.where(saved, FULL.read("dy", dy, saved.shape), 0) if needs_input else None
 
-    def describe(self, x: Activation) -> Description:
-        return Description("relu", x, flops=x.size, backward_flops=x.size, saved_bytes=x.size)
+class Tanh(StockLayer):
+    """The hyperbolic tangent."""
+
+    kind = "tanh"
+
+    def _forward(self, x: Any, then: Epilogue) -> tuple[Any, Any]:
+        y = arrays.empty_like(x, arrays.result_dtype(x.dtype))
+        np.tanh(x, out=y, dtype=y.dtype)
+        return self.kernels.finish(y, then), y
+
+    def _backward(self, kept: Any, dy: Any, needs_input: bool, then: Epilogue) -> Any:
+        return self.kernels.finish(self.kernels.apply(formulas.tanh_gradient, [dy, kept]), then)
+
+
+class Dropout(StockLayer):
+    """In training, zeroes each cell with probability `p`, and scales the rest to keep the mean."""
+
+    kind = "dropout"
+
+    def __init__(self, p: float = 0.5, inplace: bool = False, *, seed: Seed = None) -> None:
+        self.p = options.number("p", p, 1)
+        self.random = np.random.default_rng(seed).spawn(1)[0]
+
+    def _forward(self, x: Any, then: Epilogue) -> tuple[Any, Any]:
+        if not self.is_training or self.p == 0:
+            return self.kernels.finish(x, then), None
+        factors = arrays.empty_like(x, arrays.result_dtype(x.dtype))
+        if not isinstance(x, arrays.StandIn):
+            survivors = self.random.random(x.shape, np.float32) >= self.p
+            factors[...] = arrays.beside(x, survivors)
+            factors *= 1 / (1 - self.p) if self.p < 1 else 0
+        y = self.kernels.apply(formulas.multiply, [x, factors])
+        return self.kernels.finish(y, then), factors
+
+    def _backward(self, kept: Any, dy: Any, needs_input: bool, then: Epilogue) -> Any:
+        dx = dy if kept is None else self.kernels.apply(formulas.multiply, [dy, kept])
+        return self.kernels.finish(dx, then)
+
+
+class Flatten(StockLayer):
+    """Joins the axes from `start_dim` to `end_dim`, in C order whatever the memory order."""
+
+    kind = "flatten"
+
+    def __init__(self, start_dim: int = 1, end_dim: int = -1) -> None:
+        self.start_dim = options.integer("start_dim", start_dim, -options.LARGEST)
+        self.end_dim = options.integer("end_dim", end_dim, -options.LARGEST)
+
+    def _forward(self, x: Any, then: Epilogue) -> tuple[Any, Any]:
+        start, end = (axis + x.ndim * (axis < 0) for axis in (self.start_dim, self.end_dim))
+        if not 0 <= start <= end < x.ndim:
+            raise ValueError(
+                f"x of shape {x.shape} has no axes {self.start_dim} to {self.end_dim} to flatten"
+            )
+        shape = (*x.shape[:start], prod(x.shape[start : end + 1]), *x.shape[end + 1 :])
+        return self.kernels.finish(x.reshape(shape), then), x.shape
+
+    def _backward(self, kept: Any, dy: Any, needs_input: bool, then: Epilogue) -> Any:
+        return self.kernels.finish(dy.reshape(kept), then)

@@ -1,47 +1,188 @@
 """Layers made of layers."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from itertools import pairwise
 from typing import Any
 
-import numpy as np
+from numbaconv import arrays
+from numbaconv.algorithm import NOTHING, RECTIFY, Epilogue
+from numbaconv.arrays import Format
+from numbaconv.nn.activation import Identity, ReLU
+from numbaconv.nn.convolution import Convolution
+from numbaconv.nn.layer import Layer, inferring
+from numbaconv.nn.normalization import BatchNorm
+from numbaconv.nn.stock import StockLayer, backward_then, forward_then, is_stock
 
-from numbaconv.nn.layer import Layer, Leaf, Parameter
 
+class Sequential(StockLayer):
+    """Layers that run one after another. Give them as arguments, or by name in one dictionary.
 
-class Sequential(Layer):
-    """Layers that run one after another."""
+    A ReLU has no pass of its own here. The layer before it rectifies its own result, and the layer
+    after it masks its own input gradient.
+    """
 
-    def __init__(self, *layers: Layer) -> None:
-        if not layers or not all(isinstance(layer, Layer) for layer in layers):
-            raise TypeError(f"Sequential takes one or more layers as arguments, got {layers!r}")
-        self.layers = layers
+    kind = "sequential"
 
-    def __getitem__(self, index: int) -> Layer:
-        return self.layers[index]
+    def __init__(self, *layers: Layer | Mapping[str, Layer]) -> None:
+        is_named = len(layers) == 1 and isinstance(layers[0], Mapping)
+        named: Any = layers[0] if is_named else {str(i): each for i, each in enumerate(layers)}
+        for name, layer in named.items():
+            if not isinstance(name, str) or not name or "." in name:
+                raise ValueError(f"a layer's name must be text with no dot, got {name!r}")
+            _check_layer(f"each argument of {type(self).__name__}", layer)
+        self.layers: dict[str, Layer] = dict(named)
+
+    def __getitem__(self, index: int | str | slice) -> Any:
+        if isinstance(index, slice):
+            return Sequential(dict(list(self.layers.items())[index]))
+        return self.layers[index] if isinstance(index, str) else list(self.layers.values())[index]
+
+    def __getattr__(self, name: str) -> Any:
+        if name in vars(self).get("layers", ()):
+            return self.layers[name]
+        raise AttributeError(f"{type(self).__name__} has no attribute or layer {name!r}")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """`model.fc = Linear(...)` replaces a named layer."""
+        if name in vars(self).get("layers", ()) and isinstance(value, Layer):
+            self.layers[name] = value
+        else:
+            super().__setattr__(name, value)
+
+    def __setitem__(self, index: int | str, layer: Layer) -> None:
+        _check_layer("the new layer", layer)
+        self.layers[index if isinstance(index, str) else list(self.layers)[index]] = layer
 
     def __len__(self) -> int:
         return len(self.layers)
 
-    def __call__(self, x: np.ndarray) -> np.ndarray:
-        for layer in self.layers:
-            x = layer(x)
-        return x
+    def children(self) -> Iterator[tuple[str, Layer]]:
+        yield from self.layers.items()
+        others = (pair for pair in super().children() if not pair[0].startswith("layers."))
+        yield from others  # those that a subclass keeps beside the sequence
 
-    def forward(self, x: np.ndarray) -> tuple[np.ndarray, Any]:
-        saved = []
-        for layer in self.layers:
-            x, kept = layer.forward(x)
-            saved.append(kept)
-        return x, saved
+    def _unnested(self) -> Iterator[Layer]:
+        for layer in self.layers.values():
+            if is_stock(layer, Sequential):
+                yield from layer._unnested()
+            elif not is_stock(layer, Identity):
+                yield layer
 
-    def backward(self, saved: Any, dy: np.ndarray, needs_input: bool = True) -> Any:
-        for index in reversed(range(len(self.layers))):
-            dy = self.layers[index].backward(saved[index], dy, needs_input or index > 0)
+    def _stages(self) -> list[tuple[Layer, bool]]:
+        """Each layer that runs, and whether it takes over a ReLU that follows it."""
+        stages: list[tuple[Layer, bool]] = []
+        for layer in self._unnested():
+            if stages and is_stock(layer, ReLU):
+                stages[-1] = stages[-1][0], True
+            else:
+                stages.append((layer, False))
+        return stages
+
+    def _forward(self, x: Any, then: Epilogue) -> tuple[Any, Any]:
+        stages, kept, keeps = self._stages(), [], not inferring.get()
+        for number, (layer, rectifies) in enumerate(stages, 1):
+            epilogue = RECTIFY if rectifies else NOTHING
+            if number == len(stages) and not rectifies:
+                epilogue, then = then, NOTHING
+            x, saved = forward_then(layer, x, epilogue)
+            if keeps:
+                kept.append((layer, saved, Epilogue(gate=x) if rectifies else NOTHING))
+            del saved
+        return self.kernels.finish(x, then), kept
+
+    def _backward(self, kept: Any, dy: Any, needs_input: bool, then: Epilogue) -> Any:
+        epilogues = [then, *(mask for _, _, mask in kept)]
+        dy = self.kernels.finish(dy, epilogues.pop())
+        for layer, saved, _ in reversed(kept):
+            epilogue = epilogues.pop()
+            dy = backward_then(layer, saved, dy, needs_input or bool(epilogues), epilogue)
         return dy
 
-    def parameters(self) -> list[Parameter]:
-        return list(dict.fromkeys(each for layer in self.layers for each in layer.parameters()))
+    def prepare_frozen(self) -> None:
+        """Fold each batch norm into the convolution before it."""
+        for (first, conv), (second, norm) in pairwise(list(self.layers.items())):
+            if is_stock(conv, Convolution) and is_stock(norm, BatchNorm) and norm.buffers:
+                fits = norm.num_features == conv.out_channels and conv.rank + 2 in norm.ndims
+                if fits:
+                    self.layers[first] = conv.followed_by(*norm.as_scale_and_shift())
+                    self.layers[second] = Identity()
 
-    def leaves(self, name: str = "") -> Iterator[tuple[str, Leaf]]:
-        for index, layer in enumerate(self.layers):
-            yield from layer.leaves(f"{name}.{index}".lstrip("."))
+
+class Residual(StockLayer):
+    """`body(x) + shortcut(x)`. By default the shortcut is `x` itself."""
+
+    kind = "add"
+
+    def __init__(self, body: Layer, shortcut: Layer | None = None) -> None:
+        self.body = _check_layer("body", body)
+        self.shortcut = None if shortcut is None else _check_layer("shortcut", shortcut)
+
+    def _forward(self, x: Any, then: Epilogue) -> tuple[Any, Any]:
+        outer = Epilogue(then.addend)
+        if self.shortcut is None:
+            skip, shortcut_saved = self.kernels.finish(x, outer), None
+        else:
+            skip, shortcut_saved = forward_then(self.shortcut, x, outer)
+        y, body_saved = forward_then(self.body, x, then._replace(addend=skip))
+        return y, (body_saved, shortcut_saved)
+
+    def _backward(self, kept: Any, dy: Any, needs_input: bool, then: Epilogue) -> Any:
+        (body_saved, shortcut_saved), outer = kept, Epilogue(then.addend)
+        if self.shortcut is None:
+            skip = self.kernels.finish(dy, outer)
+        else:
+            skip = backward_then(self.shortcut, shortcut_saved, dy, needs_input, outer)
+        then = then._replace(addend=skip) if needs_input else NOTHING
+        return backward_then(self.body, body_saved, dy, needs_input, then)
+
+
+class SkipConcat(StockLayer):
+    """The channels of `x`, then those of `body(x)`. If that is smaller, `x` is cropped about its
+    centre, as in U-Net.
+    """
+
+    kind = "concat"
+
+    def __init__(self, body: Layer) -> None:
+        self.body = _check_layer("body", body)
+
+    def children(self) -> Iterator[tuple[str, Layer]]:
+        return (("" if name == "body" else name, child) for name, child in super().children())
+
+    def _forward(self, x: Any, then: Epilogue) -> tuple[Any, Any]:
+        inner, saved = self.body.forward(x)
+        sizes = list(zip(x.shape[2:], inner.shape[2:], strict=False))
+        if (
+            x.ndim != inner.ndim
+            or x.ndim < 2
+            or len(x) != len(inner)
+            or any(a < b for a, b in sizes)
+        ):
+            raise ValueError(
+                f"a batch of shape {x.shape} cannot be cropped to join the body's result, of "
+                f"shape {inner.shape}"
+            )
+        crop = (..., *(slice((whole - part) // 2, (whole + part) // 2) for whole, part in sizes))
+        channels = x.shape[1]
+        shape = (len(x), channels + inner.shape[1], *inner.shape[2:])
+        y = arrays.empty_beside(x, shape, Format(arrays.result_dtype(x.dtype, inner.dtype), True))
+        y[:, :channels], y[:, channels:] = x[crop], inner
+        return self.kernels.finish(y, then, in_place=True), (saved, x.shape, crop)
+
+    def _backward(self, kept: Any, dy: Any, needs_input: bool, then: Epilogue) -> Any:
+        saved, shape, crop = kept
+        inner = self.body.backward(saved, dy[:, shape[1] :], needs_input)
+        if not needs_input:
+            return None
+        dx = arrays.empty_beside(
+            dy, shape, Format(arrays.result_dtype(dy.dtype, inner.dtype), True)
+        )
+        dx[...] = inner
+        dx[crop] += dy[:, : shape[1]]
+        return self.kernels.finish(dx, then, in_place=True)
+
+
+def _check_layer(name: str, layer: Any) -> Layer:
+    if not isinstance(layer, Layer):
+        raise TypeError(f"{name} must be a numbaconv.nn layer, got {layer!r}")
+    return layer

@@ -1,80 +1,98 @@
 """Convolution layers. A linear layer is one too, with a 1x1 kernel on a 1x1 image."""
 
-from dataclasses import replace
+from copy import copy
 from math import prod, sqrt
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
-from numbaconv import arrays, functional, options
-from numbaconv.arguments import FULL, GRADIENTS, Geometry, conv_problem
-from numbaconv.functional.explain import explain
-from numbaconv.nn.layer import Activation, Description, Leaf, Parameter
-from numbaconv.options import Ints, Modes, Padding
+from numbaconv import arrays, options
+from numbaconv.algorithm import NOTHING, Epilogue
+from numbaconv.arrays import Format
+from numbaconv.nn.layer import Parameter
+from numbaconv.nn.stock import StockLayer
+from numbaconv.options import Ints, Modes, Padding, Seed
 from numbaconv.problem import Shape
+from numbaconv.window import ceil_div
 
-Seed = int | np.random.Generator | None
 
+class Weighted(StockLayer):
+    """He-initialised float32 weights and a bias of zeros, applied by a convolution kernel."""
 
-class _Weighted(Leaf):
-    """He-initialised float32 weights, and a bias of zeros, applied by `conv2d`."""
+    rank: int
 
-    def __init__(self, weight_shape: Shape, bias: bool, seed: Seed, **geometry: Any) -> None:
-        noise = np.random.default_rng(seed).standard_normal(weight_shape, np.float32)
-        self.weight = Parameter(noise * sqrt(2 / prod(weight_shape[1:])))
-        self.bias = Parameter(np.zeros(weight_shape[0], np.float32)) if bias else None
+    def __init__(self, shape: Shape, fan_in: int, biases: int, seed: Seed, **geometry: Any) -> None:
+        noise = arrays.empty(shape, Format(np.dtype(np.float32)))
+        np.random.default_rng(seed).standard_normal(dtype=np.float32, out=noise)
+        noise *= sqrt(2 / fan_in)
+        self.weight = Parameter(noise)
+        self.bias = Parameter(np.zeros(biases, np.float32)) if biases else None
         self.geometry = geometry
 
     @property
-    def _filters(self) -> np.ndarray:
+    def _function(self) -> str:
+        return f"{self.kind}{self.rank}d"
+
+    @property
+    def _filters(self) -> Any:
         return self.weight.data
 
-    def forward(self, x: np.ndarray) -> tuple[np.ndarray, Any]:
-        x = arrays.channels_last(x) if np.ndim(x) == 4 else x
-        bias = self.bias and self.bias.data
-        return self.kernels.conv2d(x, self._filters, bias, **self.geometry, **self.placement), x
+    def _forward(self, x: Any, then: Epilogue) -> tuple[Any, Any]:
+        x = arrays.channels_last(x) if x.ndim == self.rank + 2 else x
+        operands = x, self._filters, self.bias and self.bias.data
+        return self.kernels.call_then(then, self._function, *operands, **self.geometry), x
 
-    def backward(self, saved: Any, dy: np.ndarray, needs_input: bool = True) -> Any:
-        wanted = needs_input, True, self.bias is not None
-        needs = [name for name, is_wanted in zip(GRADIENTS, wanted, strict=True) if is_wanted]
-        grads = self.kernels.conv2d_backward(
-            dy, saved, self._filters, **self.geometry, **self.placement, needs=needs
-        )
-        self.weight.grad += grads.weight.reshape(self.weight.grad.shape)
+    def _backward(self, kept: Any, dy: Any, needs_input: bool, then: Epilogue) -> Any:
+        call = f"{self._function}_backward", dy, kept, self._filters
+        needs = ("weight", "bias") if self.bias else ("weight",)
+        _, dweight, dbias = self.kernels.call(*call, **self.geometry, needs=needs)
+        self.weight.grad += dweight.reshape(self.weight.data.shape)
         if self.bias:
-            self.bias.grad += grads.bias
-        return grads.input
-
-    def describe(self, x: Activation) -> Description:
-        inputs, filters = x.as_images(), self._filters
-        forward = explain(functional.conv2d, inputs, filters, **self.geometry, **self.placement)
-        problem = conv_problem(x.shape, filters.shape, *Geometry(**self.geometry))
-        dtype = arrays.result_dtype(x.dtype, filters.dtype)
-        y = x.through(problem.windows, problem.output_shape, dtype)
-        backward = explain(
-            functional.conv2d_backward,
-            y.stand_in(),
-            inputs,
-            filters,
-            **self.geometry,
-            **self.placement,
-        )
-        bias_flops = y.size if self.bias else 0
-        return Description(
-            "conv",
-            y,
-            macs=problem.macs,
-            flops=2 * problem.macs + bias_flops,
-            backward_flops=4 * problem.macs + bias_flops,
-            saved_bytes=x.nbytes,
-            workspace_bytes=forward.workspace_bytes,
-            backward_workspace_bytes=backward.workspace_bytes,
-            algorithm=forward.algorithm,
-        )
+            self.bias.grad += dbias
+        del dweight
+        if not needs_input:
+            return None
+        return self.kernels.call_then(then, *call, **self.geometry, needs=("input",))
 
 
-class Conv2d(_Weighted):
-    """`numbaconv.conv2d` with weights of its own. A batch comes out channels-last."""
+class Convolution(Weighted):
+    """What plain and transposed convolutions share."""
+
+    def _set_up(
+        self, channels: tuple[int, int], kernel_size: Ints, bias: bool, seed: Seed, **geometry: Any
+    ) -> None:
+        groups = options.integer("groups", geometry["groups"], 1)
+        for name, count in zip(("in_channels", "out_channels"), channels, strict=True):
+            if options.integer(name, count, 1) % groups:
+                raise ValueError(f"{name} must be a multiple of groups={groups}, got {count}")
+        taps = options.integers("kernel_size", kernel_size, self.rank)
+        strides = options.integers("stride", geometry["stride"], self.rank)
+        options.integers("dilation", geometry["dilation"], self.rank)
+        options.integers("output_padding", geometry.get("output_padding", 0), self.rank, 0)
+        options.padding(geometry["padding"], self.rank)
+        options.modes(geometry["padding_mode"], self.rank)
+        self.in_channels, self.out_channels = inputs, outputs = channels
+        if self.kind == "conv":
+            shape, fan_in = (outputs, inputs // groups, *taps), prod(taps)
+        else:  # an output meets only every `stride`-th tap
+            shape, fan_in = (inputs, outputs // groups, *taps), prod(map(ceil_div, taps, strides))
+        biases = outputs * options.flag("bias", bias)
+        Weighted.__init__(self, shape, fan_in * inputs // groups, biases, seed, **geometry)
+
+    def followed_by(self, scale: np.ndarray, shift: np.ndarray) -> Self:
+        """A new layer that also scales and shifts each output channel."""
+        state, groups = self.state_dict(), self.geometry["groups"]
+        weight = state["weight"]
+        by_group = weight.reshape(groups, len(weight) // groups, weight.shape[1], -1)
+        by_group *= scale.reshape((groups, -1, 1, 1) if self.kind == "conv" else (groups, 1, -1, 1))
+        bias = (state.get("bias", 0) * scale + shift).astype(weight.dtype)
+        folded = copy(self)
+        folded.weight, folded.bias = (Parameter(self.kernels.move(each)) for each in (weight, bias))
+        return folded
+
+
+class Conv(Convolution):
+    kind = "conv"
 
     def __init__(
         self,
@@ -90,16 +108,9 @@ class Conv2d(_Weighted):
         *,
         seed: Seed = None,
     ) -> None:
-        options.integer("groups", groups, 1)
-        for name, channels in (("in_channels", in_channels), ("out_channels", out_channels)):
-            if options.integer(name, channels, 1) % groups:
-                raise ValueError(f"{name} must be a multiple of groups={groups}, got {channels}")
-        options.integers("stride", stride, 2)
-        options.integers("dilation", dilation, 2)
-        options.padding(padding, 2)
-        options.modes(padding_mode, 2)
-        super().__init__(
-            (out_channels, in_channels // groups, *options.integers("kernel_size", kernel_size, 2)),
+        self._set_up(
+            (in_channels, out_channels),
+            kernel_size,
             bias,
             seed,
             stride=stride,
@@ -110,37 +121,103 @@ class Conv2d(_Weighted):
         )
 
 
-class Linear(_Weighted):
+class ConvTranspose(Convolution):
+    kind = "conv_transpose"
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Ints,
+        stride: Ints = 1,
+        padding: Padding = 0,
+        output_padding: Ints = 0,
+        groups: int = 1,
+        bias: bool = True,
+        dilation: Ints = 1,
+        padding_mode: Modes = "zeros",
+        *,
+        seed: Seed = None,
+    ) -> None:
+        self._set_up(
+            (in_channels, out_channels),
+            kernel_size,
+            bias,
+            seed,
+            stride=stride,
+            padding=padding,
+            output_padding=output_padding,
+            dilation=dilation,
+            groups=groups,
+            padding_mode=padding_mode,
+        )
+
+
+class Conv1d(Conv):
+    """`numbaconv.conv1d` with weights of its own. A batch comes out channels-last."""
+
+    rank = 1
+
+
+class Conv2d(Conv):
+    """`numbaconv.conv2d` with weights of its own. A batch comes out channels-last."""
+
+    rank = 2
+
+
+class Conv3d(Conv):
+    """`numbaconv.conv3d` with weights of its own. A batch comes out channels-last."""
+
+    rank = 3
+
+
+class ConvTranspose1d(ConvTranspose):
+    """`numbaconv.conv_transpose1d` with weights of its own. A batch comes out channels-last."""
+
+    rank = 1
+
+
+class ConvTranspose2d(ConvTranspose):
+    """`numbaconv.conv_transpose2d` with weights of its own. A batch comes out channels-last."""
+
+    rank = 2
+
+
+class ConvTranspose3d(ConvTranspose):
+    """`numbaconv.conv_transpose3d` with weights of its own. A batch comes out channels-last."""
+
+    rank = 3
+
+
+class Linear(Weighted):
     """`x @ weight.T + bias`, over the last axis of `x`."""
+
+    kind, rank, _function = "linear", 2, "conv2d"
 
     def __init__(
         self, in_features: int, out_features: int, bias: bool = True, *, seed: Seed = None
     ) -> None:
-        inputs = options.integer("in_features", in_features, 1)
-        super().__init__((options.integer("out_features", out_features, 1), inputs), bias, seed)
+        self.in_features = inputs = options.integer("in_features", in_features, 1)
+        self.out_features = outputs = options.integer("out_features", out_features, 1)
+        super().__init__((outputs, inputs), inputs, outputs * options.flag("bias", bias), seed)
 
     @property
-    def _filters(self) -> np.ndarray:
+    def _filters(self) -> Any:
         return self.weight.data[..., None, None]
 
-    def forward(self, x: np.ndarray) -> tuple[np.ndarray, Any]:
-        shape = np.shape(x)
-        y, saved = super().forward(np.reshape(x, self._as_images(shape)))
-        return y.reshape(*shape[:-1], y.shape[1]), (saved, shape)
-
-    def backward(self, saved: Any, dy: np.ndarray, needs_input: bool = True) -> Any:
-        images, shape = saved
-        dy = FULL.read("dy", dy, (*shape[:-1], len(self.weight.data)))
-        dx = super().backward(images, dy.reshape(len(images), dy.shape[-1], 1, 1), needs_input)
-        return dx.reshape(shape) if needs_input else None
-
-    def describe(self, x: Activation) -> Description:
-        description = super().describe(Activation(self._as_images(x.shape), x.dtype, None))
-        shape = (*x.shape[:-1], len(self.weight.data))
-        return replace(description, kind="linear", output=description.output._replace(shape=shape))
-
-    def _as_images(self, shape: Shape) -> Shape:
+    def _forward(self, x: Any, then: Epilogue) -> tuple[Any, Any]:
         features = self.weight.data.shape[1]
-        if shape[-1:] != (features,):
-            raise ValueError(f"x must have {features} features in its last axis, got {shape}")
-        return (prod(shape[:-1]), features, 1, 1)
+        if x.shape[-1:] != (features,):
+            raise ValueError(f"x must have {features} features in its last axis, got {x.shape}")
+        y, images = super()._forward(_as_images(x), NOTHING)
+        y = y.reshape((*x.shape[:-1], y.shape[1]))
+        return self.kernels.finish(y, then, in_place=True), (images, x.shape)
+
+    def _backward(self, kept: Any, dy: Any, needs_input: bool, then: Epilogue) -> Any:
+        images, shape = kept
+        dx = super()._backward(images, _as_images(dy), needs_input, NOTHING)
+        return self.kernels.finish(dx.reshape(shape), then, in_place=True) if needs_input else None
+
+
+def _as_images(rows: Any) -> Any:
+    return rows.reshape((prod(rows.shape[:-1]), rows.shape[-1], 1, 1))

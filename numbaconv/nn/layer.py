@@ -1,116 +1,166 @@
 """What every layer has in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
-from copy import copy
-from dataclasses import dataclass
-from math import prod
-from types import MappingProxyType, ModuleType
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
+from copy import deepcopy
+from typing import Any, Self
 
 import numpy as np
 
-from numbaconv import arrays, functional
-from numbaconv.problem import Shape
-from numbaconv.window import ReceptiveField, Window
+from numbaconv import arrays, dispatch, options
+from numbaconv.nn import state
+from numbaconv.nn.kernels import Kernels
+
+# True inside `model(x)`, so that one `forward` serves both training and inference.
+inferring = ContextVar("inferring", default=False)
+DTYPES = "float16", "float32", "float64"
 
 
 class Parameter:
     """A trainable array, and the gradient that `backward` adds to."""
 
-    def __init__(self, data: np.ndarray) -> None:
-        self.data = data
-        self.grad = np.zeros(data.shape, data.dtype)
+    kernels = Kernels()
 
-
-class Activation(NamedTuple):
-    """What is known about a batch without its data."""
-
-    shape: Shape
-    dtype: np.dtype
-    field: tuple[ReceptiveField, ...] | None  # per axis; None once a unit sees the whole input
+    def __init__(self, data: Any) -> None:
+        self.data: Any = arrays.as_array("data", data)
+        self._grad: Any = None  # made on first use: inference needs none
 
     @property
-    def size(self) -> int:
-        return prod(self.shape)
+    def grad(self) -> Any:
+        if self._grad is None:
+            self._grad = arrays.zeros_like(self.data, arrays.result_dtype(self.data.dtype))
+        return self._grad
 
-    @property
-    def nbytes(self) -> int:
-        return self.size * self.dtype.itemsize
+    @grad.setter
+    def grad(self, value: Any) -> None:
+        self._grad = None if value is None else arrays.as_array("grad", value)
 
-    def through(self, windows: Sequence[Window], shape: Shape, dtype: np.dtype) -> "Activation":
-        field = self.field and tuple(map(Window.widen, windows, self.field))
-        return Activation(shape, dtype, field)
-
-    def as_images(self) -> np.ndarray:
-        """`stand_in`, for a layer that takes 2-D images."""
-        if len(self.shape) != 4:
-            raise ValueError("it is profiled on batches, (batch, channels, height, width)")
-        return self.stand_in()
-
-    def stand_in(self) -> np.ndarray:
-        """A channels-last array with no memory behind it. It is for `explain`, and never read."""
-        strides = arrays.dense_steps(self.shape, True, self.dtype.itemsize)
-        return np.lib.stride_tricks.as_strided(np.empty(1, self.dtype), self.shape, strides)
-
-
-@dataclass(frozen=True)
-class Description:
-    """What a layer would do to a batch. Counts cover the whole batch."""
-
-    kind: str
-    output: Activation
-    flops: int
-    backward_flops: int
-    saved_bytes: int
-    macs: int = 0
-    workspace_bytes: int = 0
-    backward_workspace_bytes: int = 0
-    algorithm: str | None = None
+    def convert(self, function: Callable[[Any], Any]) -> None:
+        self.data = function(self.data)
+        self._grad = None if self._grad is None else function(self._grad)
 
 
 class Layer(ABC):
-    """A layer keeps nothing between calls, so it may be used twice in one model."""
+    """A layer keeps no activation between calls, so it may be used twice in one model."""
+
+    kernels = Kernels()
+    training = True
+    buffers: tuple[str, ...] = ()  # the names of arrays that are saved but not trained
 
     @abstractmethod
-    def forward(self, x: np.ndarray) -> tuple[np.ndarray, Any]:
+    def forward(self, x: Any) -> tuple[Any, Any]:
         """The result, and what `backward` will need."""
 
     @abstractmethod
-    def backward(self, saved: Any, dy: np.ndarray, needs_input: bool = True) -> Any:
+    def backward(self, saved: Any, dy: Any, needs_input: bool = True) -> Any:
         """Add to each parameter's `grad`. Return the input's gradient, if that is needed."""
 
-    def __call__(self, x: np.ndarray) -> np.ndarray:
-        return self.forward(x)[0]
+    def __call__(self, x: Any) -> Any:
+        """Inference: batch norm uses its running statistics, and dropout does nothing."""
+        previous = inferring.set(True)
+        try:
+            return self.forward(x)[0]
+        finally:
+            inferring.reset(previous)
+
+    def children(self) -> Iterator[tuple[str, "Layer"]]:
+        """The layers directly inside. One with an empty name adds nothing to its keys."""
+        return _find(Layer, vars(self))
+
+    def walk(self, prefix: str = "") -> Iterator[tuple[str, "Layer"]]:
+        """This layer and all inside it, with their dotted names."""
+        yield prefix, self
+        for name, child in self.children():
+            yield from child.walk(_join(prefix, name))
+
+    def own_parameters(self) -> Iterator[tuple[str, Parameter]]:
+        return _find(Parameter, vars(self))
+
+    def named_parameters(self) -> Iterator[tuple[str, Parameter]]:
+        for prefix, layer in self.walk():
+            for name, parameter in layer.own_parameters():
+                yield _join(prefix, name), parameter
 
     def parameters(self) -> list[Parameter]:
-        return [value for value in vars(self).values() if isinstance(value, Parameter)]
+        """Each parameter once, however often it is used."""
+        return list(dict.fromkeys(parameter for _, parameter in self.named_parameters()))
 
-    @abstractmethod
-    def leaves(self, name: str = "") -> Iterator[tuple[str, "Leaf"]]:
-        """The layers that compute, with their dotted names, in the order that they run."""
+    def train(self, mode: bool = True) -> Self:
+        for _, layer in self.walk():
+            layer.training = options.flag("mode", mode)
+        return self
+
+    def eval(self) -> Self:
+        """Make `forward` compute what inference does, to take gradients of that."""
+        return self.train(False)
+
+    def to(self, target: Any) -> Self:
+        """Move the model to a device, or give it another floating-point type."""
+        if isinstance(target, str) and target not in DTYPES:
+            kernels = Kernels(dispatch.find_device(target).name)
+            self.convert(kernels.move)
+            for holder in (*(layer for _, layer in self.walk()), *self.parameters()):
+                vars(holder)["kernels"] = kernels
+            return self
+        if not isinstance(target, str | type | np.dtype) or np.dtype(target).name not in DTYPES:
+            raise TypeError(f"to() takes a device's name or one of {DTYPES}, got {target!r}")
+
+        def cast(array: Any) -> Any:
+            with arrays.device_of(array):
+                return array.astype(target, copy=False) if array.dtype.kind == "f" else array
+
+        self.convert(cast)
+        return self
+
+    def convert(self, function: Callable[[Any], Any]) -> None:
+        """Replace every array that the model holds by `function` of it."""
+        for parameter in self.parameters():
+            parameter.convert(function)
+        for layer in {id(layer): layer for _, layer in self.walk()}.values():
+            for name in layer.buffers:
+                setattr(layer, name, function(getattr(layer, name)))
+
+    def stored_arrays(self) -> dict[str, Any]:
+        """The model's own parameters and buffers, not copies, by their keys."""
+        return {
+            _join(prefix, name): array
+            for prefix, layer in self.walk()
+            for name, array in (
+                *((name, parameter.data) for name, parameter in layer.own_parameters()),
+                *((name, getattr(layer, name)) for name in layer.buffers),
+            )
+        }
+
+    def state_dict(self) -> dict[str, np.ndarray]:
+        """NumPy copies of the parameters and buffers."""
+        stored = self.stored_arrays().items()
+        return {key: np.array(arrays.to_host(array), order="C") for key, array in stored}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Copy the values in. If any does not fit, raise and change nothing."""
+        state.load(self.stored_arrays(), state_dict)
+
+    def freeze(self) -> Callable[[Any], Any]:
+        """A snapshot for fast inference. Later changes to the model do not reach it."""
+        gradients = {id(parameter._grad): None for parameter in self.parameters()}
+        snapshot = deepcopy(self, gradients)  # the memo leaves the gradients out
+        for _, layer in snapshot.walk():
+            layer.prepare_frozen()
+        return lambda x: snapshot(x)
+
+    def prepare_frozen(self) -> None:  # noqa: B027
+        """Make use of the fact that the weights will never change."""
 
 
-class Leaf(Layer):
-    """A layer that holds no other."""
+def _join(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}" if prefix and name else prefix or name
 
-    kernels: Any = functional
-    placement: Mapping[str, str] = MappingProxyType({})  # the `device` keyword, if any
 
-    @abstractmethod
-    def describe(self, x: Activation) -> Description:
-        """Count, without computing or compiling anything."""
-
-    def leaves(self, name: str = "") -> Iterator[tuple[str, "Leaf"]]:
-        yield name, self
-
-    def twin(
-        self, kernels: ModuleType = functional, dtype: type | None = None, **placement: str
-    ) -> Self:
-        """A layer with the same weights that runs on `kernels` and has gradients of its own."""
-        twin = copy(self)
-        twin.kernels, twin.placement = kernels, placement
-        for name, value in vars(self).items():
-            if isinstance(value, Parameter):
-                setattr(twin, name, Parameter(np.asarray(value.data, dtype)))
-        return twin
+def _find(kind: type, value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+    """The objects of one kind, also inside lists, tuples and dictionaries."""
+    if isinstance(value, kind):
+        yield name, value
+    elif isinstance(value, dict | list | tuple):
+        for key, member in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _find(kind, member, _join(name, str(key)))

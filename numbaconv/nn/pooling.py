@@ -1,19 +1,43 @@
-"""Pooling layers."""
+"""Pooling layers. Each is the kernel of the same name, with PyTorch's constructor arguments."""
 
-from typing import Any, cast
+from typing import Any
 
-import numpy as np
-
-from numbaconv import arrays, functional
-from numbaconv.arguments import pool_problem
-from numbaconv.functional.explain import explain
-from numbaconv.nn.layer import Activation, Description, Leaf
-from numbaconv.options import Ints, Padding
-from numbaconv.window import Window
+from numbaconv import options
+from numbaconv.algorithm import Epilogue
+from numbaconv.nn.stock import StockLayer
+from numbaconv.options import Ints, OutputSize, Padding
 
 
-class MaxPool2d(Leaf):
-    """`numbaconv.max_pool2d`."""
+class Pool(StockLayer):
+    """It saves its input. A max pool searches that again, which costs less than keeping indices."""
+
+    rank: int
+    family = ""  # what the kernel's name starts with
+    geometry: tuple = ()
+
+    @property
+    def _function(self) -> str:
+        return f"{self.family}{self.kind}{self.rank}d"
+
+    def _forward(self, x: Any, then: Epilogue) -> tuple[Any, Any]:
+        return self.kernels.call_then(then, self._function, x, *self.geometry), x
+
+    def _backward(self, kept: Any, dy: Any, needs_input: bool, then: Epilogue) -> Any:
+        return self.kernels.call_then(then, f"{self._function}_backward", dy, kept, *self.geometry)
+
+    def _check_window(self, kernel_size: Ints, stride: Ints | None, padding: Padding) -> None:
+        options.integers("kernel_size", kernel_size, self.rank)
+        options.integers("stride", 1 if stride is None else stride, self.rank)
+        options.padding(padding, self.rank)
+
+
+def _refuse(return_indices: bool) -> None:
+    if return_indices:
+        raise ValueError("a layer has one result; for indices, call a kernel such as max_pool2d")
+
+
+class MaxPool(Pool):
+    kind = "max_pool"
 
     def __init__(
         self,
@@ -24,65 +48,117 @@ class MaxPool2d(Leaf):
         return_indices: bool = False,
         ceil_mode: bool = False,
     ) -> None:
-        if return_indices:
-            raise ValueError("a layer has one result; for indices, call numbaconv.max_pool2d")
+        _refuse(return_indices)
+        self._check_window(kernel_size, stride, padding)
         self.geometry = kernel_size, stride, padding, dilation, ceil_mode
 
-    def __call__(self, x: np.ndarray) -> np.ndarray:
-        return self.kernels.max_pool2d(x, *self.geometry, **self.placement)
 
-    def forward(self, x: np.ndarray) -> tuple[np.ndarray, Any]:
-        y, indices = self.kernels.max_pool2d(
-            x, *self.geometry, return_indices=True, **self.placement
-        )
-        return y, (x, indices)
+class AvgPool(Pool):
+    kind = "avg_pool"
 
-    def backward(self, saved: Any, dy: np.ndarray, needs_input: bool = True) -> Any:
-        x, indices = saved
-        if not needs_input:
-            return None
-        return self.kernels.max_pool2d_backward(
-            dy, x, *self.geometry, indices=indices, **self.placement
-        )
-
-    def describe(self, x: Activation) -> Description:
-        explanation = explain(
-            functional.max_pool2d, x.as_images(), *self.geometry, **self.placement
-        )
-        problem = pool_problem(x.shape, *self.geometry)
-        y = x.through(cast(tuple[Window, ...], problem.windows), problem.output_shape, x.dtype)
-        return Description(
-            "max_pool",
-            y,
-            flops=problem.reads,
-            backward_flops=y.size,
-            saved_bytes=x.nbytes + 8 * y.size,
-            workspace_bytes=explanation.workspace_bytes,
-            algorithm=explanation.algorithm,
-        )
+    def __init__(
+        self,
+        kernel_size: Ints,
+        stride: Ints | None = None,
+        padding: Padding = 0,
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+        divisor_override: int | None = None,
+    ) -> None:
+        self._check_window(kernel_size, stride, padding)
+        self.geometry = kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
 
 
-class GlobalAvgPool2d(Leaf):
-    """`numbaconv.global_avg_pool2d`: the result is `(batch, channels)`."""
+class AdaptiveMaxPool(Pool):
+    family, kind = "adaptive_", "max_pool"
 
-    def forward(self, x: np.ndarray) -> tuple[np.ndarray, Any]:
-        return self.kernels.global_avg_pool2d(x, **self.placement), x
+    def __init__(self, output_size: OutputSize, return_indices: bool = False) -> None:
+        _refuse(return_indices)
+        self.geometry = (output_size,)
 
-    def backward(self, saved: Any, dy: np.ndarray, needs_input: bool = True) -> Any:
-        return (
-            self.kernels.global_avg_pool2d_backward(dy, saved, **self.placement)
-            if needs_input
-            else None
-        )
 
-    def describe(self, x: Activation) -> Description:
-        explanation = explain(functional.global_avg_pool2d, x.as_images(), **self.placement)
-        return Description(
-            "avg_pool",
-            Activation(x.shape[:-2], arrays.result_dtype(x.dtype), None),
-            flops=x.size,
-            backward_flops=x.size,
-            saved_bytes=x.nbytes,
-            workspace_bytes=explanation.workspace_bytes,
-            algorithm=explanation.algorithm,
-        )
+class AdaptiveAvgPool(Pool):
+    family, kind = "adaptive_", "avg_pool"
+
+    def __init__(self, output_size: OutputSize) -> None:
+        self.geometry = (output_size,)
+
+
+class GlobalMaxPool(Pool):
+    family, kind = "global_", "max_pool"
+
+
+class GlobalAvgPool(Pool):
+    family, kind = "global_", "avg_pool"
+
+
+class MaxPool1d(MaxPool):
+    rank = 1
+
+
+class MaxPool2d(MaxPool):
+    rank = 2
+
+
+class MaxPool3d(MaxPool):
+    rank = 3
+
+
+class AvgPool1d(AvgPool):
+    rank = 1
+
+
+class AvgPool2d(AvgPool):
+    rank = 2
+
+
+class AvgPool3d(AvgPool):
+    rank = 3
+
+
+class AdaptiveMaxPool1d(AdaptiveMaxPool):
+    rank = 1
+
+
+class AdaptiveMaxPool2d(AdaptiveMaxPool):
+    rank = 2
+
+
+class AdaptiveMaxPool3d(AdaptiveMaxPool):
+    rank = 3
+
+
+class AdaptiveAvgPool1d(AdaptiveAvgPool):
+    rank = 1
+
+
+class AdaptiveAvgPool2d(AdaptiveAvgPool):
+    rank = 2
+
+
+class AdaptiveAvgPool3d(AdaptiveAvgPool):
+    rank = 3
+
+
+class GlobalMaxPool1d(GlobalMaxPool):
+    rank = 1
+
+
+class GlobalMaxPool2d(GlobalMaxPool):
+    rank = 2
+
+
+class GlobalMaxPool3d(GlobalMaxPool):
+    rank = 3
+
+
+class GlobalAvgPool1d(GlobalAvgPool):
+    rank = 1
+
+
+class GlobalAvgPool2d(GlobalAvgPool):
+    rank = 2
+
+
+class GlobalAvgPool3d(GlobalAvgPool):
+    rank = 3

@@ -1,73 +1,86 @@
 """Count, time and check a model layer by layer."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from numbaconv import arrays, dispatch, options
-from numbaconv.nn.layer import Activation, Layer, Leaf
-from numbaconv.profiling import measuring
-from numbaconv.profiling.report import LayerReport, Report
-from numbaconv.window import ReceptiveField
+from numbaconv.arrays import Format
+from numbaconv.nn import Layer
+from numbaconv.profiling.checking import Checker
+from numbaconv.profiling.counting import Counter, Rehearsal
+from numbaconv.profiling.report import Report
+from numbaconv.profiling.roofline import roof_of
+from numbaconv.profiling.timing import Timer
+from numbaconv.profiling.watching import running_twin
+
+FLOAT32 = np.dtype(np.float32)
 
 
 def profile(
-    model: Layer, x_or_shape: Any, measure: bool = True, *, check: bool = False, device: str = "cpu"
+    model: Layer,
+    x_or_shape: Any,
+    measure: bool = True,
+    *,
+    check: bool = False,
+    device: str | None = None,
 ) -> Report:
     """Report on each layer of `model`, for a batch or for random float32 data of a given shape.
 
     `measure` times each layer forward and backward; `check` compares both passes with
-    `numbaconv.reference`. With neither, nothing is computed or compiled. The model is not changed.
+    `numbaconv.reference`. With neither, nothing is computed or compiled. `device` is by default
+    the model's own. The model is not changed.
     """
     if not isinstance(model, Layer):
         raise TypeError(f"model must be a numbaconv.nn layer, got {type(model).__name__}")
-    first, x = _read_input(x_or_shape)
+    layout, x = _read_input(x_or_shape)
+    device = dispatch.find_device(model.kernels.device if device is None else device).name
+    counter = Counter(Rehearsal(model, layout, device))
+    report = Report(list(counter.rows.values()), _totals(model, layout, device, counter))
     # The emulator's times say nothing about a GPU, so none are taken.
-    measure = dispatch.find_device(device).name != "emulator" and measure
-    leaves = [(name, layer.twin(device=device)) for name, layer in model.leaves()]
-    layers = list(_count(leaves, first))
+    measure = measure and device != "emulator"
     if x is None and (measure or check):
-        x = arrays.empty(first.shape, arrays.Format(first.dtype))
-        np.random.default_rng(0).standard_normal(dtype=np.float32, out=x)
+        x = arrays.empty(layout[0], Format(FLOAT32))
+        np.random.default_rng(0).standard_normal(dtype=FLOAT32, out=x)
     if measure:
-        for report, run in zip(layers, _walk(leaves, x), strict=True):
-            report.seconds = measuring.time_layer(*run)
+        twin = running_twin(model, device)
+        timer = Timer(twin, twin.kernels.move(x))
+        dtypes = (parameter.data.dtype for parameter in model.parameters())
+        report.roof = roof_of(device, arrays.result_dtype(x.dtype, *dtypes))
+        for visit, row in counter.rows.items():
+            row.forward_seconds = timer.forward_seconds[visit]
+            row.backward_seconds = timer.backward_seconds.get(visit, 0.0)
     if check:  # after all timing, because the reference leaves BLAS threads spinning
-        for report, run in zip(layers, _walk(leaves, x), strict=True):
-            report.error = measuring.check_layer(*run)
-    return Report(first, layers, [parameter.data for parameter in model.parameters()])
+        twin = running_twin(model, device)
+        checker = Checker(twin, twin.kernels.move(x), counter.rows)
+        for visit, row in counter.rows.items():
+            row.error = checker.errors[visit]
+    return report
 
 
-def _read_input(x_or_shape: Any) -> tuple[Activation, np.ndarray | None]:
+def _totals(model: Layer, layout: arrays.Layout, device: str, counter: Counter) -> dict[str, int]:
+    weights = [parameter.data for parameter in model.parameters()]
+    inference, training = Rehearsal(model, layout, device).peaks()
+    return {
+        "parameters": sum(array.size for array in weights),
+        "parameter_bytes": sum(array.nbytes for array in weights),
+        "saved_bytes": sum(memory.nbytes for memory in counter.saved),
+        "inference_peak_bytes": inference,
+        "training_peak_bytes": training,
+    }
+
+
+def _read_input(x_or_shape: Any) -> tuple[arrays.Layout, Any]:
     if isinstance(x_or_shape, tuple | list) and not any(map(np.ndim, x_or_shape)):
         shape = tuple(options.integer("x_or_shape", size, 1) for size in x_or_shape)
-        x, dtype = None, np.dtype(np.float32)
+        x, form = None, Format(FLOAT32)
     else:
         x = arrays.as_array("x_or_shape", x_or_shape)
-        shape, dtype = x.shape, arrays.format_of(x).dtype
+        shape, form = x.shape, arrays.format_of(x)
     if len(shape) < 2 or 0 in shape:
         raise ValueError(f"x_or_shape must be a batch, (batch, channels, *spatial), got {shape}")
-    return Activation(shape, dtype, (ReceptiveField(),) * (len(shape) - 2) or None), x
-
-
-def _count(leaves: list[tuple[str, Leaf]], x: Activation) -> Iterator[LayerReport]:
-    for name, layer in leaves:
-        try:
-            description = layer.describe(x)
-        except ValueError as error:
-            where = f"layer {name} ({type(layer).__name__})" if name else type(layer).__name__
-            raise ValueError(f"{where} cannot take an input of shape {x.shape}: {error}") from None
-        yield LayerReport(name, x, description, [each.data for each in layer.parameters()])
-        x = description.output
-
-
-def _walk(leaves: list[tuple[str, Leaf]], x: Any) -> Iterator[tuple[Leaf, np.ndarray, np.ndarray]]:
-    """Each layer, its real input, and a random gradient for its output."""
-    random = np.random.default_rng(1)
-    for _, layer in leaves:
-        y = layer(x)
-        dy = np.empty_like(y, arrays.result_dtype(y.dtype))
-        dy[...] = random.standard_normal(y.shape, np.float32)
-        yield layer, x, dy
-        x = y
+    return (
+        shape,
+        arrays.dense_steps(shape, form.channels_last, form.dtype.itemsize),
+        form.dtype,
+    ), x

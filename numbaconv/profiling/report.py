@@ -1,91 +1,106 @@
-"""The profiler's findings, and the totals that follow from them."""
+"""The profiler's findings."""
 
-from dataclasses import dataclass
-from typing import Any
+import os
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
+from numbaconv.profiling.ledger import Work
+from numbaconv.profiling.roofline import Roof
 
-from numbaconv.nn.layer import Activation, Description
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 @dataclass
 class LayerReport:
     name: str
-    input: Activation
-    description: Description
-    parameters: list[np.ndarray]
-    seconds: tuple[float, float] | tuple[None, None] = (None, None)  # forward, backward
+    kind: str
+    output_shape: tuple[int, ...]
+    output_bytes: int
+    receptive_field: list[int] | None
+    parameters: int
+    parameter_bytes: int
+    forward: Work
+    backward: Work = field(default_factory=Work)
+    saved_bytes: int = 0
+    forward_seconds: float | None = None
+    backward_seconds: float | None = None
     error: float | None = None
 
-    @property
-    def parameter_bytes(self) -> int:
-        return sum(array.nbytes for array in self.parameters)
-
-    def to_dict(self) -> dict[str, Any]:
-        description, output = self.description, self.description.output
+    def to_dict(self, roof: Roof | None) -> dict[str, Any]:
         return {
             "name": self.name,
-            "kind": description.kind,
-            "output_shape": list(output.shape),
-            "parameters": sum(array.size for array in self.parameters),
-            "macs": description.macs,
-            "flops": description.flops,
-            "backward_flops": description.backward_flops,
-            "receptive_field": output.field and [axis.size for axis in output.field],
+            "kind": self.kind,
+            "output_shape": list(self.output_shape),
+            "parameters": self.parameters,
+            "receptive_field": self.receptive_field,
             "parameter_bytes": self.parameter_bytes,
-            "output_bytes": output.nbytes,
-            "saved_bytes": description.saved_bytes,
-            "workspace_bytes": description.workspace_bytes,
-            "algorithm": description.algorithm,
-            "forward_seconds": self.seconds[0],
-            "backward_seconds": self.seconds[1],
-            **({} if self.error is None else {"error": self.error}),
+            "output_bytes": self.output_bytes,
+            "saved_bytes": self.saved_bytes,
+            "algorithm": self.forward.algorithm,
+            **_figures([self], roof),
         }
+
+
+def _figures(layers: list[LayerReport], roof: Roof | None) -> dict[str, Any]:
+    """What one layer and the whole model have in common."""
+    figures: dict[str, Any] = {
+        key: sum(getattr(layer.forward, key) for layer in layers)
+        for key in ("macs", "flops", "executed_flops", "moved_bytes")
+    }
+    figures["backward_flops"] = sum(layer.backward.flops for layer in layers)
+    figures["workspace_bytes"] = max(layer.forward.workspace_bytes for layer in layers)
+    figures["arithmetic_intensity"] = figures["flops"] / max(figures["moved_bytes"], 1)
+    for pass_ in ("forward", "backward"):
+        seconds = share = None
+        if roof:
+            seconds = sum(getattr(layer, f"{pass_}_seconds") for layer in layers)
+            works = [getattr(layer, pass_) for layer in layers]
+            least = sum(roof.least_seconds(work.executed_flops, work.moved_bytes) for work in works)
+            share = least / seconds if seconds else 0.0
+        figures |= {f"{pass_}_seconds": seconds, f"{pass_}_roofline_share": share}
+    errors = [layer.error for layer in layers if layer.error is not None]
+    return figures | ({"error": max(errors)} if errors else {})
 
 
 @dataclass(repr=False)
 class Report:
-    """Prints as tables, also in a notebook. `to_dict` gives the figures."""
+    """Prints as tables, also in a notebook. `to_dict` gives the figures, and `plot` draws them."""
 
-    input: Activation
     layers: list[LayerReport]
-    parameters: list[np.ndarray]  # a layer that is used twice counts once
+    total: dict[str, int]  # what is not a sum over the layers, since they share arrays
+    roof: Roof | None = None
 
     def to_dict(self) -> dict[str, Any]:
+        outputs = {"output_bytes": sum(layer.output_bytes for layer in self.layers)}
         return {
-            "layers": [layer.to_dict() for layer in self.layers],
-            "total": {
-                "parameters": sum(array.size for array in self.parameters),
-                "macs": sum(layer.description.macs for layer in self.layers),
-                "flops": sum(layer.description.flops for layer in self.layers),
-                "inference_peak_bytes": self._inference_peak(),
-                "training_peak_bytes": self._training_peak(),
+            "layers": [layer.to_dict(self.roof) for layer in self.layers],
+            "total": self.total | outputs | _figures(self.layers, self.roof),
+            "roofline": self.roof
+            and {
+                "flops_per_second": self.roof.flops_per_second,
+                "cache_bytes_per_second": max(self.roof.bytes_per_second),
+                "memory_bytes_per_second": self.roof.bytes_per_second[-1],
             },
         }
 
+    # Rich and Matplotlib are slow to import, so each waits until it is needed.
+
+    def plot(self, path: str | os.PathLike | None = None) -> "Figure":
+        """Each layer's FLOPs and memory and, if measured, its time and place on the roofline."""
+        from numbaconv.profiling.plots import draw
+
+        figure = draw(self.to_dict())
+        if path is not None:
+            figure.savefig(path)
+        return figure
+
     def __repr__(self) -> str:
-        from numbaconv.profiling.tables import as_text  # Rich is slow to import
+        from numbaconv.profiling.tables import as_text
 
         return as_text(self.to_dict())
 
-    def _inference_peak(self) -> int:
-        """The weights and the input stay; any other activation lives until it has been used."""
-        resident = sum(array.nbytes for array in self.parameters) + self.input.nbytes
-        return resident + max(
-            (layer.input.nbytes if index else 0)
-            + layer.description.output.nbytes
-            + layer.description.workspace_bytes
-            for index, layer in enumerate(self.layers)
-        )
+    def _repr_html_(self) -> str:
+        from numbaconv.profiling.tables import as_html
 
-    def _training_peak(self) -> int:
-        """During the backward pass: weights, their gradients, and all that the forward saved."""
-        resident = 2 * sum(array.nbytes for array in self.parameters)
-        resident += sum(layer.description.saved_bytes for layer in self.layers)
-        return resident + max(
-            layer.input.nbytes
-            + layer.description.output.nbytes
-            + layer.parameter_bytes
-            + layer.description.backward_workspace_bytes
-            for layer in self.layers
-        )
+        return as_html(self.to_dict())

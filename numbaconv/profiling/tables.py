@@ -1,16 +1,19 @@
-"""A report's dictionary as tables that fit 80 columns."""
+"""A report's dictionary as tables: in 80 columns of text, or in HTML."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from html import escape
 from io import StringIO
 from typing import Any
 
 from rich import box
+from rich.cells import cell_len
 from rich.console import Console
 from rich.filesize import decimal
 from rich.table import Table
 
 Row = dict[str, Any]
 Columns = dict[str, Callable[[Row], str]]
+WIDTH, SHORTEST_NAME = 80, 12
 
 
 def _count(key: str) -> Callable[[Row], str]:
@@ -18,27 +21,32 @@ def _count(key: str) -> Callable[[Row], str]:
 
 
 def _size(key: str) -> Callable[[Row], str]:
-    return lambda row: decimal(row[key]).replace("bytes", "B")
+    return lambda row: decimal(row[key]).replace("bytes", "B").replace("byte", "B")
 
 
 def _milliseconds(key: str) -> Callable[[Row], str]:
     return lambda row: f"{row[key] * 1e3:.3f}"
 
 
-def _rate(flops: str, seconds: str) -> Callable[[Row], str]:
-    return lambda row: f"{row[flops] / row[seconds] / 1e9:.1f}"
+def _share(key: str) -> Callable[[Row], str]:
+    return lambda row: f"{row[key]:.0%}"
 
 
 def _extent(key: str, otherwise: str = "") -> Callable[[Row], str]:
     return lambda row: "x".join(map(str, row[key] or [otherwise])) if key in row else ""
 
 
-COUNTS: Columns = {
+SHAPES: Columns = {
+    "kind": lambda row: row.get("kind", ""),
     "output": _extent("output_shape"),
     "parameters": _count("parameters"),
-    "multiply-\nadds": _count("macs"),
-    "FLOPs": _count("flops"),
     "receptive\nfield": _extent("receptive_field", "all"),
+}
+ARITHMETIC: Columns = {
+    "multiply-\nadds": _count("macs"),
+    "forward\nFLOPs": _count("flops"),
+    "backward\nFLOPs": _count("backward_flops"),
+    "FLOPs\na byte": lambda row: f"{row['arithmetic_intensity']:.1f}",
 }
 MEMORY: Columns = {
     "parameters": _size("parameter_bytes"),
@@ -49,45 +57,86 @@ MEMORY: Columns = {
 }
 TIMES: Columns = {
     "forward\nms": _milliseconds("forward_seconds"),
-    "forward\nGFLOP/s": _rate("flops", "forward_seconds"),
+    "\nGFLOP/s": lambda row: f"{row['flops'] / row['forward_seconds'] / 1e9:.1f}",
+    "of\nroof": _share("forward_roofline_share"),
     "backward\nms": _milliseconds("backward_seconds"),
-    "backward\nGFLOP/s": _rate("backward_flops", "backward_seconds"),
+    "of \nroof": _share("backward_roofline_share"),
 }
-ERRORS: Columns = {"error against\nreference": lambda row: f"{row['error']:.1e}"}
+ERRORS: Columns = {"error": lambda row: f"{row['error']:.1e}"}
 
 
-def as_text(report: dict[str, Any]) -> str:
-    layers, total = report["layers"], report["total"]
-    is_timed, is_checked = layers[0]["forward_seconds"] is not None, "error" in layers[0]
-    summed = [key for key in layers[0] if key.endswith(("flops", "bytes", "seconds"))]
-    footer = {key: sum(layer[key] or 0 for layer in layers) for key in summed} | total
-    footer["workspace_bytes"] = max(layer["workspace_bytes"] for layer in layers)
-    footer["error"] = max(layer.get("error", 0) for layer in layers)
-
-    text = StringIO()
-    # Wide enough that no number is ever cut short; a table takes only the room that it needs.
-    console = Console(file=text, width=1000, markup=False, color_system=None, force_jupyter=False)
-    console.print(_table("Arithmetic", COUNTS, layers, footer), "")
-    console.print(_table("Memory", MEMORY, layers, footer))
-    console.print(
+def _sections(report: dict[str, Any]) -> Iterator[tuple[list[str], list[list[str]], str]]:
+    """Each table's headings, its rows with the total last, and a note to go below it."""
+    total, roof = report["total"], report["roofline"]
+    peaks = (
         f"Peak: {decimal(total['inference_peak_bytes'])} for inference, "
         f"{decimal(total['training_peak_bytes'])} for training"
     )
-    if is_timed or is_checked:
-        columns = (TIMES if is_timed else {}) | (ERRORS if is_checked else {})
-        console.print("", _table("Measured", columns, layers, footer))
-    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+    limits = roof and (
+        f"Roof: {roof['flops_per_second'] / 1e9:.0f} GFLOP/s; "
+        f"{roof['memory_bytes_per_second'] / 1e9:.0f} GB/s from memory, "
+        f"{roof['cache_bytes_per_second'] / 1e9:.0f} GB/s from cache"
+    )
+    measured = (TIMES if roof else {}) | (ERRORS if "error" in total else {})
+    rows = [*report["layers"], total | {"name": "whole model"}]
+    for title, columns, note in (
+        ("Shapes", SHAPES, ""),
+        ("Arithmetic", ARITHMETIC, ""),
+        ("Memory", MEMORY, peaks),
+        ("Measured", measured, limits or ""),
+    ):
+        if columns:
+            # Only the first table has room for a column of kinds.
+            names = [row["name"] if columns is SHAPES else label(row) for row in rows]
+            cells = [[cell(row) for cell in columns.values()] for row in rows]
+            lines = [[name, *line] for name, line in zip(names, cells, strict=True)]
+            yield [f"{title}\nlayer", *columns], lines, note
 
 
-def _table(title: str, columns: Columns, layers: list[Row], footer: Row) -> Table:
-    table = Table(box=box.HORIZONTALS, show_edge=False, pad_edge=False, collapse_padding=True)
-    table.add_column(f"{title}\nlayer")
-    for heading in columns:
-        table.add_column(heading, justify="right")
-    width = max(len(layer["name"]) for layer in layers)
-    for layer in layers:
-        label = f"{layer['name']:{width}} {layer['kind']}"
-        table.add_row(label, *(cell(layer) for cell in columns.values()))
-    table.add_section()
-    table.add_row("whole model", *(cell(footer) for cell in columns.values()))
-    return table
+def label(row: Row) -> str:
+    """A layer's name, with its kind where the name is just numbers."""
+    return (
+        row["name"] if row["name"].strip("0123456789.") else f"{row['name']} {row['kind']}".strip()
+    )
+
+
+def shortened(name: str, width: int) -> str:
+    """The end of a name tells most, so the start gives way."""
+    name = "".join(each if each.isprintable() else "?" for each in name)
+    while cell_len(name) > width:
+        name = "…" + name[2:]
+    return name
+
+
+def as_text(report: dict[str, Any]) -> str:
+    text = StringIO()
+    # Wide enough that no number is ever cut short; a table takes only the room that it needs.
+    plain: dict[str, Any] = {"markup": False, "emoji": False, "color_system": None}
+    console = Console(file=text, width=1000, force_jupyter=False, **plain)
+    for headings, lines, note in _sections(report):
+        table = Table(box=box.HORIZONTALS, show_edge=False, padding=0)
+        for number, heading in enumerate(headings):
+            table.add_column(heading, justify="left" if number == 0 else "right")
+        room = WIDTH
+        for heading, *cells in list(zip(headings, *lines, strict=True))[1:]:
+            room -= 2 + max(map(cell_len, [*heading.split("\n"), *cells]))
+        for number, (name, *cells) in enumerate(lines, 1):
+            name = shortened(name, max(room, SHORTEST_NAME))
+            table.add_row(
+                name, *(f" {cell}" for cell in cells), end_section=number == len(lines) - 1
+            )
+        console.print(table, f"{note}\n" if note else "", sep="")
+    return "\n".join(line.rstrip() for line in text.getvalue().rstrip().splitlines())
+
+
+def as_html(report: dict[str, Any]) -> str:
+    def row(tag: str, cells: list[str]) -> str:
+        texts = (escape(cell).replace("\n", "<br>") for cell in cells)
+        return "<tr>" + "".join(f"<{tag}>{text}</{tag}>" for text in texts) + "</tr>"
+
+    return "\n".join(
+        f"<table><thead>{row('th', headings)}</thead>"
+        f"<tbody>{''.join(row('td', line) for line in lines[:-1])}</tbody>"
+        f"<tfoot>{row('th', lines[-1])}</tfoot></table><p>{escape(note)}</p>"
+        for headings, lines, note in _sections(report)
+    )

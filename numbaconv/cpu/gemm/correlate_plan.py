@@ -59,6 +59,7 @@ class Correlation:
         tap_places = np.argsort(self.sweeps.tap_order)
         self.packing = Packing(problem, weight_format, self.panels, tap_places, backward, threads)
         self._place_bias()
+        self.macs = round(problem.macs * self._inside(problem)) if self.sweeps.accumulate else None
 
         folds = [Reach(mode=window.mode) for window in windows]
         target = View(target_shape, target_format, folds, self.panels.width)
@@ -86,6 +87,11 @@ class Correlation:
         for parts, _, tables_shape, arguments in self.launches:
             tables, tickets = np.empty(tables_shape, np.int64), np.zeros(parts, np.int64)
             correlate(parts, source, target, scratch, tables, tickets, *arguments)
+
+    @staticmethod
+    def _inside(problem: ConvProblem) -> float:
+        reaches = [Reach.forward(window) for window in problem.windows]
+        return sweeps.useful_share(reaches, problem.lengths, problem.output_shape[2:])
 
     def _place_bias(self) -> None:
         """The packed weights are followed by a bias for each panel, then by zeros for margins."""
@@ -166,7 +172,7 @@ class Correlation:
 
 def plan(task: Task, threads: int) -> Plan:
     correlation = Correlation(task, threads)
-    return Plan(correlation.run, correlation.workspace_bytes)
+    return Plan(correlation.run, correlation.workspace_bytes, correlation.macs)
 
 
 def _margins(inside: Sequence[range], windows: Sequence[Window]) -> Iterator[Sequence[range]]:

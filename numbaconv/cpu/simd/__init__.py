@@ -22,6 +22,7 @@ from numbaconv.cpu.simd.tile import (
     store_rows,
     zeros,
 )
+from numbaconv.cpu.simd.vector import add_to, load, load_each, splat, store, store_each
 
 __all__ = [
     "HALF",
@@ -30,6 +31,7 @@ __all__ = [
     "add_outer",
     "add_row",
     "add_rows",
+    "add_to",
     "bind",
     "clear_vector",
     "copy_shifted",
@@ -38,12 +40,17 @@ __all__ = [
     "keep_small",
     "lanes",
     "lanes_of",
+    "load",
+    "load_each",
     "load_square",
     "prefetch",
     "read",
     "run_part",
     "same_type_or",
     "shape_of",
+    "splat",
+    "store",
+    "store_each",
     "store_rows",
     "store_square",
     "take_ticket",

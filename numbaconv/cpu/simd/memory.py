@@ -77,12 +77,12 @@ class Memory:
         elif stored != vector and not isinstance(self.dtype, types.Float):
             signed = getattr(self.dtype, "signed", False)
             return (builder.sitofp if signed else builder.uitofp)(values, vector)
-        return _resize(builder, values, vector.element)
+        return resize(builder, values, vector.element)
 
     def store(self, index: ir.Value, values: ir.Value, count: ir.Value = None) -> None:
         """Store a vector, or its first `count` lanes. Floats take the array's precision."""
         builder, lanes = self.builder, values.type.count
-        values = _resize(builder, values, FLOAT32 if self.is_half else self.element)
+        values = resize(builder, values, FLOAT32 if self.is_half else self.element)
         values = half.narrow(builder, values) if self.is_half else values
         pointer = self.checked(index, INDEX(lanes) if count is None else count, values.type)
         if count is None:
@@ -105,7 +105,7 @@ class Memory:
         return self.builder.icmp_signed("<", limit.type(list(range(lanes))), limit)
 
 
-def _resize(builder: ir.IRBuilder, values: ir.Value, element: ir.Type) -> ir.Value:
+def resize(builder: ir.IRBuilder, values: ir.Value, element: ir.Type) -> ir.Value:
     if values.type.element == element:
         return values
     convert = builder.fptrunc if element == FLOAT32 else builder.fpext

@@ -1,0 +1,31 @@
+"""The `numbaconv` command."""
+
+import sys
+
+import typer
+
+from numbaconv import dispatch
+from numbaconv.cli import classify, profile, train
+
+app = typer.Typer(
+    help="Convolution and pooling as hand-written Numba kernels.",
+    add_completion=False,
+    no_args_is_help=True,
+    rich_markup_mode=None,
+)
+for command in (profile.profile, train.train, classify.classify):
+    app.command()(command)
+
+
+@app.command()
+def devices() -> None:
+    """List the devices, with the reason and the fix for any that cannot be used."""
+    for device in dispatch.devices():
+        print(device)
+
+
+def main() -> None:
+    try:
+        app()
+    except (ValueError, TypeError, OSError, MemoryError) as error:
+        sys.exit(f"Error: {error}")

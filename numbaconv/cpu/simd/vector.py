@@ -1,0 +1,153 @@
+"""One vector register as a Python value: `+ - * /` work on it, also with a number on one side."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+from numbaconv import formulas
+from numbaconv.cpu.simd.memory import Memory, broadcast, call, resize, suffix
+from numbaconv.cpu.simd.target import lanes
+
+FUSABLE = ("contract",)  # a product and a sum may become one instruction; NaNs keep their meaning
+
+
+class Vector(types.Type):
+    def __init__(self, dtype: Any) -> None:
+        self.dtype, self.lanes = dtype, lanes(dtype.bitwidth // 8)
+        super().__init__(f"Vector({dtype})")
+
+
+@register_model(Vector)
+class VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, vector: Vector) -> None:
+        element = manager.lookup(vector.dtype).get_value_type()
+        super().__init__(manager, vector, ir.VectorType(element, vector.lanes))
+
+
+def _define(function: Callable[..., Any], emit: Callable[..., ir.Value], arity: int = 2) -> None:
+    """Make `function` work on vectors, through `emit(builder, *vectors)`."""
+
+    def result_type(*operands: Any) -> Vector | None:
+        return next((each for each in operands if isinstance(each, Vector)), None)
+
+    def lower(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        vector = signature.return_type
+        operands = [
+            value
+            if kind == vector
+            else broadcast(builder, context.cast(builder, value, kind, vector.dtype), vector.lanes)
+            for value, kind in zip(args, signature.args, strict=True)
+        ]
+        return emit(builder, *operands)
+
+    if arity == 1:
+        type_callable(function)(lambda _: lambda only: result_type(only))
+        lower_builtin(function, Vector)(lower)
+        return
+    type_callable(function)(lambda _: lambda left, right: result_type(left, right))
+    for kinds in ((Vector, Vector), (Vector, types.Number), (types.Number, Vector)):
+        lower_builtin(function, *kinds)(lower)
+
+
+def _zero_where(builder: ir.IRBuilder, value: ir.Value, gate: ir.Value, relation: str) -> ir.Value:
+    zero = value.type(None)
+    return builder.select(builder.fcmp_ordered(relation, gate, zero), zero, value)
+
+
+def positive_part(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
+    return _zero_where(builder, x, x, "<")
+
+
+def where_positive(builder: ir.IRBuilder, value: ir.Value, gate: ir.Value) -> ir.Value:
+    return _zero_where(builder, value, gate, "<=")
+
+
+for _plus in (operator.add, operator.iadd):
+    _define(_plus, lambda builder, *pair: builder.fadd(*pair, flags=FUSABLE))
+_define(operator.sub, lambda builder, *pair: builder.fsub(*pair, flags=FUSABLE))
+_define(operator.mul, lambda builder, *pair: builder.fmul(*pair, flags=FUSABLE))
+_define(operator.truediv, lambda builder, *pair: builder.fdiv(*pair))
+_define(formulas.where_positive, where_positive)
+_define(formulas.positive_part, positive_part, 1)
+_define(
+    formulas.square_root,
+    lambda builder, x: call(builder, f"llvm.sqrt.{suffix(x.type)}", x.type, x),
+    1,
+)
+
+
+@intrinsic
+def load_each(_: Any, like: Any, arrays: Any, start: Any, count: Any) -> Any:
+    """`array[start:][:count]` of each array, as vectors of the element type of `like`."""
+    vectors = types.UniTuple(Vector(like.dtype), len(arrays)) if len(arrays) else types.Tuple(())
+
+    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        vector = context.get_value_type(Vector(like.dtype))
+        opened = zip(arrays, cgutils.unpack_tuple(builder, args[1], len(arrays)), strict=True)
+        values = [Memory(context, builder, *each).load(args[2], vector, args[3]) for each in opened]
+        return context.make_tuple(builder, vectors, values)
+
+    return vectors(like, arrays, types.intp, types.intp), codegen
+
+
+@intrinsic
+def store_each(_: Any, vectors: Any, arrays: Any, start: Any, count: Any) -> Any:
+    """`array[start:][:count] = vector`, for each pair."""
+
+    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
+        for number, kind in enumerate(arrays):
+            memory = Memory(context, builder, kind, builder.extract_value(args[1], number))
+            memory.store(args[2], builder.extract_value(args[0], number), args[3])
+
+    return types.void(vectors, arrays, types.intp, types.intp), codegen
+
+
+@intrinsic
+def load(_: Any, like: Any, array: Any, start: Any, count: Any) -> Any:
+    """`array[start:][:count]` as a vector of the element type of `like`. Other lanes are zero."""
+    vector = Vector(like.dtype)
+
+    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        memory = Memory(context, builder, array, args[1])
+        return memory.load(args[2], context.get_value_type(vector), args[3])
+
+    return vector(like, array, types.intp, types.intp), codegen
+
+
+@intrinsic
+def store(_: Any, vector: Any, array: Any, start: Any, count: Any) -> Any:
+    """`array[start:][:count] = vector`"""
+
+    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
+        Memory(context, builder, array, args[1]).store(args[2], args[0], args[3])
+
+    return types.void(vector, array, types.intp, types.intp), codegen
+
+
+@intrinsic
+def splat(_: Any, like: Any, number: Any) -> Any:
+    """A vector of the element type of `like`, with `number` in every lane."""
+    vector = Vector(like.dtype)
+
+    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        return broadcast(builder, context.cast(builder, args[1], number, like.dtype), vector.lanes)
+
+    return vector(like, number), codegen
+
+
+@intrinsic
+def add_to(_: Any, vector: Any, totals: Any, start: Any, count: Any) -> Any:
+    """`totals[start:][:count] += vector`, in the precision of `totals`."""
+
+    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
+        memory = Memory(context, builder, totals, args[1])
+        before = memory.load(args[2], ir.VectorType(memory.element, vector.lanes), args[3])
+        term = resize(builder, args[0], memory.element)
+        memory.store(args[2], builder.fadd(before, term), args[3])
+
+    return types.void(vector, totals, types.intp, types.intp), codegen

@@ -1,0 +1,43 @@
+"""Weights trained on ImageNet, as the timm project publishes them on Hugging Face."""
+
+from pathlib import Path
+
+from numbaconv import nn
+from numbaconv.nn.files import read_state
+
+REPOSITORIES = {
+    "resnet18": "timm/resnet18.a1_in1k",
+    "resnet50": "timm/resnet50.a1_in1k",
+    "vgg16": "timm/vgg16.tv_in1k",
+}
+# timm has other names for VGG's linear layers, and stores two of them as convolutions.
+LINEAR_LAYERS = {
+    "pre_logits.fc1": "classifier.0",
+    "pre_logits.fc2": "classifier.3",
+    "head.fc": "classifier.6",
+}
+
+
+def fetch(repository: str, filename: str) -> Path:
+    """A file of a model, from Hugging Face's cache or else from its hub."""
+    from huggingface_hub import hf_hub_download  # slow to import
+
+    try:
+        return Path(hf_hub_download(repository, filename))
+    except Exception as error:  # its HTTP library's errors share no base class with its own
+        cause = str(error).strip().partition("\n")[0]
+        raise OSError(f"cannot fetch {filename} of {repository}: {cause}") from error
+
+
+def load(model: nn.Layer, name: str, in_channels: int, num_classes: int) -> None:
+    if (in_channels, num_classes) != (3, 1000):
+        raise ValueError(
+            f"pretrained weights need in_channels=3 and num_classes=1000, got {in_channels} and "
+            f"{num_classes}; for other classes, replace the last layer after loading"
+        )
+    state = read_state(fetch(REPOSITORIES[name], "model.safetensors"))
+    for theirs, ours in LINEAR_LAYERS.items() if name == "vgg16" else ():
+        weight = state.pop(f"{theirs}.weight")
+        state[f"{ours}.weight"] = weight.reshape(len(weight), -1)
+        state[f"{ours}.bias"] = state.pop(f"{theirs}.bias")
+    model.load_state_dict(state)

@@ -1,0 +1,88 @@
+"""Weight files: safetensors, with a model's state dictionary and a format version."""
+
+import os
+import shutil
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+from safetensors import SafetensorError, safe_open
+
+from numbaconv.nn.layer import Layer
+
+VERSION_KEY, VERSION = "numbaconv_format", "1"
+
+
+def save(model: Layer, path: str | os.PathLike, metadata: Mapping[str, str] | None = None) -> None:
+    """Write the model's state. The file is replaced whole, or not at all."""
+    _check_model(model)
+    notes = {**(metadata or {}), VERSION_KEY: VERSION}
+    if not all(isinstance(text, str) for pair in notes.items() for text in pair):
+        raise TypeError(f"metadata must map text to text, got {metadata!r}")
+    content = safetensors.numpy.save(model.state_dict(), notes)
+    target = Path(path).resolve()
+    draft = target.parent / f".{uuid.uuid4().hex}.partial"
+    try:
+        with draft.open("xb") as file:
+            if target.is_file():
+                shutil.copymode(target, draft)
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(draft, target)
+    except OSError as error:
+        raise type(error)(f"cannot write {path}: {error.strerror}") from None
+    finally:
+        if os.path.exists(draft):
+            draft.unlink()
+
+
+def load(model: Layer, path: str | os.PathLike) -> None:
+    """Read a file into the model. If it is damaged or does not fit, raise and change nothing."""
+    _check_model(model)
+    state = read_state(path)
+    try:
+        model.load_state_dict(state)
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"{path} does not fit this model: {error}") from None
+
+
+def read_state(path: str | os.PathLike) -> dict[str, np.ndarray]:
+    state = {}
+    with _opened(path) as file:
+        for key in file.keys():  # noqa: SIM118  (it is no dictionary)
+            try:
+                state[key] = file.get_tensor(key)
+            except (TypeError, AttributeError):
+                dtype = file.get_slice(key).get_dtype()
+                raise ValueError(
+                    f"{path}: {key!r} has the type {dtype}, which NumPy lacks"
+                ) from None
+    return state
+
+
+def read_metadata(path: str | os.PathLike) -> dict[str, str]:
+    with _opened(path) as file:
+        return file.metadata() or {}
+
+
+@contextmanager
+def _opened(path: str | os.PathLike) -> Iterator[Any]:
+    Path(path).open("rb").close()  # Python's errors name the file and the cause
+    try:
+        with safe_open(path, "numpy") as file:
+            version = (file.metadata() or {}).get(VERSION_KEY, VERSION)
+            if version != VERSION:
+                raise ValueError(f"{path} has format version {version}; upgrade numbaconv")
+            yield file
+    except SafetensorError as error:
+        raise ValueError(f"{path} is truncated, damaged or no safetensors file: {error}") from None
+
+
+def _check_model(model: Any) -> None:
+    if not isinstance(model, Layer):
+        raise TypeError(f"model must be a numbaconv.nn layer, got {type(model).__name__}")

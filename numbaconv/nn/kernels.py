@@ -1,0 +1,66 @@
+"""A layer's way to the kernels."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from numbaconv import arrays, functional
+from numbaconv.algorithm import NOTHING, Epilogue
+from numbaconv.arguments import ConvGradients
+from numbaconv.formulas import Formula
+from numbaconv.functional import cellwise
+
+
+class Kernels:
+    """Runs kernels on one device or, by default, wherever the arrays are."""
+
+    def __init__(self, device: str | None = None) -> None:
+        self.device = device
+        self.gpu = int(device.removeprefix("cuda:")) if device and "cuda:" in device else None
+
+    def read(self, name: str, value: Any) -> Any:
+        """`value` as an array. For a GPU, a NumPy array is copied there."""
+        array = arrays.as_array(name, value)
+        return array if self.gpu is None or arrays.on_gpu(array) else arrays.to_gpu(array, self.gpu)
+
+    def move(self, array: Any) -> Any:
+        return arrays.to_host(array) if self.gpu is None else arrays.to_gpu(array, self.gpu)
+
+    def call(self, name: str, *args: Any, **options: Any) -> Any:
+        return getattr(functional, name)(*args, **options, device=self.device)
+
+    def call_then(self, then: Epilogue, name: str, *args: Any, **options: Any) -> Any:
+        """A kernel's one result, after an epilogue: inside the kernel, if it can do that."""
+        call = getattr(functional, name).prepare(*args, **options, device=self.device)
+        if then and call.steps[0].fuse(then):
+            then = NOTHING
+        return self.finish(only_result(call.run()), then, in_place=True)
+
+    def apply(
+        self,
+        formula: Formula,
+        operands: Sequence[Any],
+        coefficients: Sequence[Any] = (),
+        out: Sequence[Any] = (),
+    ) -> Any:
+        return cellwise.apply(formula, operands, coefficients, self.device, out)
+
+    def channel_sums(
+        self,
+        formula: Formula,
+        count: int,
+        operands: Sequence[Any],
+        coefficients: Sequence[Any] = (),
+    ) -> list[Any]:
+        return cellwise.channel_sums(formula, count, operands, coefficients, self.device)
+
+    def finish(self, y: Any, then: Epilogue, in_place: bool = False) -> Any:
+        """Apply an epilogue in a pass of its own."""
+        if not then:
+            return y
+        formula, others = cellwise.formula_of(then)
+        fits = in_place and y.dtype == arrays.result_dtype(y.dtype, *(a.dtype for a in others))
+        return self.apply(formula, [y, *others], out=[y] if fits else [])
+
+
+def only_result(result: Any) -> Any:
+    return result.input if isinstance(result, ConvGradients) else result

@@ -1,0 +1,76 @@
+"""Losses. Each returns its mean, and the gradient of that.
+
+The mean is a float or, so that nothing waits for a GPU, a CuPy array with no axes.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from numbaconv import arrays
+
+
+@np.errstate(invalid="ignore", over="ignore")
+def cross_entropy(logits: Any, labels: Any) -> tuple[Any, Any]:
+    """The mean of `-log(softmax(logits)[label])`.
+
+    `logits` is `(batch, classes, *spatial)`, and `labels` has an integer for each image or cell.
+    """
+    logits, labels = _read("logits", logits), arrays.as_array("labels", labels)
+    expected = logits.shape[:1] + logits.shape[2:]
+    if logits.ndim < 2 or labels.shape != expected:
+        raise ValueError(
+            f"logits must be (batch, classes, *spatial) and labels (batch, *spatial), "
+            f"got {logits.shape} and {labels.shape}"
+        )
+    if labels.dtype.kind == "f":
+        raise TypeError(f"labels must be integers, got {labels.dtype}")
+    classes = logits.shape[1]
+    if not arrays.on_gpu(labels) and not 0 <= labels.min() <= labels.max() < classes:
+        raise ValueError(
+            f"labels must be between 0 and {classes - 1}, "
+            f"got values from {labels.min()} to {labels.max()}"
+        )
+    with arrays.device_of(logits):
+        numbers = np.arange(classes).reshape(-1, *[1] * (logits.ndim - 2))
+        is_label = arrays.beside(logits, labels)[:, None] == arrays.beside(logits, numbers)
+        shifted = _widened(logits) - logits.max(axis=1, keepdims=True)
+        weights = np.exp(shifted)
+        total = weights.sum(axis=1, keepdims=True)
+        losses = np.where(is_label, np.log(total) - shifted, 0).sum(axis=1)
+        # A GPU's labels were not looked at: one that names no class makes this 0 / 0.
+        loss = _mean(losses / is_label.sum(axis=1))
+        return loss, _like(logits, (weights / total - is_label) / labels.size)
+
+
+@np.errstate(invalid="ignore", over="ignore")
+def mse_loss(prediction: Any, target: Any) -> tuple[Any, Any]:
+    """The mean of `(prediction - target) ** 2`. The two must have one shape."""
+    prediction, target = _read("prediction", prediction), arrays.as_array("target", target)
+    if target.shape != prediction.shape:
+        raise ValueError(f"target must have shape {prediction.shape}, got {target.shape}")
+    with arrays.device_of(prediction):
+        error = _widened(prediction) - arrays.beside(prediction, target)
+        return _mean(error * error), _like(prediction, error * (2 / target.size))
+
+
+def _read(name: str, value: Any) -> Any:
+    array = arrays.as_array(name, value)
+    if array.size == 0:
+        raise ValueError(f"{name} has shape {array.shape}, and an empty array has no mean loss")
+    return array
+
+
+def _widened(array: Any) -> Any:
+    return array.astype(arrays.sum_dtype(arrays.result_dtype(array.dtype)), copy=False)
+
+
+def _mean(losses: Any) -> Any:
+    mean = losses.mean(dtype=np.float64)
+    return mean if arrays.on_gpu(mean) else float(mean)
+
+
+def _like(output: Any, values: Any) -> Any:
+    gradient = arrays.empty_like(output, arrays.result_dtype(output.dtype))
+    gradient[...] = values
+    return gradient

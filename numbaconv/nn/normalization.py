@@ -1,0 +1,116 @@
+"""Batch normalisation."""
+
+from typing import Any
+
+import numpy as np
+
+from numbaconv import arrays, formulas, options
+from numbaconv.algorithm import Epilogue
+from numbaconv.nn.layer import Parameter
+from numbaconv.nn.stock import StockLayer
+
+
+class BatchNorm(StockLayer):
+    """Gives each channel a mean of `bias` and a standard deviation of `weight`.
+
+    Training uses the batch's statistics and keeps running averages of them, which inference uses.
+    """
+
+    kind = "batch_norm"
+    ndims: tuple[int, ...]
+    fewest_values = 2  # a single value is its own mean: nothing would pass, and nothing be learnt
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+    ) -> None:
+        self.num_features = channels = options.integer("num_features", num_features, 1)
+        self.eps = options.number("eps", eps)
+        self.momentum = None if momentum is None else options.number("momentum", momentum, 1)
+        affine = options.flag("affine", affine)
+        self.weight = Parameter(np.ones(channels, np.float32)) if affine else None
+        self.bias = Parameter(np.zeros(channels, np.float32)) if affine else None
+        if options.flag("track_running_stats", track_running_stats):
+            self.buffers = "running_mean", "running_var", "num_batches_tracked"
+            self.running_mean: Any = np.zeros(channels, np.float32)
+            self.running_var: Any = np.ones(channels, np.float32)
+            self.num_batches_tracked: Any = np.zeros((), np.int64)
+
+    def _forward(self, x: Any, then: Epilogue) -> tuple[Any, Any]:
+        if x.ndim not in self.ndims or x.shape[1] != self.num_features:
+            raise ValueError(
+                f"{type(self).__name__} needs x to have {' or '.join(map(str, self.ndims))} axes, "
+                f"with {self.num_features} channels along the second, got {x.shape}"
+            )
+        x = arrays.channels_last(x) if x.ndim > 2 else x
+        uses_batch = self.is_training or not self.buffers
+        if uses_batch:
+            mean, variance = self._measure(x)
+        else:
+            dtype = arrays.sum_dtype(arrays.result_dtype(x.dtype, self.running_mean.dtype))
+            mean, variance = self.running_mean.astype(dtype), self.running_var.astype(dtype)
+        inverse = 1 / np.sqrt(variance + self.eps)
+        scale = inverse * self.weight.data if self.weight else inverse
+        shift = self.bias.data if self.bias else arrays.zeros_like(mean, mean.dtype)
+        kept, coefficients = (x, mean, inverse, scale, uses_batch), (mean, scale, shift)
+        if not then.rectifies:
+            y = self.kernels.apply(formulas.normalise, [x], coefficients)
+            return self.kernels.finish(y, then, in_place=True), kept
+        if then.addend is None:
+            return self.kernels.apply(formulas.normalise_rectify, [x], coefficients), kept
+        operands = x, then.addend
+        return self.kernels.apply(formulas.normalise_add_rectify, operands, coefficients), kept
+
+    def _measure(self, x: Any) -> tuple[Any, Any]:
+        """Two passes, so that a large mean does not swamp the variance."""
+        count = x.size // self.num_features
+        if count < self.fewest_values:
+            raise ValueError(
+                f"batch statistics need more than one value per channel, got x of shape {x.shape}"
+            )
+        mean = self.kernels.channel_sums(formulas.identity, 1, [x])[0] / count
+        squares = self.kernels.channel_sums(formulas.squared_deviation, 1, [x], [mean])[0]
+        if self.buffers:
+            self.num_batches_tracked += 1
+            share = 1 / self.num_batches_tracked if self.momentum is None else self.momentum
+            self.running_mean += share * (mean - self.running_mean)
+            self.running_var += share * (squares / max(count - 1, 1) - self.running_var)
+        return mean, squares / count
+
+    def _backward(self, kept: Any, dy: Any, needs_input: bool, then: Epilogue) -> Any:
+        x, mean, inverse, scale, uses_batch = kept
+        total, product = self.kernels.channel_sums(formulas.normalise_sums, 2, [dy, x], [mean])
+        if self.weight and self.bias:
+            self.weight.grad += product * inverse
+            self.bias.grad += total
+        if not needs_input:
+            return None
+        if uses_batch:  # through the statistics, each cell also moves all the others
+            count = x.size // self.num_features
+            coefficients = mean, scale, total / count, product * inverse * inverse / count
+            dx = self.kernels.apply(formulas.normalise_gradient, [dy, x], coefficients)
+        else:
+            dx = self.kernels.apply(formulas.multiply, [dy], [scale])
+        return self.kernels.finish(dx, then, in_place=True)
+
+    def as_scale_and_shift(self) -> tuple[np.ndarray, np.ndarray]:
+        """What inference does to each channel, in float64."""
+        state = {key: array.astype(np.float64) for key, array in self.state_dict().items()}
+        scale = state.get("weight", 1) / np.sqrt(state["running_var"] + self.eps)
+        return scale, state.get("bias", 0) - state["running_mean"] * scale
+
+
+class BatchNorm1d(BatchNorm):
+    ndims = 2, 3
+
+
+class BatchNorm2d(BatchNorm):
+    ndims = (4,)
+
+
+class BatchNorm3d(BatchNorm):
+    ndims = (5,)

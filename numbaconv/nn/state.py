@@ -1,0 +1,47 @@
+"""Copy a state dictionary into a model's arrays: all of it, or nothing."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from numbaconv import arrays
+
+NAMED_KEYS = 4
+
+
+def load(targets: dict[str, Any], given: Mapping[str, Any]) -> None:
+    if not isinstance(given, Mapping):
+        raise TypeError(f"state_dict must map keys to arrays, got {type(given).__name__}")
+    missing = [key for key in targets if key not in given]
+    unexpected = [key for key in given if key not in targets]
+    if missing or unexpected:
+        found = ("missing", missing), ("unexpected", unexpected)
+        raise ValueError("; ".join(f"{what} {_listed(keys)}" for what, keys in found if keys))
+    values = {key: _fitted(key, given[key], target) for key, target in targets.items()}
+    first_keys: dict[int, str] = {}
+    for key, target in targets.items():
+        first = first_keys.setdefault(id(target), key)
+        if first != key and not np.array_equal(values[first], values[key], equal_nan=True):
+            raise ValueError(f"{first!r} and {key!r} differ, but are one array in this model")
+    for key, target in targets.items():
+        with arrays.device_of(target):
+            target[...] = arrays.beside(target, values[key])
+
+
+def _fitted(key: str, value: Any, target: Any) -> np.ndarray:
+    array = arrays.to_host(arrays.as_array(repr(key), value))
+    if array.shape != target.shape:
+        raise ValueError(f"{key!r} has shape {array.shape}, but the model's is {target.shape}")
+    if not arrays.on_gpu(target) and not target.flags.writeable:
+        raise ValueError(f"the model's {key!r} is read-only")
+    try:
+        with np.errstate(over="raise", invalid="raise"):
+            return array.astype(target.dtype)
+    except FloatingPointError:
+        raise ValueError(f"{key!r} has values that do not fit the model's {target.dtype}") from None
+
+
+def _listed(keys: list[str]) -> str:
+    more = f" and {len(keys) - NAMED_KEYS} more" if len(keys) > NAMED_KEYS else ""
+    return f"key{'s' * (len(keys) > 1)} {', '.join(map(repr, keys[:NAMED_KEYS]))}{more}"

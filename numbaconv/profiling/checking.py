@@ -1,0 +1,131 @@
+"""Compare each layer with a float64 twin that runs on `numbaconv.reference`."""
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import numpy as np
+
+from numbaconv import arrays, reference
+from numbaconv.algorithm import Epilogue
+from numbaconv.formulas import Formula
+from numbaconv.nn import Layer
+from numbaconv.nn.kernels import Kernels, only_result
+from numbaconv.nn.layer import inferring
+from numbaconv.profiling.watching import Visit, Watcher, own_parameters, twin_of
+
+
+def relative_error(result: Any, expected: np.ndarray) -> float:
+    """`norm(result - expected) / norm(expected)`. A NaN anywhere makes it infinite."""
+    difference = np.sqrt(np.square(np.subtract(_precise(result), expected)).sum())
+    if not np.isfinite(difference):
+        return float("inf")
+    return float(difference / (np.sqrt(np.square(expected, dtype=np.float64).sum()) or 1))
+
+
+def _precise(array: Any) -> Any:
+    array = arrays.to_host(array)
+    return array.astype(np.float64 if array.dtype.kind == "f" else array.dtype)
+
+
+class ReferenceKernels(Kernels):
+    def call(self, name: str, *args: Any, **options: Any) -> Any:
+        return getattr(reference, name)(*args, **options)
+
+    def call_then(self, then: Epilogue, name: str, *args: Any, **options: Any) -> Any:
+        return self.finish(only_result(self.call(name, *args, **options)), then)
+
+    def apply(
+        self,
+        formula: Formula,
+        operands: Sequence[Any],
+        coefficients: Sequence[Any] = (),
+        out: Sequence[Any] = (),
+    ) -> Any:
+        return self._evaluate(formula, operands, coefficients)[0]
+
+    def channel_sums(
+        self,
+        formula: Formula,
+        count: int,
+        operands: Sequence[Any],
+        coefficients: Sequence[Any] = (),
+    ) -> list[Any]:
+        results = self._evaluate(formula, operands, coefficients)
+        return [terms.sum(axis=(0, *range(2, terms.ndim))) for terms in results]
+
+    @np.errstate(invalid="ignore", over="ignore")
+    def _evaluate(self, formula: Formula, operands: Sequence, coefficients: Sequence) -> tuple:
+        by_channel = [each.reshape(-1, *[1] * (operands[0].ndim - 2)) for each in coefficients]
+        return formula(*(array.astype(np.float64) for array in operands), *by_channel)
+
+
+class Replay(Layer):
+    """Takes the place of a layer inside a twin, and returns what the real one returned."""
+
+    kernels = ReferenceKernels()
+
+    def __init__(self, results: deque) -> None:
+        self.results = results
+
+    def forward(self, x: Any) -> tuple[Any, Any]:
+        return _precise(self.results.popleft()), None
+
+    def backward(self, saved: Any, dy: Any, needs_input: bool = True) -> Any:
+        dx = self.results.popleft()
+        return None if dx is None else _precise(dx)
+
+
+class Checker(Watcher):
+    """Finds the worst error of each layer's own work, on the input that it really gets."""
+
+    def __init__(self, model: Layer, x: Any, visits: Collection[Visit]) -> None:
+        super().__init__(model)
+        self.errors: dict[Visit, float] = defaultdict(float)
+        self._checked, self._random = visits, np.random.default_rng(1)
+        self._twins: dict[Visit, tuple[Layer, Any, deque]] = {}
+        self._inner_results: deque = deque(maxlen=0)
+        self.infer(x)
+        self.train(x)
+
+    def forward(self, visit: Visit, layer: Layer, run: Callable, x: Any) -> tuple[Any, Any]:
+        if visit not in self._checked:
+            return self._run(lambda: run(x), deque(maxlen=0))
+        inner: deque = deque()
+        stubs: dict[int, Any] = {id(child): Replay(inner) for _, child in layer.children()}
+        twin = twin_of(layer, _precise, stubs | {id(layer.forward): None, id(layer.backward): None})
+        twin.kernels = ReferenceKernels()
+        y, saved = self._run(lambda: run(x), inner)
+        expected, twin_saved = type(layer).forward(twin, _precise(x))
+        self._note(visit, y, expected)
+        if not inferring.get():
+            self._twins[visit] = twin, twin_saved, inner
+        return y, saved
+
+    def backward(self, visit: Visit, layer: Layer, run: Callable, dy: Any) -> Any:
+        if visit not in self._checked:
+            return self._run(lambda: (run(dy),), deque(maxlen=0))[0]
+        twin, twin_saved, inner = self._twins.pop(visit)
+        # A real gradient can cancel to nothing, and then has no relative error to speak of.
+        noise = self._random.standard_normal(dy.shape).astype(arrays.result_dtype(dy.dtype))
+        dy = arrays.clean(noise, arrays.format_of(dy)._replace(dtype=noise.dtype))
+        for parameter in own_parameters(layer):
+            parameter.grad = None
+        (dx,) = self._run(lambda: (run(layer.kernels.read("dy", dy)),), inner)
+        expected = type(layer).backward(twin, twin_saved, _precise(dy), True)
+        if dx is not None:
+            self._note(visit, dx, expected)
+        for real, precise in zip(own_parameters(layer), own_parameters(twin), strict=True):
+            self._note(visit, real.grad, precise.grad)
+        return dx
+
+    def _run(self, run: Callable[[], tuple], inner_results: deque) -> Any:
+        """Collect the results of the layers inside, and hand this one's to the layer outside."""
+        outer, self._inner_results = self._inner_results, inner_results
+        results = run()
+        outer.append(results[0])
+        self._inner_results = outer
+        return results
+
+    def _note(self, visit: Visit, result: Any, expected: np.ndarray) -> None:
+        self.errors[visit] = max(self.errors[visit], relative_error(result, expected))

@@ -1,0 +1,120 @@
+"""Count a model's work and memory by rehearsing it on shadows."""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from numbaconv import arrays
+from numbaconv.nn import Layer
+from numbaconv.nn.convolution import Convolution
+from numbaconv.nn.layer import inferring
+from numbaconv.nn.pooling import Pool
+from numbaconv.profiling.fields import Field
+from numbaconv.profiling.ledger import Allocation, Ledger, Work
+from numbaconv.profiling.report import LayerReport
+from numbaconv.profiling.shadows import Shadow
+from numbaconv.profiling.watching import Ticket, Visit, Watcher, own_parameters, twin_of
+
+
+class Rehearsal:
+    """A model and its input, as shadows."""
+
+    def __init__(self, model: Layer, layout: arrays.Layout, device: str | None) -> None:
+        self.ledger = Ledger()
+        self.model = twin_of(model, self._resident)
+        if device is not None:
+            self.model.to(device)
+        self.x = Shadow.new(self.ledger, *layout)
+        self.x.fields = (Field.of_input(),) * (self.x.ndim - 2) or None
+
+    def _resident(self, array: Any) -> Shadow:
+        shadow = Shadow.new(self.ledger, array.shape, array.strides, array.dtype)
+        shadow.memory.is_resident = True
+        return shadow
+
+    def add_gradients(self) -> None:
+        for parameter in self.model.parameters():
+            parameter.grad = self._resident(parameter.data)
+
+    def peaks(self) -> tuple[int, int]:
+        """The most memory in use during inference, and during a forward and a backward pass."""
+        self.model(self.x)
+        inference, self.ledger.peak_bytes = self.ledger.peak_bytes, 0
+        self.add_gradients()
+        y, saved = self.model.forward(self.x)
+        self.model.backward(saved, arrays.empty_like(y, y.dtype))
+        return inference, self.ledger.peak_bytes
+
+
+class Counter(Watcher):
+    """Fills `rows`: one for each use of a layer that does any work of its own."""
+
+    def __init__(self, rehearsal: Rehearsal) -> None:
+        super().__init__(rehearsal.model)
+        self.ledger = rehearsal.ledger
+        self.rows: dict[Visit, LayerReport] = {}
+        self.saved: set[Allocation] = set()
+        self._blamed = False
+        self.infer(rehearsal.x)
+        rehearsal.add_gradients()
+        self.train(rehearsal.x)
+
+    def forward(self, visit: Visit, layer: Layer, run: Callable, x: Any) -> tuple[Any, Any]:
+        with self._counting(visit, layer, x) as work:
+            if isinstance(layer, Convolution | Pool) and x.ndim < layer.rank + 2:
+                raise ValueError("it is profiled on batches, (batch, channels, *spatial)")
+            y, saved = run(x)
+        parameters = [parameter.data for parameter in own_parameters(layer)]
+        if not inferring.get():
+            kept = set(_allocations(saved))
+            self.saved |= kept
+            if visit in self.rows:
+                self.rows[visit].saved_bytes = sum(memory.nbytes for memory in kept)
+        elif work.moved_bytes or parameters or not any(layer.children()):
+            self.rows[visit] = LayerReport(
+                name=visit.name,
+                kind=getattr(layer, "kind", None) or _snake_case(type(layer).__name__),
+                output_shape=y.shape,
+                output_bytes=y.nbytes,
+                receptive_field=[field.size for field in y.fields] if y.fields else None,
+                parameters=sum(array.size for array in parameters),
+                parameter_bytes=sum(array.nbytes for array in parameters),
+                forward=work,
+            )
+        return y, saved
+
+    def backward(self, visit: Visit, layer: Layer, run: Callable, dy: Any) -> Any:
+        with self._counting(visit, layer, dy) as work:
+            dx = run(dy)
+        if visit in self.rows:
+            self.rows[visit].backward = work
+        return dx
+
+    @contextmanager
+    def _counting(self, visit: Visit, layer: Layer, array: Any) -> Iterator[Work]:
+        outer, self.ledger.work = self.ledger.work, Work()
+        try:
+            yield self.ledger.work
+        except (ValueError, TypeError, AttributeError) as error:
+            if self._blamed:  # a layer further inside is already named
+                raise
+            self._blamed, kind = True, type(layer).__name__
+            where = f"layer {visit.name} ({kind})" if visit.name else kind
+            raise ValueError(f"{where} cannot take shape {array.shape}: {error}") from error
+        finally:
+            self.ledger.work = outer
+
+
+def _allocations(saved: Any) -> Iterator[Allocation]:
+    """The memory that a layer keeps for itself, not that of the layers inside it."""
+    if isinstance(saved, Shadow):
+        if not saved.memory.is_resident:
+            yield saved.memory
+    elif isinstance(saved, tuple | list | dict) and not isinstance(saved, Ticket):
+        for member in saved.values() if isinstance(saved, dict) else saved:
+            yield from _allocations(member)
+
+
+def _snake_case(name: str) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", "_", name).lower()

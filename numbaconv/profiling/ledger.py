@@ -1,0 +1,99 @@
+"""The arithmetic and memory that a rehearsal adds up."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from inspect import signature
+from math import prod
+from typing import Any
+
+from numpy.lib.mixins import NDArrayOperatorsMixin
+
+from numbaconv.algorithm import Pass, Task
+from numbaconv.formulas import Formula
+from numbaconv.problem import ConvProblem
+
+
+@dataclass
+class Work:
+    """What one pass of one layer does."""
+
+    macs: int = 0
+    flops: int = 0
+    executed_flops: int = 0
+    moved_bytes: int = 0  # each operation's operands and results, once
+    workspace_bytes: int = 0
+    algorithm: str | None = None
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.live_bytes = self.peak_bytes = 0
+        self.work = Work()  # of the layer that is running
+
+    def add_operation(self, flops: int, arrays: Sequence[Any]) -> None:
+        self.work.flops += flops
+        self.work.executed_flops += flops
+        self.work.moved_bytes += sum(getattr(array, "nbytes", 0) for array in arrays)
+
+    def add_step(self, step: Any, arrays: Sequence[Any]) -> None:
+        work, task, plan = self.work, step.task, step.choice.plan
+        self.add_operation(_flops(task), arrays)
+        if isinstance(task.problem, ConvProblem):
+            work.macs += task.problem.macs
+            work.executed_flops -= 0 if plan.macs is None else 2 * (task.problem.macs - plan.macs)
+        work.workspace_bytes = max(work.workspace_bytes, step.workspace_bytes)
+        work.algorithm = work.algorithm or step.choice.algorithm
+        Allocation(self, plan.workspace_bytes)
+
+
+class Allocation:
+    """Memory that counts for as long as this object lives."""
+
+    is_resident = False  # whether the model owns it
+
+    def __init__(self, ledger: Ledger, nbytes: int) -> None:
+        self.ledger, self.nbytes = ledger, nbytes
+        ledger.live_bytes += nbytes
+        ledger.peak_bytes = max(ledger.peak_bytes, ledger.live_bytes)
+
+    def __del__(self) -> None:
+        self.ledger.live_bytes -= self.nbytes
+
+
+def _flops(task: Task) -> int:
+    problem = task.problem
+    match task.pass_:
+        case Pass.CONV | Pass.CONV_INPUT | Pass.CONV_WEIGHT:
+            result = problem.output_shape if task.pass_ is Pass.CONV else problem.input_shape
+            has_bias = len(task.operands) > 2
+            return 2 * problem.macs + has_bias * prod(result)
+        case Pass.APPLY:
+            return _operations(problem.formula) * prod(problem.shape)
+        case Pass.CHANNEL_SUM | Pass.FORMULA_SUM:
+            return (_operations(problem.formula) + len(task.results)) * prod(problem.shape)
+        case Pass.MAX_ROUTE:
+            return prod(problem.output_shape)
+        case Pass.MAX_INPUT:
+            return problem.reads + prod(problem.output_shape)
+    return problem.reads
+
+
+class _Tally(NDArrayOperatorsMixin):
+    """A value that counts the arithmetic and comparisons done with it."""
+
+    operations = 0
+
+    def __array_ufunc__(self, *_: Any, **__: Any) -> "_Tally":
+        self.operations += 1
+        return self
+
+    def __array_function__(self, *_: Any) -> "_Tally":
+        return self
+
+
+@cache
+def _operations(formula: Formula) -> int:
+    tally = _Tally()
+    formula(*[tally] * len(signature(formula).parameters))
+    return tally.operations

@@ -1,0 +1,172 @@
+"""Arrays with a shape but no data. Sent through a model, they show what it would do.
+
+The model's own code runs, but its kernels and NumPy calls only report to a ledger. Python frees a
+shadow exactly when it would free the array, so the ledger also knows the memory in use.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partialmethod
+from math import prod
+from types import SimpleNamespace
+from typing import Any, NoReturn
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+from numpy.lib.mixins import NDArrayOperatorsMixin
+from numpy.lib.stride_tricks import as_strided
+
+from numbaconv import arrays
+from numbaconv.profiling import fields
+from numbaconv.profiling.fields import Fields
+from numbaconv.profiling.ledger import Allocation, Ledger
+from numbaconv.window import Window
+
+
+class Shadow(arrays.StandIn, NDArrayOperatorsMixin):
+    flags = SimpleNamespace(aligned=True, writeable=True)
+
+    def __init__(self, outline: np.ndarray, dtype: np.dtype, memory: Allocation) -> None:
+        """`outline` has the shape and strides. Its items have no bytes, so it cannot be misread."""
+        self.outline, self.dtype, self.memory = outline, dtype, memory
+        self.shape, self.strides = outline.shape, outline.strides
+        self.ndim, self.size, self.itemsize = outline.ndim, prod(self.shape), dtype.itemsize
+        self.nbytes = self.size * self.itemsize
+        self.fields: Fields = ()
+
+    @classmethod
+    def new(cls, ledger: Ledger, shape: tuple, strides: tuple, dtype: np.dtype) -> "Shadow":
+        outline = as_strided(np.empty((), "V0"), shape, strides)
+        return cls(outline, dtype, Allocation(ledger, prod(shape) * dtype.itemsize))
+
+    def like(self, shape: tuple, strides: tuple, dtype: np.dtype) -> "Shadow":
+        return Shadow.new(self.memory.ledger, shape, strides, dtype)
+
+    def with_strides(self, strides: tuple) -> "Shadow":
+        return self._view(as_strided(self.outline, self.shape, strides), self.fields)
+
+    def rehearse(self, step: Any, operands: Sequence[Any], results: Sequence[Any]) -> None:
+        self.memory.ledger.add_step(step, [*operands, *results])
+        seen = fields.after_step(step.task, [*map(_fields_of, operands)], results[0].shape)
+        for result in results:
+            result.fields = seen
+
+    def __len__(self) -> int:
+        return len(self.outline)
+
+    def __getitem__(self, index: Any) -> "Shadow":
+        entries = list(index) if isinstance(index, tuple) else [index]
+        if not all(isinstance(each, int | slice | None) or each is ... for each in entries):
+            _refuse("indexing by an array")
+        if ... not in entries:
+            entries.append(...)
+        outline, place = self.outline[tuple(entries)], entries.index(...)
+        named = sum(each is not None for each in entries) - 1
+        entries[place : place + 1] = [slice(None)] * (self.ndim - named)
+        if not self.fields:
+            return self._view(outline, self.fields)
+        cuts, lengths = entries[-len(self.fields) :], self.shape[-len(self.fields) :]
+        if not all(isinstance(cut, slice) for cut in cuts):
+            return self._view(outline, None)
+        ranges = [range(length)[cut] for cut, length in zip(cuts, lengths, strict=True)]
+        windows = [Window(stride=cells.step, before=-cells.start) for cells in ranges]
+        return self._view(outline, tuple(map(fields.Field.through, self.fields, windows, lengths)))
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        part = self[index]
+        if isinstance(value, Shadow) and value.memory is not self.memory:
+            self.memory.ledger.add_operation(0, [part, value])
+            self.fields = fields.join([self.fields, _fields_as(value, self.shape)], self.shape)
+
+    def reshape(self, *sizes: Any) -> "Shadow":
+        shape = np.broadcast_to(0, self.shape).reshape(*sizes).shape
+        try:
+            outline = self.outline.reshape(shape, copy=False)
+        except ValueError:
+            return arrays.clean(self, arrays.Format(self.dtype)).reshape(shape)  # type: ignore
+        return self._view(outline, _fields_as(self, shape))
+
+    def transpose(self, *axes: Any) -> "Shadow":
+        return self._view(self.outline.transpose(*axes), self.fields and None)
+
+    def astype(self, dtype: Any, copy: bool = True) -> "Shadow":
+        return self._compute(0, np.dtype(dtype), [self]) if copy or dtype != self.dtype else self
+
+    def copy(self) -> "Shadow":
+        return self.astype(self.dtype)
+
+    def _reduce(self, name: str, axis: Any = None, *, keepdims: bool = False) -> "Shadow":
+        axes = normalize_axis_tuple(range(self.ndim) if axis is None else axis, self.ndim)
+        kept = (1 if number in axes else size for number, size in enumerate(self.shape))
+        shape = tuple(size for number, size in enumerate(kept) if keepdims or number not in axes)
+        dtype = getattr(np.zeros(1, self.dtype), name)().dtype
+        result: Any = arrays.empty_beside(self, shape, arrays.Format(dtype))
+        result.fields = _fields_as(self, shape)
+        self.memory.ledger.add_operation(self.size, [self, result])
+        return result
+
+    sum = partialmethod(_reduce, "sum")
+    mean = partialmethod(_reduce, "mean")
+    max = partialmethod(_reduce, "max")
+    min = partialmethod(_reduce, "min")
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+        if method != "__call__" or ufunc.signature or ufunc.nout > 1:
+            _refuse(f"numpy.{ufunc.__name__}")
+        (out,) = options.pop("out", [None])
+        return self._compute(1, ufunc(*map(_sample, inputs), **options).dtype, inputs, out)
+
+    def __array_function__(self, function: Callable, types: Any, args: Any, kwargs: Any) -> Any:
+        name = function.__name__
+        if name in ("shape", "ndim", "size"):
+            return function(self.outline, *args[1:])
+        if name in ("reshape", "transpose", "sum", "mean", "max", "min"):
+            return getattr(self, name)(*args[1:], **kwargs)
+        if name in ("empty_like", "zeros_like", "ones_like"):
+            return arrays.empty_like(self, function(_sample(self), *args[1:], **kwargs).dtype)
+        if name not in ("where", "clip"):
+            _refuse(f"numpy.{name}")
+        comparisons = 2 if name == "clip" else 0
+        return self._compute(comparisons, function(*map(_sample, args), **kwargs).dtype, args)
+
+    def __array__(self, *_: Any, **__: Any) -> NoReturn:
+        _refuse("a conversion to a plain array")
+
+    def __bool__(self) -> NoReturn:
+        _refuse("a branch on an array's values")
+
+    def _compute(self, flops: int, dtype: np.dtype, inputs: Sequence[Any], out: Any = None) -> Any:
+        """An operation on single cells."""
+        shape = np.broadcast_shapes(*map(np.shape, inputs))
+        if out is None:
+            form = arrays.Format(dtype, arrays.format_of(self).channels_last)  # type: ignore
+            out = arrays.empty_beside(self, shape, form)
+        elif not isinstance(out, Shadow):
+            _refuse("writing to an array that is neither a parameter nor a buffer")
+        if not out.memory.is_resident:  # adding to a gradient is the optimizer's book-keeping
+            self.memory.ledger.add_operation(flops * out.size, [*inputs, out])
+        out.fields = fields.join([_fields_as(each, shape) for each in inputs], shape)
+        return out
+
+    def _view(self, outline: np.ndarray, seen: Fields) -> "Shadow":
+        view = Shadow(outline, self.dtype, self.memory)
+        view.fields = seen
+        return view
+
+
+def _fields_of(array: Any) -> Fields:
+    return array.fields if isinstance(array, Shadow) else ()
+
+
+def _fields_as(array: Any, shape: tuple[int, ...]) -> Fields:
+    """An array's fields in a new shape. They survive only if the spatial axes do."""
+    seen = _fields_of(array)
+    return None if seen and array.shape[-len(seen) :] != shape[-len(seen) :] else seen
+
+
+def _sample(value: Any) -> Any:
+    """Something small that promotes as `value` does."""
+    return np.ones(1, value.dtype) if isinstance(value, Shadow | np.ndarray) else value
+
+
+def _refuse(what: str) -> NoReturn:
+    raise TypeError(f"the profiler counts without data, and cannot follow {what}")

@@ -1,0 +1,52 @@
+import numpy as np
+import pytest
+
+from numbaconv import nn
+from numbaconv.models.resnet import resnet
+
+torch = pytest.importorskip("torch")
+mirror = pytest.importorskip("mirror").mirror
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("SGD", {"lr": 0.02, "momentum": 0.9, "weight_decay": 1e-2}),
+        ("SGD", {"lr": 0.02, "momentum": 0.9, "nesterov": True}),
+        ("SGD", {"lr": 0.02, "momentum": 0.5, "dampening": 0.3}),
+        ("SGD", {"lr": 0.02, "weight_decay": 0.1}),
+        ("Adam", {"lr": 3e-3, "betas": (0.8, 0.99), "eps": 1e-4, "weight_decay": 1e-2}),
+    ],
+)
+def test_twenty_steps_of_a_small_resnet_follow_pytorch(name, options, random):
+    model = resnet(3, 5, (1, 2), bottleneck="nesterov" in options, seed=0, width=8).to("float64")
+    model.bn1.momentum = None
+    module = mirror(model)
+    ours = getattr(nn, name)(model.parameters(), **options)
+    theirs = getattr(torch.optim, name)(module.parameters(), **options)
+    for _ in range(20):
+        x, labels = random.standard_normal((6, 3, 20, 20)), random.integers(0, 5, 6)
+        logits, saved = model.forward(x)
+        loss, dlogits = nn.cross_entropy(logits, labels)
+        ours.zero_grad()
+        model.backward(saved, dlogits, needs_input=False)
+        ours.step()
+
+        expected = torch.nn.functional.cross_entropy(module(torch.tensor(x)), torch.tensor(labels))
+        theirs.zero_grad()
+        expected.backward()
+        theirs.step()
+        assert loss == pytest.approx(expected.item(), abs=1e-9)
+    np.testing.assert_allclose(model(x), module.eval()(torch.tensor(x)).detach(), atol=1e-9)
+
+
+def test_the_losses_per_pixel(random):
+    logits = torch.tensor(random.standard_normal((2, 4, 3, 5)), requires_grad=True)
+    for name, target in (
+        ("cross_entropy", random.integers(0, 4, (2, 3, 5))),
+        ("mse_loss", random.random((2, 4, 3, 5))),
+    ):
+        expected = getattr(torch.nn.functional, name)(logits, torch.tensor(target))
+        loss, gradient = getattr(nn, name)(logits.detach().numpy(), target)
+        assert loss == pytest.approx(expected.item(), rel=1e-12)
+        np.testing.assert_allclose(gradient, torch.autograd.grad(expected, logits)[0], atol=1e-15)
