@@ -4,14 +4,18 @@ from itertools import product
 
 import numpy as np
 import pytest
-from helpers import MODES, ORDERS, assert_close
+from helpers import MODES, ORDERS, TOLERANCES, assert_close
 
 import numbaconv as nc
+from numbaconv import formulas
 from numbaconv.algorithm import Pass
 from numbaconv.cpu import simd
 from numbaconv.cpu.gemm.product import DEPTH_BLOCK
+from numbaconv.nn.kernels import Kernels
+from numbaconv.profiling.checking import ReferenceKernels
 
 LANES = simd.lanes(4)
+FORMULA_PASSES = {Pass.APPLY, Pass.FORMULA_SUM}  # no public function has these
 WIDTHS = range(1, simd.MAX_VECTORS + 1)
 
 
@@ -205,7 +209,26 @@ def test_contract(device, algorithm, dtype, machine, random, guarded, replan):
             assert result.tobytes() == repeat.tobytes(), context
         for array, original in zip(arrays, before, strict=True):
             np.testing.assert_array_equal(array, original, context)
-    assert served == set(algorithm.planners)
+    assert served == set(algorithm.planners) - FORMULA_PASSES
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES)
+def test_formulas(device, dtype, random, guarded, replan):
+    replan(3, SMALLEST_PART=1, SHORTEST_SLICE=1)
+    kernels, oracle = Kernels(device), ReferenceKernels()
+    shapes = [(2, 1, 3), (37, 5), *((3, channels, 9, 7) for channels in around(LANES))]
+    for shape, order in product(shapes, ORDERS.values()):
+        operands = random.standard_normal((2, *shape)).astype(dtype)
+        operands = [order(array) if array.ndim > 2 else array for array in operands]
+        means = list(random.random((3, shape[1])).astype(np.promote_types(dtype, "f4")))
+        for method, arguments in [
+            ("apply", (formulas.add_rectify, operands)),
+            ("apply", (formulas.normalise_add_rectify, operands, means)),
+            ("channel_sums", (formulas.normalise_sums, 2, operands, means[:1])),
+        ]:
+            results, expected = (getattr(each, method)(*arguments) for each in (kernels, oracle))
+            guarded()
+            assert_close(np.array(results), np.array(expected), f"in {method} of {shape}")
 
 
 def test_every_device_serves_every_pass():

@@ -8,7 +8,14 @@ ROOT = Path(__file__).parent.parent
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/api.md", pytest.param("docs/cuda.md", marks=needs("emulator"))]
+    "page",
+    [
+        "README.md",
+        "docs/api.md",
+        "docs/networks.md",
+        "docs/profiler.md",
+        pytest.param("docs/cuda.md", marks=needs("emulator")),
+    ],
 )
 def test_examples_run(page):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)

@@ -7,6 +7,8 @@ import pytest
 from helpers import ORDERS, assert_close
 
 import numbaconv as nc
+from numbaconv.profiling.ledger import Ledger
+from numbaconv.profiling.shadows import Shadow
 
 each_order = pytest.mark.parametrize("order", ORDERS.values(), ids=ORDERS)
 
@@ -119,7 +121,8 @@ def test_scratch_is_bounded(x_shape, weight_shape, options, thread_count, replan
     replan(thread_count)
 
     def stand_in(shape):
-        return nc.nn.layer.Activation(shape, np.dtype(np.float32), None).stand_in()
+        strides = nc.arrays.dense_steps(shape, True, 4)
+        return Shadow.new(Ledger(), shape, strides, np.dtype(np.float32))
 
     x, weight, name = stand_in(x_shape), stand_in(weight_shape), f"conv{len(x_shape) - 2}d"
     (step,) = getattr(nc, name).prepare(x, weight, **options).steps
