@@ -1,0 +1,1 @@
+"""What `numbaconv train` is made of: data sets, the loop, and the files of a run."""
