@@ -1,6 +1,6 @@
 """What a device is asked to do, and the record of one way to do it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from enum import StrEnum
 from typing import Any, NamedTuple
 
@@ -30,6 +30,7 @@ class Task(NamedTuple):
     problem: Any  # a ConvProblem, a PoolProblem or a CellProblem, to suit the pass
     operands: tuple[Format, ...]
     results: tuple[Format, ...]
+    is_frozen: bool = False  # whether the weights are packed only once
 
 
 class Epilogue(NamedTuple):
@@ -47,12 +48,19 @@ NOTHING, RECTIFY = Epilogue(), Epilogue(rectifies=True)
 
 
 class Plan(NamedTuple):
-    """A task made ready to run. It holds tables and launch geometry, never weights."""
+    """A task made ready to run. It holds tables and launch geometry, never weights.
+
+    `extras` names the keywords that `run` can also take:
+
+    - `epilogue`, to apply to the result as it is stored
+    - `store`, a dictionary in which to keep the packed weights of a layer that never changes
+    - `dbias`, an array for the bias gradient, which a weight gradient can sum on its way
+    """
 
     run: Callable[..., None]  # takes the operands, then the results, all dense and not empty
     workspace_bytes: int
-    macs: int | None = None  # the multiply-adds executed, if fewer than by definition
-    fuses: bool = False  # whether `run` takes the keyword `epilogue`
+    macs: int | None = None  # the multiply-adds executed, if not those of the definition
+    extras: Collection[str] = ()
 
 
 Planner = Callable[[Task, int], Plan]

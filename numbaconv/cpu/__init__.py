@@ -5,10 +5,13 @@ from numbaconv.cpu import cellwise, channel_sum, direct, pooling
 from numbaconv.cpu.gemm import GEMM
 from numbaconv.cpu.simd import TARGET
 from numbaconv.cpu.threads import thread_count
+from numbaconv.cpu.winograd import WINOGRAD
 from numbaconv.device import Device
 
 DIRECT = Algorithm(
     "direct",
     direct.PLANNERS | pooling.PLANNERS | cellwise.PLANNERS | {Pass.CHANNEL_SUM: channel_sum.plan},
 )
-CPU = Device("cpu", f"{TARGET.name} vectors", algorithms=(GEMM, DIRECT), workers=thread_count)
+CPU = Device(
+    "cpu", f"{TARGET.name} vectors", algorithms=(WINOGRAD, GEMM, DIRECT), workers=thread_count
+)

@@ -10,13 +10,13 @@ from numbaconv import arrays
 from numbaconv.algorithm import Pass, Plan, Planner, Task
 from numbaconv.cpu import limits, simd
 from numbaconv.cpu.jit import compiled
+from numbaconv.cpu.limits import BURST
 from numbaconv.cpu.threads import flat_operand, flat_result, parallel
 from numbaconv.formulas import Formula
 from numbaconv.problem import CellProblem
 from numbaconv.window import ceil_div
 
 PLAIN_ROW = 1024  # the length of a row where no coefficients set it
-BURST = 16  # so many rows are added in registers, before their sum joins a float64 total
 
 
 @cache

@@ -6,8 +6,9 @@ import numpy as np
 
 from numbaconv import arrays
 from numbaconv.algorithm import Plan, Task
-from numbaconv.cpu import limits
+from numbaconv.cpu import limits, simd
 from numbaconv.cpu.jit import compiled
+from numbaconv.cpu.limits import BURST
 from numbaconv.cpu.simd import read
 from numbaconv.cpu.threads import flat_operand, parallel
 
@@ -18,6 +19,26 @@ def sum_run(dy: np.ndarray, start: int, length: int) -> float:
     for index in range(start, start + length):
         total += read(dy, index)
     return total
+
+
+@compiled
+def add_columns(totals: np.ndarray, buffer: np.ndarray, slots: np.ndarray) -> None:
+    """Add the rows that start at `slots` to the float64 `totals`."""
+    simd.keep_small()
+    lanes = simd.lanes_of(buffer)
+    for first in range(0, len(slots), BURST):
+        for column in range(0, len(totals), lanes):
+            width, total = min(lanes, len(totals) - column), simd.splat(buffer, 0)
+            for row in range(first, min(first + BURST, len(slots))):
+                total += simd.load(buffer, buffer, read(slots, row) + column, width)
+            simd.add_to(total, totals, column, width)
+
+
+def store_bias(sums: np.ndarray, dbias: np.ndarray | None) -> None:
+    """Add up the rows of partial sums, if the bias gradient is wanted."""
+    if dbias is not None:
+        with np.errstate(invalid="ignore", over="ignore"):
+            dbias[:] = sums[:, : len(dbias)].sum(axis=0)
 
 
 @parallel
@@ -41,10 +62,9 @@ def plan(task: Task, threads: int) -> Plan:
         limits.parts_for(prod(shape) * limits.MOVE_COST, threads), limits.affordable(8 * row_size)
     )
 
-    @np.errstate(invalid="ignore", over="ignore")
     def run(dy: np.ndarray, dbias: np.ndarray) -> None:
         sums = np.zeros((parts, row_size))
         sum_channels(parts, flat_operand(dy), sums, channels, run_length)
-        dbias[:] = sums[:, :channels].sum(axis=0)
+        store_bias(sums, dbias)
 
     return Plan(run, 8 * parts * row_size)

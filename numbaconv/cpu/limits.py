@@ -13,6 +13,8 @@ SCRATCH_BYTES = 30 * 2**20
 SMALLEST_PART = 2**19
 # Moving a value between caches, or handling it alone, takes about so many of them.
 MOVE_COST = 16
+# So many rows are added in registers, before their sum joins a float64 total.
+BURST = 16
 
 
 def parts_for(work: int, threads: int) -> int:

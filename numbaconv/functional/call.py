@@ -33,12 +33,20 @@ class Step:
         layouts = tuple([(array.shape, array.strides, array.dtype) for array in operands])
         self.task, self.is_dense = _describe(pass_, problem, layouts, results)
         self.choice = dispatch.choose(device, self.task, algorithm)
+        self.algorithm = algorithm
         self.extras: dict[str, Any] = {}
+
+    def keep_weights_in(self, store: dict) -> None:
+        """Plan for weights that never change. Call this first: another algorithm may then win."""
+        self.task = self.task._replace(is_frozen=True)
+        self.choice = dispatch.choose(self.device, self.task, self.algorithm)
+        if "store" in self.choice.plan.extras:
+            self.extras["store"] = store
 
     def fuse(self, epilogue: Epilogue) -> bool:
         """Have the kernel apply `epilogue` as it stores its result. Return whether it can."""
         form = self.task.results[0]
-        if self.choice.plan.fuses and all(
+        if "epilogue" in self.choice.plan.extras and all(
             array is None or (array.shape == self.shape and arrays.is_clean(array, form))
             for array in (epilogue.addend, epilogue.gate)
         ):

@@ -173,14 +173,21 @@ def _backward(
     if "weight" in needs:
         operands = (dy, x) if geometry.transposed else (x, dy)
         steps["weight"] = gradient_of(weight, Pass.CONV_WEIGHT, *operands)
-    if "bias" in needs:
+    comes_free = "weight" in steps and "dbias" in steps["weight"].choice.plan.extras
+    sums_bias = "bias" in needs and comes_free and not geometry.transposed
+    if "bias" in needs and not sums_bias:
         whole = CellProblem(formulas.identity, shape)
         summed = (Format(dtype),)
         steps["bias"] = Step(device, algorithm, Pass.CHANNEL_SUM, whole, [dy], shape[1:2], summed)
     forms = {"input": form, "weight": form.of_weight, "bias": arguments.FULL}
 
     def run() -> ConvGradients:
-        return ConvGradients(**{name: forms[name].restore(steps[name].run()[0]) for name in steps})
+        gradients = {}
+        if sums_bias:
+            gradients["bias"] = arrays.empty_beside(dy, shape[1:2], Format(dtype))
+            steps["weight"].extras["dbias"] = gradients["bias"]
+        gradients |= {name: forms[name].restore(steps[name].run()[0]) for name in steps}
+        return ConvGradients(**gradients)
 
     return Call(list(steps.values()), run)
 

@@ -9,6 +9,7 @@ import numpy as np
 from numbaconv import arrays, options
 from numbaconv.algorithm import NOTHING, Epilogue
 from numbaconv.arrays import Format
+from numbaconv.nn.kernels import Kernels
 from numbaconv.nn.layer import Parameter
 from numbaconv.nn.stock import StockLayer
 from numbaconv.options import Ints, Modes, Padding, Seed
@@ -36,6 +37,9 @@ class Weighted(StockLayer):
     @property
     def _filters(self) -> Any:
         return self.weight.data
+
+    def prepare_frozen(self) -> None:
+        self.kernels = Kernels(self.kernels.device, store={})
 
     def _forward(self, x: Any, then: Epilogue) -> tuple[Any, Any]:
         x = arrays.channels_last(x) if x.ndim == self.rank + 2 else x

@@ -13,8 +13,9 @@ from numbaconv.functional import cellwise
 class Kernels:
     """Runs kernels on one device or, by default, wherever the arrays are."""
 
-    def __init__(self, device: str | None = None) -> None:
-        self.device = device
+    def __init__(self, device: str | None = None, store: dict | None = None) -> None:
+        """`store` is where a frozen layer keeps its packed weights."""
+        self.device, self.store = device, store
         self.gpu = int(device.removeprefix("cuda:")) if device and "cuda:" in device else None
 
     def read(self, name: str, value: Any) -> Any:
@@ -31,6 +32,8 @@ class Kernels:
     def call_then(self, then: Epilogue, name: str, *args: Any, **options: Any) -> Any:
         """A kernel's one result, after an epilogue: inside the kernel, if it can do that."""
         call = getattr(functional, name).prepare(*args, **options, device=self.device)
+        if self.store is not None:
+            call.steps[0].keep_weights_in(self.store)
         if then and call.steps[0].fuse(then):
             then = NOTHING
         return self.finish(only_result(call.run()), then, in_place=True)

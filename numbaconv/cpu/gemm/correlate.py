@@ -6,6 +6,7 @@ The product's rows are outputs, its depth is taps and source channels, and `b` i
 import numpy as np
 
 from numbaconv.cpu.blocks import take_job
+from numbaconv.cpu.epilogue import finish
 from numbaconv.cpu.gemm.product import locate_panel, multiply
 from numbaconv.cpu.gemm.tables import clear_padding, list_cells, list_rows
 from numbaconv.cpu.gemm.transfer import gather, scatter, scatter_add
@@ -21,6 +22,10 @@ def correlate(
     part: int,
     source: np.ndarray,
     target: np.ndarray,
+    packed: np.ndarray,
+    addend: np.ndarray,
+    gate: np.ndarray,
+    rectifies: bool,
     scratch: np.ndarray,
     scratch_tables: np.ndarray,
     tickets: np.ndarray,
@@ -34,16 +39,17 @@ def correlate(
 ) -> None:
     """Take runs of items until none is left. An item is one panel over one block of outputs.
 
-    `scratch` holds the packed weights, the bias, and then two buffers for each part.
+    `packed` holds the weights, then the bias. `scratch` has two buffers for each part.
     """
     keep_small()
     sizes, tables = table[0], scratch_tables[part]
     offsets, slots = tables[SOURCE_OFFSETS], tables[SOURCE_SLOTS]
     target_offsets, target_slots = tables[TARGET_OFFSETS], tables[TARGET_SLOTS]
     a_rows, c_rows = tables[A_ROWS], tables[C_ROWS]
-    stage = scratch[sizes.buffers + part * (sizes.stage_size + sizes.sums_size) :]
+    stage = scratch[part * (sizes.stage_size + sizes.sums_size) :]
     sums = stage[sizes.stage_size :]
     read_in_place, write_in_place = source_view[0].in_place, target_view[0].in_place
+    has_epilogue = rectifies or len(addend) > 0 or len(gate) > 0
     listed_block = -1
     outputs = rows = 0
 
@@ -54,20 +60,21 @@ def correlate(
         for item in range(bounds[run], bounds[run + 1]):
             block, panel = item // sizes.panels, item % sizes.panels
             group, column, columns = locate_panel(sizes, panel)
-            results = target[(group * sizes.columns + column) * sizes.target_step :]
+            first_channel = group * sizes.columns + column
+            results = target[first_channel * sizes.target_step :]
 
             is_new, listed_block = block != listed_block, block
             if is_new and not read_in_place:
                 cells = list_cells(grid, source_view, block, offsets, slots)
                 cells = clear_padding(stage, offsets, slots, cells, sizes.all_channels)
                 gather(source, offsets[:cells], sizes.source_step, stage, slots, sizes.all_channels)
-            if is_new and (sizes.accumulates or not write_in_place):
+            if is_new and (sizes.accumulates or has_epilogue or not write_in_place):
                 outputs = list_cells(grid, target_view, block, target_offsets, target_slots)
 
             a = same_type_or(source, stage) if read_in_place else stage
             a = a[group * sizes.group_step :]
             c = same_type_or(results, sums) if write_in_place else sums
-            bias = scratch[sizes.bias + panel * sizes.width :]
+            bias = packed[sizes.bias + panel * sizes.width :]
             if sizes.accumulates:  # a product of no depth starts every output at the bias
                 every = (target_offsets if write_in_place else target_slots)[:outputs]
                 multiply(sizes.vectors, a, every, depth[:0], bias, c, every, bias)
@@ -77,7 +84,7 @@ def correlate(
                         grid, source_view, target_view, block, sweeps[sweep], a_rows, c_rows
                     )
                 first, last = sweeps[sweep, 0].first_step, sweeps[sweep, 0].last_step
-                b = scratch[(panel * len(depth) + first) * sizes.width :]
+                b = packed[(panel * len(depth) + first) * sizes.width :]
                 start = bias[:0] if sizes.accumulates else bias
                 multiply(
                     sizes.vectors, a, a_rows[:rows], depth[first:last], b, c, c_rows[:rows], start
@@ -86,5 +93,15 @@ def correlate(
             written = target_offsets[:outputs]
             if sizes.is_margin:
                 scatter_add(results, written, sizes.target_step, sums, target_slots, columns)
+            elif has_epilogue:
+                epilogue = addend[first_channel:], gate[first_channel:], rectifies
+                finish(
+                    results,
+                    written,
+                    c,
+                    written if write_in_place else target_slots,
+                    columns,
+                    epilogue,
+                )
             elif not write_in_place:
                 scatter(results, written, sizes.target_step, sums, target_slots, columns)

@@ -7,15 +7,16 @@ from typing import NamedTuple
 import numpy as np
 
 from numbaconv import arrays
-from numbaconv.algorithm import Pass, Plan, Task
+from numbaconv.algorithm import NOTHING, Epilogue, Pass, Plan, Task
 from numbaconv.arrays import Format
 from numbaconv.cpu import limits
 from numbaconv.cpu.blocks import Grid, four_axes, largest_box, records
+from numbaconv.cpu.epilogue import unpack
 from numbaconv.cpu.gemm import sweeps
 from numbaconv.cpu.gemm.correlate import TABLES, correlate
 from numbaconv.cpu.gemm.product import Panels
 from numbaconv.cpu.gemm.views import Reach, View, staging_pitch
-from numbaconv.cpu.gemm.weights import Packing
+from numbaconv.cpu.gemm.weights import Packing, kept
 from numbaconv.cpu.threads import flat_operand, flat_result
 from numbaconv.problem import ConvProblem, Shape
 from numbaconv.window import Window
@@ -70,23 +71,33 @@ class Correlation:
         if backward:
             self.launches += [self._launch(box, target, True) for box in _margins(inside, windows)]
         self.scratch_size = max(launch.scratch_size for launch in self.launches)
+        can_finish = target.has_vectors(self.dtype) and len(self.launches) == 1
+        self.extras = ("store", "epilogue") if can_finish else ("store",)
+        self.layout = "gemm", self.dtype, tap_places.tobytes()
 
     @property
     def workspace_bytes(self) -> int:
         tables = max(prod(launch.tables_shape) for launch in self.launches)
-        return self.scratch_size * self.dtype.itemsize + tables * 8
+        return (self.packed_size + self.scratch_size) * self.dtype.itemsize + tables * 8
 
-    def run(self, source: np.ndarray, weight: np.ndarray, *bias_and_target: np.ndarray) -> None:
-        *bias, target = bias_and_target
+    def run(
+        self, *given: np.ndarray, epilogue: Epilogue = NOTHING, store: dict | None = None
+    ) -> None:
+        source, *weights, target = given
+        packed = kept(store, self.layout, lambda: self._pack(*weights))
         scratch = arrays.empty((self.scratch_size,), Format(self.dtype))
-        scratch[self.first_zero : self.buffers] = 0
-        self.packing.pack(weight, scratch)
-        if bias:
-            scratch[self.bias_slots] = bias[0]
-        source, target = flat_operand(source), flat_result(target)
+        operands = flat_operand(source), flat_result(target), packed, *unpack(epilogue, self.dtype)
         for parts, _, tables_shape, arguments in self.launches:
             tables, tickets = np.empty(tables_shape, np.int64), np.zeros(parts, np.int64)
-            correlate(parts, source, target, scratch, tables, tickets, *arguments)
+            correlate(parts, *operands, scratch, tables, tickets, *arguments)
+
+    def _pack(self, weight: np.ndarray, bias: np.ndarray | None = None) -> np.ndarray:
+        packed = arrays.empty((self.packed_size,), Format(self.dtype))
+        packed[self.first_zero :] = 0
+        self.packing.pack(weight, packed)
+        if bias is not None:
+            packed[self.bias_slots] = bias
+        return packed
 
     @staticmethod
     def _inside(problem: ConvProblem) -> float:
@@ -99,7 +110,7 @@ class Correlation:
         group_starts = start + np.arange(panels.groups) * panels.per_group * panels.width
         self.bias_slots = np.add.outer(group_starts, np.arange(panels.columns)).ravel()
         self.zero_bias = start + panels.total * panels.width
-        self.buffers = self.zero_bias + panels.total * panels.width
+        self.packed_size = self.zero_bias + panels.total * panels.width
         # Spare columns are never stored, but junk in them could make the arithmetic slow.
         self.first_zero = 0 if panels.ragged else start
 
@@ -158,7 +169,6 @@ class Correlation:
             "source_step": source.channel_step,
             "target_step": target.channel_step,
             "bias": self.zero_bias if is_margin else self.packing.size,
-            "buffers": self.buffers,
             "stage_size": stage_size,
             "sums_size": sums_size,
             "accumulates": self.sweeps.accumulate,
@@ -166,13 +176,13 @@ class Correlation:
         }
         views = source_table, target.lay_out(box)[0]
         arguments = records(sizes), bounds, grid.table, *views, self.sweeps.table, depth
-        scratch_size = self.buffers + parts * (stage_size + sums_size)
+        scratch_size = parts * (stage_size + sums_size)
         return Launch(parts, scratch_size, (parts, TABLES, entries), arguments)
 
 
 def plan(task: Task, threads: int) -> Plan:
     correlation = Correlation(task, threads)
-    return Plan(correlation.run, correlation.workspace_bytes, correlation.macs)
+    return Plan(correlation.run, correlation.workspace_bytes, correlation.macs, correlation.extras)
 
 
 def _margins(inside: Sequence[range], windows: Sequence[Window]) -> Iterator[Sequence[range]]:

@@ -15,7 +15,7 @@ from numbaconv.arrays import Format
 from numbaconv.cpu import limits, simd
 from numbaconv.cpu.blocks import AXES, Grid, compact_box, four_axes, records, take_job
 from numbaconv.cpu.gemm import sweeps
-from numbaconv.cpu.gemm.product import Panels, multiply
+from numbaconv.cpu.gemm.product import ANY_HEIGHT, Panels, multiply
 from numbaconv.cpu.gemm.tables import clear_padding, list_cells, list_rows
 from numbaconv.cpu.gemm.transfer import gather, scatter
 from numbaconv.cpu.gemm.views import Reach, View, round_up, staging_pitch
@@ -54,9 +54,9 @@ def add_taps(
 ) -> None:
     """`sums[slots[i]:] = bias + sum over j of products[windows[i] + taps[j]:]`, a vector each."""
     simd.keep_small()
-    height, _ = simd.shape_of(simd.zeros(sums, 1))
+    height, _ = simd.shape_of(simd.zeros(sums, 1, ANY_HEIGHT))
     for row in range(0, len(windows), height):
-        tile = simd.add_row(simd.zeros(sums, 1), bias)
+        tile = simd.add_row(simd.zeros(sums, 1, ANY_HEIGHT), bias)
         for tap in taps:
             tile = simd.add_rows(tile, products[tap:], windows, row)
         simd.store_rows(tile, sums, slots, row)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from numbaconv.arrays import CACHE_LINE
 from numbaconv.cpu import simd
 from numbaconv.cpu.jit import compiled
 from numbaconv.cpu.simd import MAX_VECTORS
@@ -18,6 +19,7 @@ from numbaconv.window import ceil_div
 # So many rows of `b` stay in the second-level cache while every row of `a` uses them. Cutting a
 # long sum into such blocks also keeps it accurate.
 DEPTH_BLOCK = 1024
+ANY_HEIGHT = 32
 
 
 class Panels(NamedTuple):
@@ -66,34 +68,53 @@ def locate_panel(sizes: np.record, panel: int) -> tuple[int, int, int]:
 
 
 @compiled
-def multiply_tiles(vectors: int, operands: tuple) -> None:
+def multiply_tiles(vectors: int, most_rows: int, operands: tuple) -> None:
     a, a_rows, depth, b, c, c_rows, bias = operands
     simd.keep_small()
-    height, width = simd.shape_of(simd.zeros(b, vectors))
-    blocks = len(depth) // (DEPTH_BLOCK + 1) + 1
-    for block in range(blocks):
-        start, stop = len(depth) * block // blocks, len(depth) * (block + 1) // blocks
-        for row in range(0, len(a_rows), height):
-            tile = simd.zeros(b, vectors)
-            for step in range(start, stop):
-                tile = simd.add_outer(tile, a, a_rows, row, simd.read(depth, step), b, step * width)
-            if block > 0 or len(bias) == 0:
-                tile = simd.add_rows(tile, c, c_rows, row)
-            else:
-                tile = simd.add_row(tile, bias)
-            simd.store_rows(tile, c, c_rows, row)
+    height, width = simd.shape_of(simd.zeros(b, vectors, most_rows))
+    # What follows `b` in memory is usually needed next. It is fetched a little with each step.
+    ahead = len(depth) * width
+    pace = min(width * height // max(len(a_rows), 1) + 1, CACHE_LINE // b.itemsize)
+    for row in range(0, len(a_rows), height):
+        tile = simd.zeros(b, vectors, most_rows)
+        for step in range(len(depth)):
+            simd.prefetch(b, ahead)
+            ahead += pace
+            tile = simd.add_outer(tile, a, a_rows, row, simd.read(depth, step), b, step * width)
+        tile = simd.add_row(tile, bias) if len(bias) else simd.add_rows(tile, c, c_rows, row)
+        simd.store_rows(tile, c, c_rows, row)
 
 
 @compiled
-def multiply(vectors: int, *operands: np.ndarray) -> None:
-    """`multiply(vectors, a, a_rows, depth, b, c, c_rows, bias)`. With an empty bias, add to `c`."""
-    # Numba compiles `multiply_tiles` once for each constant, which fixes the shape of its tile.
-    if vectors == 1:
-        multiply_tiles(1, operands)
-    elif vectors == 2:
-        multiply_tiles(2, operands)
-    elif MAX_VECTORS > 2:
-        if vectors == 3:
-            multiply_tiles(3, operands)
-        else:
-            multiply_tiles(4, operands)
+def multiply(
+    vectors: int,
+    a: np.ndarray,
+    a_rows: np.ndarray,
+    depth: np.ndarray,
+    b: np.ndarray,
+    c: np.ndarray,
+    c_rows: np.ndarray,
+    bias: np.ndarray,
+) -> None:
+    """The product above. With an empty bias, add to `c`."""
+    simd.keep_small()
+    blocks, width = len(depth) // (DEPTH_BLOCK + 1) + 1, vectors * simd.lanes_of(b)
+    for block in range(blocks):
+        start, stop = len(depth) * block // blocks, len(depth) * (block + 1) // blocks
+        steps, rows_of_b, first = depth[start:stop], b[start * width :], bias[:0] if block else bias
+        operands = a, a_rows, steps, rows_of_b, c, c_rows, first
+        # Numba compiles `multiply_tiles` for each pair of constants, which fix its tile's shape.
+        if vectors == MAX_VECTORS:
+            # The widest tile is six rows high. One or two tiles of four make up the count.
+            tall = max(len(a_rows) - (0, 7, 8, 3, 4, 0)[len(a_rows) % 6], 0)
+            tall_rows = a, a_rows[:tall], steps, rows_of_b, c, c_rows[:tall], first
+            multiply_tiles(MAX_VECTORS, ANY_HEIGHT, tall_rows)
+            short_rows = a, a_rows[tall:], steps, rows_of_b, c, c_rows[tall:], first
+            multiply_tiles(MAX_VECTORS, 4, short_rows)
+        elif vectors == 1:
+            multiply_tiles(1, ANY_HEIGHT, operands)
+        elif MAX_VECTORS > 2:
+            if vectors == 2:
+                multiply_tiles(2, ANY_HEIGHT, operands)
+            else:
+                multiply_tiles(3, ANY_HEIGHT, operands)

@@ -6,6 +6,7 @@ outputs are cut into slices. Each slice has its own partial sums, which are adde
 
 from itertools import pairwise
 from math import prod
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from numbaconv.algorithm import Plan, Task
 from numbaconv.arrays import Format
 from numbaconv.cpu import limits
 from numbaconv.cpu.blocks import AXES, Grid, four_axes, largest_box, records, take_job
+from numbaconv.cpu.channel_sum import add_columns, store_bias
 from numbaconv.cpu.gemm import sweeps
 from numbaconv.cpu.gemm.product import Panels, locate_panel, multiply
 from numbaconv.cpu.gemm.tables import clear_padding, list_cells, list_rows
@@ -39,6 +41,7 @@ def sum_slices(
     part: int,
     x: np.ndarray,
     dy: np.ndarray,
+    bias_sums: np.ndarray,
     scratch: np.ndarray,
     scratch_tables: np.ndarray,
     tickets: np.ndarray,
@@ -54,6 +57,7 @@ def sum_slices(
     """Take jobs until none is left. A job is some panels of one slice's partial sums.
 
     `scratch` holds the partial sums, and then for each part a row of zeros and two buffers.
+    `bias_sums` has a row for each slice, or none if the bias gradient is not wanted.
     """
     keep_small()
     sizes, tables = table[0], scratch_tables[part]
@@ -90,7 +94,12 @@ def sum_slices(
                     gradients = dy[channel * sizes.dy_step :]
                     gather(gradients, dy_offsets[:outputs], sizes.dy_step, b, dy_slots, columns)
                 c = scratch[(job.slice * sizes.panels + panel) * len(taps) * sizes.width :]
-                multiply(sizes.vectors, a, taps, windows[:outputs], b, c, panel_rows, bias)
+                multiply(
+                    sizes.vectors, a, taps, windows[:outputs], b, c, panel_rows[: len(taps)], bias
+                )
+                if len(bias_sums):
+                    totals = bias_sums[job.slice][group * sizes.columns + column :][:columns]
+                    add_columns(totals, b, panel_rows[:outputs])
 
 
 def plan(task: Task, threads: int) -> Plan:
@@ -102,7 +111,7 @@ def plan(task: Task, threads: int) -> Plan:
     x_view, dy_view = _views(task, panels, dtype)
     lengths = four_axes(problem.batch, problem.output_shape[2:], 1)
     parts = limits.parts_for(prod(lengths) * packing.size, threads)
-    slices = _count_slices(problem, packing, parts, dtype)
+    slices = count_slices(problem, packing, parts, dtype)
 
     # Every block takes a pass over all the partial sums, so larger blocks pay here.
     room = x_view.block_bytes(dtype.itemsize) * 3 // 2
@@ -114,8 +123,9 @@ def plan(task: Task, threads: int) -> Plan:
 
     box = largest_box(lengths, fits)
     grid = Grid([range(length) for length in lengths], box)
-    jobs = _jobs(np.unique(grid.split(slices)).tolist(), panels.total, parts)
-    buffers = (int(jobs["slice"][-1]) + 1) * packing.size
+    jobs = list_jobs(np.unique(grid.split(slices)).tolist(), panels.total, parts)
+    slices = int(jobs["slice"][-1]) + 1
+    buffers = slices * packing.size
     stage_size, b_size = x_view.buffer_size(box), dy_view.buffer_size(box)
     entries = max(x_view.cells(box), prod(box))
     part_size = panels.width + b_size + stage_size
@@ -135,15 +145,28 @@ def plan(task: Task, threads: int) -> Plan:
     x_table, tap_offsets = x_view.lay_out(box)
     taps = x_view.depth(tap_offsets, channels)
     views = x_table, dy_view.lay_out(box)[0], sweeps.by_phase(x_view.reaches, channels).table[0]
-    arguments = records(sizes), jobs, grid.table, *views, taps, np.arange(len(taps)) * panels.width
+    panel_rows = np.arange(max(len(taps), prod(box))) * panels.width
+    arguments = records(sizes), jobs, grid.table, *views, taps, panel_rows
 
-    def run(x: np.ndarray, dy: np.ndarray, dweight: np.ndarray) -> None:
+    def run(x: np.ndarray, dy: np.ndarray, dweight: np.ndarray, dbias: Any = None) -> None:
+        bias_sums = np.zeros((0 if dbias is None else slices, problem.out_channels))
         scratch = arrays.empty((buffers + parts * part_size,), Format(dtype))
         tables, tickets = np.empty((parts, TABLES, entries), np.int64), np.zeros(parts, np.int64)
-        sum_slices(parts, flat_operand(x), flat_operand(dy), scratch, tables, tickets, *arguments)
+        sum_slices(
+            parts,
+            flat_operand(x),
+            flat_operand(dy),
+            bias_sums,
+            scratch,
+            tables,
+            tickets,
+            *arguments,
+        )
         packing.unpack(scratch[:buffers], dweight)
+        store_bias(bias_sums, dbias)
 
-    return Plan(run, buffers * dtype.itemsize + parts * part_bytes)
+    sums_bytes = buffers * dtype.itemsize + 8 * slices * problem.out_channels
+    return Plan(run, sums_bytes + parts * part_bytes, extras=["dbias"])
 
 
 def _views(task: Task, panels: Panels, dtype: np.dtype) -> tuple[View, View]:
@@ -159,14 +182,19 @@ def _views(task: Task, panels: Panels, dtype: np.dtype) -> tuple[View, View]:
     return x._replace(in_place=x_stays), dy._replace(in_place=is_panel)
 
 
-def _count_slices(problem: ConvProblem, packing: Packing, parts: int, dtype: np.dtype) -> int:
+def count_slices(
+    problem: ConvProblem, packing: Packing, parts: int, dtype: np.dtype, effort: float = 1
+) -> int:
     """More slices mean more sums to add up; fewer, that several threads stage the same input."""
     outputs = prod(problem.output_shape) // problem.out_channels
 
     def time(slices: int) -> float:
         items_each = ceil_div(slices * packing.panels.total, parts)
         moves = 2 * slices * packing.size + ceil_div(parts, slices) * prod(problem.input_shape)
-        return items_each * packing.panel_size * outputs / slices + limits.MOVE_COST * moves / parts
+        return (
+            effort * items_each * packing.panel_size * outputs / slices
+            + limits.MOVE_COST * moves / parts
+        )
 
     most = limits.affordable(packing.size * dtype.itemsize)
     slices = min(range(1, min(parts, most) + 1), key=time)
@@ -178,7 +206,7 @@ def _count_slices(problem: ConvProblem, packing: Packing, parts: int, dtype: np.
     return slices * min(turns, most // slices)
 
 
-def _jobs(slice_bounds: list[int], panels: int, parts: int) -> np.ndarray:
+def list_jobs(slice_bounds: list[int], panels: int, parts: int) -> np.ndarray:
     """Whole slices if there are enough to go round; otherwise their panels, split evenly."""
     slices = len(slice_bounds) - 1
     cuts = {panels * piece for piece in range(slices + 1)}

@@ -13,6 +13,7 @@ from numbaconv.cpu.simd.moves import (
     store_square,
     transpose,
 )
+from numbaconv.cpu.simd.patches import add_patch, sandwich, store_patch
 from numbaconv.cpu.simd.target import MAX_VECTORS, TARGET, lanes, lanes_of, tile_height
 from numbaconv.cpu.simd.tile import (
     add_outer,
@@ -22,13 +23,23 @@ from numbaconv.cpu.simd.tile import (
     store_rows,
     zeros,
 )
-from numbaconv.cpu.simd.vector import add_to, load, load_each, splat, store, store_each
+from numbaconv.cpu.simd.vector import (
+    add_to,
+    larger_size,
+    largest_exponent,
+    load,
+    load_each,
+    splat,
+    store,
+    store_each,
+)
 
 __all__ = [
     "HALF",
     "MAX_VECTORS",
     "TARGET",
     "add_outer",
+    "add_patch",
     "add_row",
     "add_rows",
     "add_to",
@@ -40,6 +51,8 @@ __all__ = [
     "keep_small",
     "lanes",
     "lanes_of",
+    "larger_size",
+    "largest_exponent",
     "load",
     "load_each",
     "load_square",
@@ -47,10 +60,12 @@ __all__ = [
     "read",
     "run_part",
     "same_type_or",
+    "sandwich",
     "shape_of",
     "splat",
     "store",
     "store_each",
+    "store_patch",
     "store_rows",
     "store_square",
     "take_ticket",

@@ -41,7 +41,7 @@ def _slots(tile: Tile, builder: ir.IRBuilder, starts: list[ir.Value]) -> list[ir
     return [builder.add(start, INDEX(column)) for start in starts for column in columns]
 
 
-def _add(builder: ir.IRBuilder, sums: ir.Value, terms: list[ir.Value]) -> ir.Value:
+def add_terms(builder: ir.IRBuilder, sums: ir.Value, terms: list[ir.Value]) -> ir.Value:
     for slot, term in enumerate(terms):
         total = builder.fadd(builder.extract_value(sums, slot), term)
         sums = builder.insert_value(sums, total, slot)
@@ -49,10 +49,11 @@ def _add(builder: ir.IRBuilder, sums: ir.Value, terms: list[ir.Value]) -> ir.Val
 
 
 @intrinsic(prefer_literal=True)
-def zeros(_: Any, like: Any, vectors: Any) -> Any:
-    """A tile of zeros with the element type of `like`. `vectors`, its width, is a constant."""
-    tile = Tile(like.dtype, tile_height(vectors.literal_value), vectors.literal_value)
-    return tile(like, vectors), lambda context, *_: context.get_value_type(tile)(None)
+def zeros(_: Any, like: Any, vectors: Any, rows: Any) -> Any:
+    """A tile of zeros with the element type of `like`, and at most so many rows: two constants."""
+    width = vectors.literal_value
+    tile = Tile(like.dtype, min(tile_height(width), rows.literal_value), width)
+    return tile(like, vectors, rows), lambda context, *_: context.get_value_type(tile)(None)
 
 
 @intrinsic
@@ -91,7 +92,7 @@ def add_row(_: Any, tile: Any, row: Any) -> Any:
     def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
         memory, vector = Memory(context, builder, row, args[1]), args[0].type.element
         terms = [memory.load(index, vector) for index in _slots(tile, builder, [INDEX(0)])]
-        return _add(builder, args[0], terms * tile.rows)
+        return add_terms(builder, args[0], terms * tile.rows)
 
     return tile(tile, row), codegen
 
@@ -109,7 +110,9 @@ def add_rows(_: Any, tile: Any, c: Any, rows: Any, first: Any) -> Any:
 
     def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
         memory, slots = _open_rows(context, builder, signature, args)
-        return _add(builder, args[0], [memory.load(index, args[0].type.element) for index in slots])
+        return add_terms(
+            builder, args[0], [memory.load(index, args[0].type.element) for index in slots]
+        )
 
     return tile(tile, c, rows, types.intp), codegen
 

@@ -4,13 +4,14 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from numbaconv import formulas
-from numbaconv.cpu.simd.memory import Memory, broadcast, call, resize, suffix
+from numbaconv.cpu.simd.memory import INDEX, Memory, broadcast, call, resize, suffix
 from numbaconv.cpu.simd.target import lanes
 
 FUSABLE = ("contract",)  # a product and a sum may become one instruction; NaNs keep their meaning
@@ -151,3 +152,36 @@ def add_to(_: Any, vector: Any, totals: Any, start: Any, count: Any) -> Any:
         memory.store(args[2], builder.fadd(before, term), args[3])
 
     return types.void(vector, totals, types.intp, types.intp), codegen
+
+
+def _bits(builder: ir.IRBuilder, vector: ir.Value) -> ir.Value:
+    size = 32 if vector.type.element == ir.FloatType() else 64
+    return builder.bitcast(vector, ir.VectorType(ir.IntType(size), vector.type.count))
+
+
+@intrinsic
+def larger_size(_: Any, size: Any, vector: Any) -> Any:
+    """`max(size, abs(vector))` in each lane. Compared as integers, a NaN is the largest of all."""
+
+    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        kind = args[0].type
+        absolute = call(builder, f"llvm.fabs.{suffix(kind)}", kind, args[1])
+        old, new = _bits(builder, args[0]), _bits(builder, absolute)
+        return builder.bitcast(
+            call(builder, f"llvm.smax.{suffix(old.type)}", old.type, old, new), kind
+        )
+
+    return vector(size, vector), codegen
+
+
+@intrinsic
+def largest_exponent(_: Any, size: Any) -> Any:
+    """The largest exponent, as it is stored, in a vector that has no negative lane."""
+    mantissa = np.finfo(size.dtype.name).nmant
+
+    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        bits = _bits(builder, args[0])
+        top = call(builder, f"llvm.vector.reduce.smax.{suffix(bits.type)}", bits.type.element, bits)
+        return builder.lshr(builder.zext(top, INDEX), INDEX(mantissa))
+
+    return types.intp(size), codegen
