@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numbaconv import options
-from numbaconv.arrays import as_array, check_out, on_gpu
+from numbaconv.arrays import as_array, check_out
 from numbaconv.options import Ints, Modes, OutputSize, Padding, ParsedPadding
 from numbaconv.problem import STRAY_INDICES, ConvProblem, PoolProblem, Shape
 from numbaconv.window import AdaptiveWindow, Window
@@ -120,20 +120,20 @@ def read_bias(value: Any, channels: int) -> np.ndarray:
 
 
 def read_indices(value: Any, form: Form, problem: PoolProblem) -> np.ndarray:
-    indices, cells = form.read("indices", value, problem.output_shape), prod(problem.lengths)
+    indices = form.read("indices", value, problem.output_shape)
     if indices.dtype.kind not in "iu":
         raise TypeError(f"indices must be integers, got {indices.dtype}")
-    # Looking at a GPU's values would mean waiting for it. Its kernel only compares them.
-    if indices.size and not on_gpu(indices) and not 0 <= indices.min() <= indices.max() < cells:
+    return indices
+
+
+def check_indices(indices: np.ndarray, problem: PoolProblem) -> None:
+    """Check that each index lies in the window of its own output."""
+    cells = prod(problem.lengths)
+    if indices.size and not 0 <= indices.min() <= indices.max() < cells:
         raise ValueError(
             f"indices must be between 0 and {cells - 1}, "
             f"got values from {indices.min()} to {indices.max()}"
         )
-    return indices
-
-
-def check_windows(indices: np.ndarray, problem: PoolProblem) -> None:
-    """Check that each index lies in the window of its own output."""
     positions = np.unravel_index(indices.astype(np.int64), problem.lengths)
     outputs = np.indices(problem.output_shape[2:], sparse=True)
     for window, length, position, output in zip(

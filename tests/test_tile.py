@@ -23,7 +23,7 @@ def assembly(triple, cpu, features, dtype, vectors):
     kernel = njit(multiply_tiles.py_func, _nrt=False)
     caller = njit(lambda operands: kernel(vectors, ANY_HEIGHT, operands), _nrt=False)
     values, table = np.empty(0, dtype), np.empty(0, np.int64)
-    operands = values, table, table, values, values, table, values
+    operands = values, table, table, values, values, table, values, values
     caller.compile((caller.typeof_pyval(operands),))
     text = kernel.inspect_llvm(kernel.signatures[0])
     module = binding.parse_assembly(re.sub(r"(?m)^target .*", "", text))

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from numbaconv.arrays import CACHE_LINE
 from numbaconv.cpu.jit import compiled
 from numbaconv.cpu.simd import take_ticket
 from numbaconv.problem import Shape
@@ -122,6 +123,11 @@ def block_range(axis: Any, block: int) -> tuple[int, int]:
     return start, min(start + axis.box, axis.stop)
 
 
+def new_tickets(parts: int) -> np.ndarray:
+    """A counter for each part, each on cache lines of its own."""
+    return np.zeros((parts, 2 * CACHE_LINE // 8), np.int64)
+
+
 @compiled
 def take_job(tickets: np.ndarray, part: int, jobs: int) -> int:
     """The next job of a part's own share, or else of another's; -1 when none is left.
@@ -131,7 +137,7 @@ def take_job(tickets: np.ndarray, part: int, jobs: int) -> int:
     parts = len(tickets)
     for turn in range(parts):
         owner = (part + turn) % parts
-        job = jobs * owner // parts + take_ticket(tickets[owner:])
+        job = jobs * owner // parts + take_ticket(tickets[owner])
         if job < jobs * (owner + 1) // parts:
             return job
     return -1

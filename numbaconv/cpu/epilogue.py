@@ -65,3 +65,15 @@ def finish(
             vector = simd.load(buffer, buffer, slot + channel, count)
             vector = finished(vector, epilogue, offset + channel, count)
             simd.store(vector, array, offset + channel, count)
+
+
+@compiled
+def finish_run(values: np.ndarray, epilogue: tuple, start: int) -> None:
+    """Apply the epilogue in place, to consecutive results from `start` on."""
+    simd.keep_small()
+    addend, gate, rectifies = epilogue
+    lanes = simd.lanes_of(addend)
+    for index in range(0, len(values) if rectifies or len(addend) or len(gate) else 0, lanes):
+        count = min(lanes, len(values) - index)
+        vector = finished(simd.load(addend, values, index, count), epilogue, start + index, count)
+        simd.store(vector, values, index, count)

@@ -41,7 +41,9 @@ class _StopAtIR(Compiler):
 
 
 # For the functions that only kernels call.
-compiled = partial(njit, pipeline_class=_StopAtIR, no_cpython_wrapper=True, **OPTIONS)
+compiled = partial(
+    njit, pipeline_class=_StopAtIR, no_cpython_wrapper=True, forceinline=False, **OPTIONS
+)
 
 
 class KernelCache(NullCache):

@@ -9,7 +9,7 @@ from numbaconv import arrays, options
 from numbaconv.algorithm import Pass
 from numbaconv.arguments import (
     Form,
-    check_windows,
+    check_indices,
     read_adaptive_pool,
     read_global_pool,
     read_indices,
@@ -83,8 +83,9 @@ def _maximum_backward(
     if indices is None:
         return _gradient(device, algorithm, Pass.MAX_INPUT, [dy, x], x, form, problem)
     operands = [dy, read_indices(indices, form, problem)]
-    if device is not CPU and not arrays.on_gpu(x):  # the CPU's kernel notices by itself
-        check_windows(operands[1], problem)
+    # The CPU's kernels notice by themselves. Looking at a GPU's values would mean waiting for it.
+    if device is not CPU and not arrays.on_gpu(x):
+        check_indices(operands[1], problem)
     return _gradient(device, algorithm, Pass.MAX_ROUTE, operands, x, form, problem)
 
 

@@ -77,7 +77,7 @@ def correlate(
             bias = packed[sizes.bias + panel * sizes.width :]
             if sizes.accumulates:  # a product of no depth starts every output at the bias
                 every = (target_offsets if write_in_place else target_slots)[:outputs]
-                multiply(sizes.vectors, a, every, depth[:0], bias, c, every, bias)
+                multiply(sizes.vectors, a, every, depth[:0], bias, c, every, bias, a[:0])
             for sweep in range(len(sweeps)):
                 if is_new or len(sweeps) > 1:
                     rows = list_rows(
@@ -87,7 +87,15 @@ def correlate(
                 b = packed[(panel * len(depth) + first) * sizes.width :]
                 start = bias[:0] if sizes.accumulates else bias
                 multiply(
-                    sizes.vectors, a, a_rows[:rows], depth[first:last], b, c, c_rows[:rows], start
+                    sizes.vectors,
+                    a,
+                    a_rows[:rows],
+                    depth[first:last],
+                    b,
+                    c,
+                    c_rows[:rows],
+                    start,
+                    a[:0],
                 )
 
             written = target_offsets[:outputs]

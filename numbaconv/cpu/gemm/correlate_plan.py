@@ -10,7 +10,7 @@ from numbaconv import arrays
 from numbaconv.algorithm import NOTHING, Epilogue, Pass, Plan, Task
 from numbaconv.arrays import Format
 from numbaconv.cpu import limits
-from numbaconv.cpu.blocks import Grid, four_axes, largest_box, records
+from numbaconv.cpu.blocks import Grid, four_axes, largest_box, new_tickets, records
 from numbaconv.cpu.epilogue import unpack
 from numbaconv.cpu.gemm import sweeps
 from numbaconv.cpu.gemm.correlate import TABLES, correlate
@@ -88,7 +88,7 @@ class Correlation:
         scratch = arrays.empty((self.scratch_size,), Format(self.dtype))
         operands = flat_operand(source), flat_result(target), packed, *unpack(epilogue, self.dtype)
         for parts, _, tables_shape, arguments in self.launches:
-            tables, tickets = np.empty(tables_shape, np.int64), np.zeros(parts, np.int64)
+            tables, tickets = np.empty(tables_shape, np.int64), new_tickets(parts)
             correlate(parts, *operands, scratch, tables, tickets, *arguments)
 
     def _pack(self, weight: np.ndarray, bias: np.ndarray | None = None) -> np.ndarray:

@@ -13,7 +13,7 @@ from numbaconv import arrays
 from numbaconv.algorithm import Plan, Task
 from numbaconv.arrays import Format
 from numbaconv.cpu import limits, simd
-from numbaconv.cpu.blocks import AXES, Grid, compact_box, four_axes, records, take_job
+from numbaconv.cpu.blocks import AXES, Grid, compact_box, four_axes, new_tickets, records, take_job
 from numbaconv.cpu.gemm import sweeps
 from numbaconv.cpu.gemm.product import ANY_HEIGHT, Panels, multiply
 from numbaconv.cpu.gemm.tables import clear_padding, list_cells, list_rows
@@ -99,7 +99,9 @@ def multiply_and_add(
         gather(dy, offsets[:cells], sizes.dy_step, stage, stage_rows, len(depth))
         for column in range(0, sizes.columns, sizes.width):
             b, c = weights[column * len(depth) :], products[column:]
-            multiply(sizes.vectors, stage, stage_rows[:cells], depth, b, c, slots[:cells], zeros)
+            multiply(
+                sizes.vectors, stage, stage_rows[:cells], depth, b, c, slots[:cells], zeros, b[:0]
+            )
 
         cells = list_cells(grid, dx_view, block, offsets, slots)
         if sizes.has_gaps:  # cells that no tap reaches get the bias alone
@@ -160,7 +162,7 @@ def plan(task: Task, threads: int) -> Plan:
         bias[:channels] = given_bias[0] if given_bias else 0
         operands = flat_operand(dy), flat_result(dx), _pack(weight, panels, dtype), bias
         scratch = arrays.empty((parts, part_size), Format(dtype))
-        tables, tickets = np.empty((parts, TABLES, entries), np.int64), np.zeros(parts, np.int64)
+        tables, tickets = np.empty((parts, TABLES, entries), np.int64), new_tickets(parts)
         multiply_and_add(parts, *operands, scratch, tables, tickets, *geometry, *stage_tables)
 
     return Plan(run, parts * part_bytes + filters * dy_view.pitch * dtype.itemsize)

@@ -69,17 +69,19 @@ def locate_panel(sizes: np.record, panel: int) -> tuple[int, int, int]:
 
 @compiled
 def multiply_tiles(vectors: int, most_rows: int, operands: tuple) -> None:
-    a, a_rows, depth, b, c, c_rows, bias = operands
+    a, a_rows, depth, b, c, c_rows, bias, upcoming = operands
     simd.keep_small()
     height, width = simd.shape_of(simd.zeros(b, vectors, most_rows))
-    # What follows `b` in memory is usually needed next. It is fetched a little with each step.
-    ahead = len(depth) * width
-    pace = min(width * height // max(len(a_rows), 1) + 1, CACHE_LINE // b.itemsize)
+    # Each step fetches a line of `upcoming`, and one of what follows `b`: often the next `b`.
+    ahead, line, b_size = 0, CACHE_LINE // b.itemsize, len(depth) * width
     for row in range(0, len(a_rows), height):
         tile = simd.zeros(b, vectors, most_rows)
         for step in range(len(depth)):
-            simd.prefetch(b, ahead)
-            ahead += pace
+            if ahead < b_size:
+                simd.prefetch(b, b_size + ahead)
+            if ahead < len(upcoming):
+                simd.prefetch(upcoming, ahead)
+            ahead += line
             tile = simd.add_outer(tile, a, a_rows, row, simd.read(depth, step), b, step * width)
         tile = simd.add_row(tile, bias) if len(bias) else simd.add_rows(tile, c, c_rows, row)
         simd.store_rows(tile, c, c_rows, row)
@@ -95,21 +97,22 @@ def multiply(
     c: np.ndarray,
     c_rows: np.ndarray,
     bias: np.ndarray,
+    upcoming: np.ndarray,
 ) -> None:
-    """The product above. With an empty bias, add to `c`."""
+    """The product above. With an empty bias, add to `c`. `upcoming` is fetched into the cache."""
     simd.keep_small()
     blocks, width = len(depth) // (DEPTH_BLOCK + 1) + 1, vectors * simd.lanes_of(b)
     for block in range(blocks):
         start, stop = len(depth) * block // blocks, len(depth) * (block + 1) // blocks
         steps, rows_of_b, first = depth[start:stop], b[start * width :], bias[:0] if block else bias
-        operands = a, a_rows, steps, rows_of_b, c, c_rows, first
+        operands = a, a_rows, steps, rows_of_b, c, c_rows, first, upcoming
         # Numba compiles `multiply_tiles` for each pair of constants, which fix its tile's shape.
         if vectors == MAX_VECTORS:
             # The widest tile is six rows high. One or two tiles of four make up the count.
             tall = max(len(a_rows) - (0, 7, 8, 3, 4, 0)[len(a_rows) % 6], 0)
-            tall_rows = a, a_rows[:tall], steps, rows_of_b, c, c_rows[:tall], first
+            tall_rows = a, a_rows[:tall], steps, rows_of_b, c, c_rows[:tall], first, upcoming
             multiply_tiles(MAX_VECTORS, ANY_HEIGHT, tall_rows)
-            short_rows = a, a_rows[tall:], steps, rows_of_b, c, c_rows[tall:], first
+            short_rows = a, a_rows[tall:], steps, rows_of_b, c, c_rows[tall:], first, upcoming[:0]
             multiply_tiles(MAX_VECTORS, 4, short_rows)
         elif vectors == 1:
             multiply_tiles(1, ANY_HEIGHT, operands)

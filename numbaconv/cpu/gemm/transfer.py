@@ -23,6 +23,12 @@ def run_length(offsets: np.ndarray, first: int) -> int:
     return stop - first
 
 
+@compiled(forceinline=True)
+def _onward(channel: int, channels: int, lanes: int, channel_step: int, cells: int) -> int:
+    """How far ahead to prefetch: to the next channels or, after the last, to the next cells."""
+    return lanes * channel_step if channel + lanes < channels else cells - channel * channel_step
+
+
 @compiled
 def gather(
     array: np.ndarray,
@@ -46,12 +52,13 @@ def gather(
         return
     for channel in range(0, channels, lanes):
         height = min(lanes, channels - channel)
+        onward = _onward(channel, channels, lanes, channel_step, len(offsets))
         cell = 0
         while cell < len(offsets):
             width = run_length(offsets[: cell + lanes], cell)
             start = read(offsets, cell) + channel * channel_step
-            for row in range(lanes, min(2 * lanes, channels - channel)):
-                simd.prefetch(array, start + row * channel_step)
+            for row in range(height):
+                simd.prefetch(array, start + onward + row * channel_step)
             if width == 1:
                 for row in range(height):
                     value = read(array, start + row * channel_step)
@@ -86,12 +93,13 @@ def scatter(
         return
     for channel in range(0, channels, lanes):
         height = min(lanes, channels - channel)
+        onward = _onward(channel, channels, lanes, channel_step, len(offsets))
         cell = 0
         while cell < len(offsets):
             width = run_length(offsets[: cell + lanes], cell)
             start = read(offsets, cell) + channel * channel_step
-            for row in range(lanes, min(2 * lanes, channels - channel)):
-                simd.prefetch(array, start + row * channel_step)
+            for row in range(height):
+                simd.prefetch(array, start + onward + row * channel_step)
             square = simd.load_square(buffer, buffer, channel, slots[cell:], width, height)
             simd.store_square(simd.transpose(square), array, start, channel_step, height, width)
             cell += width

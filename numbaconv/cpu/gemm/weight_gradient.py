@@ -14,7 +14,7 @@ from numbaconv import arrays
 from numbaconv.algorithm import Plan, Task
 from numbaconv.arrays import Format
 from numbaconv.cpu import limits
-from numbaconv.cpu.blocks import AXES, Grid, four_axes, largest_box, records, take_job
+from numbaconv.cpu.blocks import AXES, Grid, four_axes, largest_box, new_tickets, records, take_job
 from numbaconv.cpu.channel_sum import add_columns, store_bias
 from numbaconv.cpu.gemm import sweeps
 from numbaconv.cpu.gemm.product import Panels, locate_panel, multiply
@@ -95,7 +95,15 @@ def sum_slices(
                     gather(gradients, dy_offsets[:outputs], sizes.dy_step, b, dy_slots, columns)
                 c = scratch[(job.slice * sizes.panels + panel) * len(taps) * sizes.width :]
                 multiply(
-                    sizes.vectors, a, taps, windows[:outputs], b, c, panel_rows[: len(taps)], bias
+                    sizes.vectors,
+                    a,
+                    taps,
+                    windows[:outputs],
+                    b,
+                    c,
+                    panel_rows[: len(taps)],
+                    bias,
+                    a[:0],
                 )
                 if len(bias_sums):
                     totals = bias_sums[job.slice][group * sizes.columns + column :][:columns]
@@ -151,7 +159,7 @@ def plan(task: Task, threads: int) -> Plan:
     def run(x: np.ndarray, dy: np.ndarray, dweight: np.ndarray, dbias: Any = None) -> None:
         bias_sums = np.zeros((0 if dbias is None else slices, problem.out_channels))
         scratch = arrays.empty((buffers + parts * part_size,), Format(dtype))
-        tables, tickets = np.empty((parts, TABLES, entries), np.int64), np.zeros(parts, np.int64)
+        tables, tickets = np.empty((parts, TABLES, entries), np.int64), new_tickets(parts)
         sum_slices(
             parts,
             flat_operand(x),

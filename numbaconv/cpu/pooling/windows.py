@@ -13,7 +13,7 @@ from numbaconv.cpu.blocks import records
 from numbaconv.cpu.jit import compiled
 from numbaconv.problem import PoolProblem
 
-window_within = compiled(indexing.window_within)
+window_within = compiled(indexing.window_within, forceinline=True)
 outputs_reaching = compiled(indexing.outputs_reaching)
 
 
@@ -23,7 +23,7 @@ def axes_table(problem: PoolProblem, channels_last: bool) -> np.ndarray:
     return records(*(axis._asdict() for axis in (each_plane, *indexing.pool_axes(problem))))
 
 
-@compiled
+@compiled(forceinline=True)
 def counted(axis: Any, output: int) -> int:
     """How many of a window's positions count toward its average."""
     return window_within(axis, output, axis.counted_start, axis.counted_stop)[1]

@@ -14,17 +14,22 @@ from numbaconv.cpu.simd.moves import (
     transpose,
 )
 from numbaconv.cpu.simd.patches import add_patch, sandwich, store_patch
+from numbaconv.cpu.simd.sliding import sliding, store_line
 from numbaconv.cpu.simd.target import MAX_VECTORS, TARGET, lanes, lanes_of, tile_height
 from numbaconv.cpu.simd.tile import (
     add_outer,
+    add_products,
     add_row,
     add_rows,
+    add_rows_to,
     shape_of,
     store_rows,
     zeros,
 )
 from numbaconv.cpu.simd.vector import (
     add_to,
+    double_width,
+    first_lanes,
     larger_size,
     largest_exponent,
     load,
@@ -32,6 +37,7 @@ from numbaconv.cpu.simd.vector import (
     splat,
     store,
     store_each,
+    where,
 )
 
 __all__ = [
@@ -40,13 +46,17 @@ __all__ = [
     "TARGET",
     "add_outer",
     "add_patch",
+    "add_products",
     "add_row",
     "add_rows",
+    "add_rows_to",
     "add_to",
     "bind",
     "clear_vector",
     "copy_shifted",
     "copy_vector",
+    "double_width",
+    "first_lanes",
     "has_failed",
     "keep_small",
     "lanes",
@@ -62,15 +72,18 @@ __all__ = [
     "same_type_or",
     "sandwich",
     "shape_of",
+    "sliding",
     "splat",
     "store",
     "store_each",
+    "store_line",
     "store_patch",
     "store_rows",
     "store_square",
     "take_ticket",
     "tile_height",
     "transpose",
+    "where",
     "write",
     "zeros",
 ]

@@ -33,6 +33,12 @@ def broadcast(builder: ir.IRBuilder, scalar: ir.Value, lanes: int) -> ir.Value:
     return builder.shuffle_vector(first, empty, ir.VectorType(INT32, lanes)(None))
 
 
+def lane_mask(builder: ir.IRBuilder, count: ir.Value, lanes: int) -> ir.Value:
+    """True in the first `count` lanes."""
+    limit = broadcast(builder, builder.trunc(count, INT32), lanes)
+    return builder.icmp_signed("<", limit.type(list(range(lanes))), limit)
+
+
 def suffix(vector: ir.VectorType) -> str:
     """How LLVM spells this type in the names of its intrinsics."""
     return f"v{vector.count}{vector.element.intrinsic_name}"
@@ -69,7 +75,10 @@ class Memory:
         if count is None:
             values = builder.load(self.checked(index, INDEX(vector.count), stored), align=1)
         else:
-            pointer, mask = self.checked(index, count, stored), self._mask(count, vector.count)
+            pointer, mask = (
+                self.checked(index, count, stored),
+                lane_mask(builder, count, vector.count),
+            )
             name = f"llvm.masked.load.{suffix(stored)}.p0"
             values = call(builder, name, stored, pointer, INT32(1), mask, stored(None))
         if self.is_half:
@@ -77,19 +86,31 @@ class Memory:
         elif stored != vector and not isinstance(self.dtype, types.Float):
             signed = getattr(self.dtype, "signed", False)
             return (builder.sitofp if signed else builder.uitofp)(values, vector)
-        return resize(builder, values, vector.element)
+        return _resize(builder, values, vector.element)
 
     def store(self, index: ir.Value, values: ir.Value, count: ir.Value = None) -> None:
         """Store a vector, or its first `count` lanes. Floats take the array's precision."""
         builder, lanes = self.builder, values.type.count
-        values = resize(builder, values, FLOAT32 if self.is_half else self.element)
+        if isinstance(self.dtype, types.Integer) and not isinstance(
+            values.type.element, ir.IntType
+        ):
+            values = builder.fptosi(values, ir.VectorType(self.element, lanes))
+        values = _resize(builder, values, FLOAT32 if self.is_half else self.element)
         values = half.narrow(builder, values) if self.is_half else values
         pointer = self.checked(index, INDEX(lanes) if count is None else count, values.type)
         if count is None:
             builder.store(values, pointer, align=1)
             return
         name = f"llvm.masked.store.{suffix(values.type)}.p0"
-        masked = (builder, name, ir.VoidType(), values, pointer, INT32(1), self._mask(count, lanes))
+        masked = (
+            builder,
+            name,
+            ir.VoidType(),
+            values,
+            pointer,
+            INT32(1),
+            lane_mask(builder, count, lanes),
+        )
         if TARGET.name == "AVX-512":
             call(*masked)
             return
@@ -100,12 +121,15 @@ class Memory:
             with part:
                 call(*masked)
 
-    def _mask(self, count: ir.Value, lanes: int) -> ir.Value:
-        limit = broadcast(self.builder, self.builder.trunc(count, INT32), lanes)
-        return self.builder.icmp_signed("<", limit.type(list(range(lanes))), limit)
+    def add(self, index: ir.Value, values: ir.Value, count: ir.Value = None) -> None:
+        """Add a vector to what is there, in the array's precision."""
+        before = self.load(index, ir.VectorType(self.element, values.type.count), count)
+        self.store(
+            index, self.builder.fadd(before, _resize(self.builder, values, self.element)), count
+        )
 
 
-def resize(builder: ir.IRBuilder, values: ir.Value, element: ir.Type) -> ir.Value:
+def _resize(builder: ir.IRBuilder, values: ir.Value, element: ir.Type) -> ir.Value:
     if values.type.element == element:
         return values
     convert = builder.fptrunc if element == FLOAT32 else builder.fpext

@@ -86,6 +86,25 @@ def add_outer(
 
 
 @intrinsic
+def add_products(
+    _: Any, tile: Any, a: Any, rows: Any, first: Any, offset: Any, factors: Any, count: Any
+) -> Any:
+    """`tile[i] + a[rows[first + i] + offset:][:count] * factors`, in a tile one vector wide."""
+
+    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        sums, vector, memory = args[0], args[0].type.element, Memory(context, builder, a, args[1])
+        starts = _row_offsets(tile, Memory(context, builder, rows, args[2]), args[3])
+        for row, start in enumerate(starts):
+            values = memory.load(builder.add(start, args[4]), vector, args[6])
+            operands = values, args[5], builder.extract_value(sums, row)
+            total = call(builder, f"llvm.fmuladd.{suffix(vector)}", vector, *operands)
+            sums = builder.insert_value(sums, total, row)
+        return sums
+
+    return tile(tile, a, rows, types.intp, types.intp, factors, types.intp), codegen
+
+
+@intrinsic
 def add_row(_: Any, tile: Any, row: Any) -> Any:
     """`tile[i, :] + row`, for every row `i`."""
 
@@ -127,3 +146,18 @@ def store_rows(_: Any, tile: Any, c: Any, rows: Any, first: Any) -> Any:
             memory.store(index, builder.extract_value(args[0], slot))
 
     return types.void(tile, c, rows, types.intp), codegen
+
+
+@intrinsic
+def add_rows_to(_: Any, tile: Any, totals: Any, start: Any, step: Any) -> Any:
+    """`totals[start + i * step:] += tile[i, :]` for every row `i`, in the precision of `totals`."""
+
+    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
+        memory = Memory(context, builder, totals, args[1])
+        starts = [
+            builder.add(args[2], builder.mul(args[3], INDEX(row))) for row in range(tile.rows)
+        ]
+        for slot, index in enumerate(_slots(tile, builder, starts)):
+            memory.add(index, builder.extract_value(args[0], slot))
+
+    return types.void(tile, totals, types.intp, types.intp), codegen

@@ -1,4 +1,4 @@
-"""One vector register as a Python value: `+ - * /` work on it, also with a number on one side."""
+"""A vector as a Python value. `+ - * / > == !=` work on it, also with a number on one side."""
 
 import operator
 from collections.abc import Callable
@@ -11,16 +11,23 @@ from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from numbaconv import formulas
-from numbaconv.cpu.simd.memory import INDEX, Memory, broadcast, call, resize, suffix
+from numbaconv.cpu.simd.memory import INDEX, Memory, broadcast, call, lane_mask, suffix
 from numbaconv.cpu.simd.target import lanes
 
 FUSABLE = ("contract",)  # a product and a sum may become one instruction; NaNs keep their meaning
 
 
 class Vector(types.Type):
-    def __init__(self, dtype: Any) -> None:
-        self.dtype, self.lanes = dtype, lanes(dtype.bitwidth // 8)
-        super().__init__(f"Vector({dtype})")
+    def __init__(self, dtype: Any, count: int) -> None:
+        self.dtype, self.lanes = dtype, count
+        super().__init__(f"Vector({dtype}, {count})")
+
+    @classmethod
+    def like(cls, example: Any) -> "Vector":
+        """The type of a vector, or one register of an array's elements."""
+        if isinstance(example, Vector):
+            return example
+        return cls(example.dtype, lanes(example.dtype.bitwidth // 8))
 
 
 @register_model(Vector)
@@ -30,14 +37,20 @@ class VectorModel(models.PrimitiveModel):
         super().__init__(manager, vector, ir.VectorType(element, vector.lanes))
 
 
-def _define(function: Callable[..., Any], emit: Callable[..., ir.Value], arity: int = 2) -> None:
-    """Make `function` work on vectors, through `emit(builder, *vectors)`."""
+def _define(
+    function: Callable[..., Any], emit: Callable[..., ir.Value], arity: int = 2, dtype: Any = None
+) -> None:
+    """Make `function` work on vectors, through `emit(builder, *vectors)`. `dtype` is its result's."""
 
-    def result_type(*operands: Any) -> Vector | None:
+    def vector_among(operands: Any) -> Any:
         return next((each for each in operands if isinstance(each, Vector)), None)
 
+    def result_type(*operands: Any) -> Vector | None:
+        vector = vector_among(operands)
+        return vector and Vector(dtype or vector.dtype, vector.lanes)
+
     def lower(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
-        vector = signature.return_type
+        vector = vector_among(signature.args)
         operands = [
             value
             if kind == vector
@@ -73,6 +86,10 @@ for _plus in (operator.add, operator.iadd):
 _define(operator.sub, lambda builder, *pair: builder.fsub(*pair, flags=FUSABLE))
 _define(operator.mul, lambda builder, *pair: builder.fmul(*pair, flags=FUSABLE))
 _define(operator.truediv, lambda builder, *pair: builder.fdiv(*pair))
+_define(operator.or_, lambda builder, *pair: builder.or_(*pair))
+_define(operator.gt, lambda builder, *pair: builder.fcmp_ordered(">", *pair), 2, types.boolean)
+_define(operator.eq, lambda builder, *pair: builder.fcmp_ordered("==", *pair), 2, types.boolean)
+_define(operator.ne, lambda builder, *pair: builder.fcmp_unordered("!=", *pair), 2, types.boolean)
 _define(formulas.where_positive, where_positive)
 _define(formulas.positive_part, positive_part, 1)
 _define(
@@ -85,10 +102,10 @@ _define(
 @intrinsic
 def load_each(_: Any, like: Any, arrays: Any, start: Any, count: Any) -> Any:
     """`array[start:][:count]` of each array, as vectors of the element type of `like`."""
-    vectors = types.UniTuple(Vector(like.dtype), len(arrays)) if len(arrays) else types.Tuple(())
+    vectors = types.UniTuple(Vector.like(like), len(arrays)) if len(arrays) else types.Tuple(())
 
     def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
-        vector = context.get_value_type(Vector(like.dtype))
+        vector = context.get_value_type(Vector.like(like))
         opened = zip(arrays, cgutils.unpack_tuple(builder, args[1], len(arrays)), strict=True)
         values = [Memory(context, builder, *each).load(args[2], vector, args[3]) for each in opened]
         return context.make_tuple(builder, vectors, values)
@@ -111,7 +128,7 @@ def store_each(_: Any, vectors: Any, arrays: Any, start: Any, count: Any) -> Any
 @intrinsic
 def load(_: Any, like: Any, array: Any, start: Any, count: Any) -> Any:
     """`array[start:][:count]` as a vector of the element type of `like`. Other lanes are zero."""
-    vector = Vector(like.dtype)
+    vector = Vector.like(like)
 
     def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
         memory = Memory(context, builder, array, args[1])
@@ -133,7 +150,7 @@ def store(_: Any, vector: Any, array: Any, start: Any, count: Any) -> Any:
 @intrinsic
 def splat(_: Any, like: Any, number: Any) -> Any:
     """A vector of the element type of `like`, with `number` in every lane."""
-    vector = Vector(like.dtype)
+    vector = Vector.like(like)
 
     def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
         return broadcast(builder, context.cast(builder, args[1], number, like.dtype), vector.lanes)
@@ -146,10 +163,7 @@ def add_to(_: Any, vector: Any, totals: Any, start: Any, count: Any) -> Any:
     """`totals[start:][:count] += vector`, in the precision of `totals`."""
 
     def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
-        memory = Memory(context, builder, totals, args[1])
-        before = memory.load(args[2], ir.VectorType(memory.element, vector.lanes), args[3])
-        term = resize(builder, args[0], memory.element)
-        memory.store(args[2], builder.fadd(before, term), args[3])
+        Memory(context, builder, totals, args[1]).add(args[2], args[0], args[3])
 
     return types.void(vector, totals, types.intp, types.intp), codegen
 
@@ -185,3 +199,30 @@ def largest_exponent(_: Any, size: Any) -> Any:
         return builder.lshr(builder.zext(top, INDEX), INDEX(mantissa))
 
     return types.intp(size), codegen
+
+
+@intrinsic
+def where(_: Any, condition: Any, chosen: Any, otherwise: Any) -> Any:
+    """`chosen if condition else otherwise`, in each lane."""
+    return chosen(condition, chosen, chosen), lambda _, builder, signature, args: builder.select(
+        *args
+    )
+
+
+@intrinsic
+def double_width(_: Any, like: Any) -> Any:
+    """Zeros in two registers. Vectors that are loaded like it share one loop's overhead."""
+    vector = Vector(like.dtype, 2 * Vector.like(like).lanes)
+    return vector(like), lambda context, *_: context.get_value_type(vector)(None)
+
+
+@intrinsic
+def first_lanes(_: Any, vector: Any, count: Any) -> Any:
+    """`vector`, with zeros from lane `count` on."""
+
+    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        return builder.select(
+            lane_mask(builder, args[1], vector.lanes), args[0], args[0].type(None)
+        )
+
+    return vector(vector, types.intp), codegen

@@ -1,9 +1,16 @@
 """Winograd's minimal filtering: a tile of outputs from fewer products than the definition has."""
 
+from math import prod
+
 from numbaconv.algorithm import Algorithm, Pass, Plan, Task
+from numbaconv.cpu import limits, modes
 from numbaconv.cpu.winograd import correlate_plan, weight_gradient
 from numbaconv.cpu.winograd.tiling import MOST_DILATION, Tiling, schemes
 from numbaconv.problem import ConvProblem
+
+# What one transformed value costs, and the guard's work for each point and lane of a tile.
+INPUT_COST, OUTPUT_COST, FILTER_COST, GUARD_COST = 18, 10, 10, 8
+LEAST_MACS = 2**23  # below this, the gain would never repay the seconds of compiling
 
 
 def _rejects(task: Task) -> str | None:
@@ -12,16 +19,37 @@ def _rejects(task: Task) -> str | None:
         return "it needs a stride of 1 and a single group"
     if not any(schemes(problem)):
         return f"it needs a height or width of 3 or 5 taps, dilated by at most {MOST_DILATION}"
-    if task.pass_ is Pass.CONV_INPUT and not problem.pads_with_zeros:
-        return "its input gradient needs zero padding"
-    return None
+    return modes.rejects(task) if task.pass_ is Pass.CONV_INPUT else None
+
+
+def _cost(tiling: Tiling, task: Task) -> float:
+    """In multiply-adds of the register tile. The weights of the terms were measured."""
+    depth, columns = tiling.layers * tiling.channels, tiling.panels.total * tiling.panels.width
+    inputs = tiling.layers * tiling.padded(tiling.channels)
+    transforms = INPUT_COST * inputs + OUTPUT_COST * columns + GUARD_COST * tiling.lanes
+    each_filter = _filter_cost(tiling.all_tiles, task)
+    return tiling.scheme.points * (depth * columns * each_filter + tiling.all_tiles * transforms)
+
+
+def _filter_cost(uses: float, task: Task) -> float:
+    """A value of a panel is either made for this call, or fetched while the product runs."""
+    return max(uses, limits.MOVE_COST) if task.is_frozen else max(uses, 4) + FILTER_COST
 
 
 def _best_tiling(task: Task) -> Tiling:
-    return [Tiling(task, scheme) for scheme in schemes(task.problem)][PICK]
+    tilings = (Tiling(task, scheme) for scheme in schemes(task.problem))
+    return min(tilings, key=lambda tiling: _cost(tiling, task))
 
 
-PICK = 0
+def _prefers(task: Task) -> bool:
+    problem: ConvProblem = task.problem
+    if problem.macs < LEAST_MACS:
+        return False
+    tiling = _best_tiling(task)
+    columns, outputs = tiling.panels.total * tiling.panels.width, prod(tiling.outputs)
+    filters = tiling.channels * prod(problem.weight_shape[2:]) * columns
+    plain = filters * _filter_cost(outputs, task) + outputs * columns * OUTPUT_COST
+    return tiling.panels.columns > tiling.lanes // 2 and _cost(tiling, task) < 0.9 * plain
 
 
 def _plan(task: Task, threads: int) -> Plan:
@@ -31,7 +59,7 @@ def _plan(task: Task, threads: int) -> Plan:
 
 WINOGRAD = Algorithm(
     "winograd",
-    dict.fromkeys((Pass.CONV, Pass.CONV_INPUT, Pass.CONV_WEIGHT), _plan),
+    {Pass.CONV: _plan, Pass.CONV_INPUT: modes.for_any(_plan), Pass.CONV_WEIGHT: _plan},
     _rejects,
-    lambda task: min(task.problem.in_channels, task.problem.out_channels) >= 16,
+    _prefers,
 )

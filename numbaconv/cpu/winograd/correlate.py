@@ -97,7 +97,7 @@ def kernels_for(scheme: Scheme) -> tuple[Callable[..., None], Callable[..., None
         layers: np.ndarray,
         target: np.ndarray,
     ) -> tuple[int, int]:
-        """Fill `target[point, tile, layer, channel]`, and move the safe tiles to the list's front.
+        """Fill `target[slab, point, tile, layer, channel]`, and move the safe tiles to the list's front.
 
         Return how many are safe, and how many outputs the others have.
         """
@@ -121,11 +121,15 @@ def kernels_for(scheme: Scheme) -> tuple[Callable[..., None], Callable[..., None
                 )
                 continue
             for layer in range(len(layers)):
-                start = tile.source + layers[layer]
-                slot = safe * sizes.tile_pitch + layer * sizes.layer_pitch
-                for channel in range(0, sizes.channels, simd.lanes_of(stage)):
-                    patch = inputs(stage, start + channel, steps)
-                    simd.store_patch(patch, target, slot + channel, point_steps)
+                slot = safe * sizes.tile_pitch + layer * sizes.slab
+                for first in range(0, sizes.channels, sizes.slab):
+                    start = tile.source + layers[layer] + first
+                    for channel in range(
+                        0, min(sizes.slab, sizes.channels - first), simd.lanes_of(stage)
+                    ):
+                        patch = inputs(stage, start + channel, steps)
+                        simd.store_patch(patch, target, slot + channel, point_steps)
+                    slot += points * sizes.input_step
             tiles[safe].target = tile.target
             safe += 1
         return safe, direct
@@ -211,8 +215,11 @@ def kernels_for(scheme: Scheme) -> tuple[Callable[..., None], Callable[..., None
                     written = list_cells(grid, target_view, block, offsets, slots)
                     written = clear_padding(sums, offsets, slots, written, 0)
 
-                for first in range(0, sizes.depth if safe else 0, sizes.depth_each):
-                    last = min(first + sizes.depth_each, sizes.depth)
+                _, column, columns = locate_panel(sizes, panel)
+                results = target[column * sizes.target_step :]
+                for first in range(0, sizes.depth if safe else 0, len(depth)):
+                    last = min(first + len(depth), sizes.depth)
+                    slab = transformed[first // len(depth) * points * sizes.input_step :]
                     if sizes.bias:
                         b = packed[panel * points * sizes.filter_step :]
                     else:
@@ -221,15 +228,15 @@ def kernels_for(scheme: Scheme) -> tuple[Callable[..., None], Callable[..., None
                     for point in range(points):
                         multiply(
                             sizes.vectors,
-                            transformed[point * sizes.input_step :],
+                            slab[point * sizes.input_step :],
                             rows[0][:safe],
-                            depth[first:last],
+                            depth[: last - first],
                             b[point * sizes.filter_step :],
                             products[point * sizes.product_step :],
                             rows[1][:safe],
                             zeros[:0] if first else zeros,
+                            slab[(point + 1) * sizes.input_step :][: sizes.input_step],
                         )
-                _, column, columns = locate_panel(sizes, panel)
                 bias = packed[sizes.bias + column :]
                 transform_products(products, sizes, tiles[:safe], bias, sums)
 
@@ -244,9 +251,9 @@ def kernels_for(scheme: Scheme) -> tuple[Callable[..., None], Callable[..., None
                         sums,
                         tables[DIRECT_TARGET][:direct],
                         bias[:0] if first else bias,
+                        stage[:0],
                     )
 
-                results = target[column * sizes.target_step :]
                 if sizes.target_step == 1:
                     epilogue = addend[column:], gate[column:], rectifies
                     finish(results, offsets[:written], sums, slots, columns, epilogue)

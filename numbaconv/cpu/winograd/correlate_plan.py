@@ -9,7 +9,7 @@ from numbaconv import arrays
 from numbaconv.algorithm import NOTHING, Epilogue, Plan, Task
 from numbaconv.arrays import Format
 from numbaconv.cpu import limits
-from numbaconv.cpu.blocks import largest_box, records
+from numbaconv.cpu.blocks import largest_box, new_tickets, records
 from numbaconv.cpu.epilogue import unpack
 from numbaconv.cpu.gemm.views import round_up, staging_pitch
 from numbaconv.cpu.gemm.weights import kept
@@ -18,10 +18,10 @@ from numbaconv.cpu.winograd.correlate import CHUNK, TABLES, kernels_for
 from numbaconv.cpu.winograd.tiling import TILE, Blocks, Tiling
 from numbaconv.window import ceil_div
 
-BLOCK_TILES = 32
-FEW_TILES = 128
-OWN_DEPTH = 32
-OWN_BYTES = 2**21
+BLOCK_TILES = 64
+# Large filters that serve few tiles are not worth storing transformed. Each item then transforms
+# its own, for a slab of channels at a time, and uses them while they are in the cache.
+FEW_TILES, LARGE_FILTER_BYTES, SLAB = 128, 2**21, 64
 
 
 def plan(task: Task, tiling: Tiling, threads: int) -> Plan:
@@ -29,16 +29,15 @@ def plan(task: Task, tiling: Tiling, threads: int) -> Plan:
     depth, points = tiling.channels * tiling.layers, scheme.points
     parts = limits.parts_for(tiling.macs, threads)
     filter_bytes = points * depth * panels.total * panels.width * dtype.itemsize
-    is_packed = task.is_frozen or tiling.all_tiles > FEW_TILES or filter_bytes < OWN_BYTES
-    most_tiles = BLOCK_TILES if is_packed else FEW_TILES
-    most_tiles = min(most_tiles, ceil_div(tiling.all_tiles * panels.total, parts))
+    is_packed = task.is_frozen or tiling.all_tiles > FEW_TILES or filter_bytes < LARGE_FILTER_BYTES
+    most_tiles = min(BLOCK_TILES, ceil_div(tiling.all_tiles * panels.total, parts))
     blocks = Blocks(
         tiling, largest_box(tiling.lengths, lambda box: tiling.tiles(box) <= most_tiles)
     )
 
-    layer_pitch = tiling.padded(tiling.channels)
-    tile_pitch = staging_pitch(tiling.layers * layer_pitch, dtype)
-    depth_each = depth if is_packed else min(OWN_DEPTH, depth)
+    slab = tiling.padded(tiling.channels if is_packed else min(SLAB, tiling.channels))
+    tile_pitch = staging_pitch(tiling.layers * slab, dtype)
+    depth_each = min(slab, tiling.channels) * tiling.layers
     input_step, product_step, filter_step = (
         tiling.point_step(values)
         for values in (
@@ -50,7 +49,7 @@ def plan(task: Task, tiling: Tiling, threads: int) -> Plan:
     chunk_size = CHUNK * scheme.taps * panels.width
     buffers = {
         "stage": blocks.stage_size,
-        "transformed": points * input_step,
+        "transformed": ceil_div(tiling.channels, slab) * points * input_step,
         "products": points * product_step,
         "sums": blocks.target_size,
         "chunk": chunk_size,
@@ -70,10 +69,9 @@ def plan(task: Task, tiling: Tiling, threads: int) -> Plan:
         | dict(zip(buffers, starts, strict=True))
         | {
             "depth": depth,
-            "depth_each": depth_each,
             "taps": scheme.taps,
             "column_step": column_step,
-            "layer_pitch": layer_pitch,
+            "slab": slab,
             "tile_pitch": tile_pitch,
             "input_step": input_step,
             "product_step": product_step,
@@ -82,7 +80,9 @@ def plan(task: Task, tiling: Tiling, threads: int) -> Plan:
         }
     )
     rows = np.outer([tile_pitch, panels.width], np.arange(blocks.tiles))
-    steps = np.add.outer(np.arange(tiling.channels), np.arange(tiling.layers) * layer_pitch).ravel()
+    steps = np.add.outer(
+        np.arange(min(slab, tiling.channels)), np.arange(tiling.layers) * slab
+    ).ravel()
     arguments = sizes, blocks.grid.taper(parts, panels.total), *blocks.tables, taps, rows, steps
     pack_filters, correlate = kernels_for(scheme)
     pack_parts = limits.parts_for(bias_start * limits.MOVE_COST, threads)
@@ -111,7 +111,7 @@ def plan(task: Task, tiling: Tiling, threads: int) -> Plan:
             buffers_for(parts, part_size, sizes[0]["chunk"]),
             np.empty((parts, TABLES, blocks.entries), np.int64),
             np.empty((parts, blocks.tiles), TILE),
-            np.zeros(parts, np.int64),
+            new_tickets(parts),
         )
         correlate(parts, *operands, *unpack(epilogue, dtype), *scratch, *arguments)
 

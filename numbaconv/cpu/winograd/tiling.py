@@ -79,7 +79,9 @@ class Tiling:
         self.windows = four_axes(Window(), problem.windows, Window())
         self.forms = Form(), Form(), *scheme
         self.spacings = [w.dilation if f.taps > 1 else 1 for w, f in self._axes()]
-        self.spans = [form.outputs * each for form, each in zip(self.forms, self.spacings)]
+        self.spans = [
+            form.outputs * each for form, each in zip(self.forms, self.spacings, strict=True)
+        ]
         self.outputs = four_axes(problem.batch, target_shape[2:], 1)
         self.lengths = tuple(map(ceil_div, self.outputs, self.spans))
         self.layers = prod(window.size // form.taps for window, form in self._axes())
@@ -144,7 +146,10 @@ class Blocks:
 
         # `taps[layer, i, j]` is the offset in the stage of a tap from its output's first.
         offsets = offsets.reshape([reach.taps for reach in source.reaches])
-        picks = [np.arange(w.size) * each for w, each in zip(tiling.windows, tiling.spacings)]
+        picks = [
+            np.arange(w.size) * each
+            for w, each in zip(tiling.windows, tiling.spacings, strict=True)
+        ]
         self.taps = self.by_layer(tiling, offsets[np.ix_(*picks)])
 
         # Along each axis, each tile's first output in the block, and its place in the two buffers.

@@ -17,7 +17,7 @@ from numbaconv import arrays
 from numbaconv.algorithm import Plan, Task
 from numbaconv.arrays import Format
 from numbaconv.cpu import limits, simd
-from numbaconv.cpu.blocks import largest_box, records, take_job
+from numbaconv.cpu.blocks import largest_box, new_tickets, records, take_job
 from numbaconv.cpu.channel_sum import add_columns, store_bias
 from numbaconv.cpu.gemm.product import locate_panel, multiply
 from numbaconv.cpu.gemm.transfer import gather
@@ -33,8 +33,8 @@ from numbaconv.window import ceil_div
 
 TABLES = 6
 OFFSETS, SLOTS, CELL_SIZES, IS_SAFE, DIRECT_SOURCE, DIRECT_TARGET = range(TABLES)
-BLOCK_TILES = 64
-CHUNK = 32
+BLOCK_TILES = 64  # fewer would spend too long on transforming the products back
+CHUNK = 32  # channels
 
 
 @cache
@@ -208,6 +208,9 @@ def kernel_for(scheme: Scheme) -> Callable[..., None]:
                                 products[point * sizes.product_step :],
                                 panel_rows[:rows],
                                 zeros,
+                                transformed[(chunk * points + point + 1) * sizes.input_step :][
+                                    : sizes.input_step
+                                ],
                             )
                         own_sums = sums[
                             layer * tall * wide * sizes.tap_step + first * sizes.width :
@@ -226,6 +229,7 @@ def kernel_for(scheme: Scheme) -> Callable[..., None]:
                             gradients,
                             sums,
                             panel_rows[: len(taps)],
+                            zeros[:0],
                             zeros[:0],
                         )
 
@@ -290,7 +294,7 @@ def plan(task: Task, tiling: Tiling, threads: int) -> Plan:
             arrays.empty((parts, part_size), Format(dtype)),
             np.empty((parts, TABLES, blocks.entries), np.int64),
             np.empty((parts, blocks.tiles), TILE),
-            np.zeros(parts, np.int64),
+            new_tickets(parts),
         )
         scratch[0][:, first_zero:] = 0
         operands = flat_operand(x), flat_operand(dy), bias_sums, partial_sums
