@@ -123,6 +123,16 @@ def block_range(axis: Any, block: int) -> tuple[int, int]:
     return start, min(start + axis.box, axis.stop)
 
 
+@compiled
+def position_of(grid: np.ndarray, block: int) -> float:
+    """The share of a grid's cells that come before a block's first."""
+    share = 0.0
+    for axis in range(len(grid) - 1, -1, -1):
+        start, _ = block_range(grid[axis], block)
+        share = (share + start - grid[axis].start) / (grid[axis].stop - grid[axis].start)
+    return share
+
+
 def new_tickets(parts: int) -> np.ndarray:
     """A counter for each part, each on cache lines of its own."""
     return np.zeros((parts, 2 * CACHE_LINE // 8), np.int64)

@@ -17,6 +17,7 @@ from numbaconv.problem import CellProblem
 from numbaconv.window import ceil_div
 
 PLAIN_ROW = 1024  # the length of a row where no coefficients set it
+LOOKAHEAD = 1024  # values
 
 
 @cache
@@ -38,6 +39,7 @@ def applying(formula: Formula) -> Callable[..., None]:
             length = min(row_length, size - start)
             for column in range(0, length, lanes):
                 count = min(lanes, length - column)
+                simd.prefetch(operands + results, start + column + LOOKAHEAD)
                 values = simd.load_each(like, operands, start + column, count)
                 arguments = values + simd.load_each(like, coefficients, column, count)
                 simd.store_each(evaluate(*arguments), results, start + column, count)
@@ -62,11 +64,14 @@ def summing(formula: Formula) -> Callable[..., None]:
         simd.keep_small()
         lanes, stop = simd.lanes_of(like), min((part + 1) * share, len(operands[0]))
         for start in range(part * share, stop, BURST * channels):
+            ahead = start + max(BURST * channels, LOOKAHEAD)  # the next rows are fetched in order
             for channel in range(0, channels, lanes):
                 count = min(lanes, channels - channel)
                 constants = simd.load_each(like, coefficients, channel, count)
                 first = last = simd.splat(like, 0)
                 for row in range(start, min(start + BURST * channels, stop), channels):
+                    simd.prefetch(operands, ahead)
+                    ahead += count
                     arguments = simd.load_each(like, operands, row + channel, count) + constants
                     terms = evaluate(*arguments)
                     first, last = first + terms[0], last + terms[-1]

@@ -5,11 +5,11 @@ The product's rows are outputs, its depth is taps and source channels, and `b` i
 
 import numpy as np
 
-from numbaconv.cpu.blocks import take_job
+from numbaconv.cpu.blocks import position_of, take_job
 from numbaconv.cpu.epilogue import finish
 from numbaconv.cpu.gemm.product import locate_panel, multiply
-from numbaconv.cpu.gemm.tables import clear_padding, list_cells, list_rows
-from numbaconv.cpu.gemm.transfer import gather, scatter, scatter_add
+from numbaconv.cpu.gemm.tables import list_cells, list_rows, stage_block
+from numbaconv.cpu.gemm.transfer import scatter, scatter_add
 from numbaconv.cpu.simd import keep_small, same_type_or
 from numbaconv.cpu.threads import parallel
 
@@ -50,6 +50,8 @@ def correlate(
     sums = stage[sizes.stage_size :]
     read_in_place, write_in_place = source_view[0].in_place, target_view[0].in_place
     has_epilogue = rectifies or len(addend) > 0 or len(gate) > 0
+    # Each product prefetches a share of the next block's source or, if that is small, its target.
+    streamed = same_type_or(target, stage) if sizes.fetches_target else same_type_or(source, stage)
     listed_block = -1
     outputs = rows = 0
 
@@ -65,15 +67,14 @@ def correlate(
 
             is_new, listed_block = block != listed_block, block
             if is_new and not read_in_place:
-                cells = list_cells(grid, source_view, block, offsets, slots)
-                cells = clear_padding(stage, offsets, slots, cells, sizes.all_channels)
-                gather(source, offsets[:cells], sizes.source_step, stage, slots, sizes.all_channels)
+                stage_block(source, grid, source_view, block, offsets, slots, stage)
             if is_new and (sizes.accumulates or has_epilogue or not write_in_place):
                 outputs = list_cells(grid, target_view, block, target_offsets, target_slots)
 
             a = same_type_or(source, stage) if read_in_place else stage
             a = a[group * sizes.group_step :]
             c = same_type_or(results, sums) if write_in_place else sums
+            origin = int(len(streamed) * position_of(grid, block)) + sizes.advance
             bias = packed[sizes.bias + panel * sizes.width :]
             if sizes.accumulates:  # a product of no depth starts every output at the bias
                 every = (target_offsets if write_in_place else target_slots)[:outputs]
@@ -85,6 +86,8 @@ def correlate(
                     )
                 first, last = sweeps[sweep, 0].first_step, sweeps[sweep, 0].last_step
                 b = packed[(panel * len(depth) + first) * sizes.width :]
+                onward = origin + (panel * len(sweeps) + sweep) * sizes.fetched
+                upcoming = streamed[onward:][: sizes.fetched]
                 start = bias[:0] if sizes.accumulates else bias
                 multiply(
                     sizes.vectors,
@@ -95,7 +98,7 @@ def correlate(
                     c,
                     c_rows[:rows],
                     start,
-                    a[:0],
+                    upcoming,
                 )
 
             written = target_offsets[:outputs]

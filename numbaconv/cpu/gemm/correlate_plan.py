@@ -32,6 +32,7 @@ ENOUGH_ROWS = 192
 class Launch(NamedTuple):
     parts: int
     scratch_size: int
+    zeroed: int  # so much of each part's scratch must start as zeros
     tables_shape: Shape
     arguments: tuple[np.ndarray, ...]
 
@@ -87,7 +88,9 @@ class Correlation:
         packed = kept(store, self.layout, lambda: self._pack(*weights))
         scratch = arrays.empty((self.scratch_size,), Format(self.dtype))
         operands = flat_operand(source), flat_result(target), packed, *unpack(epilogue, self.dtype)
-        for parts, _, tables_shape, arguments in self.launches:
+        for parts, size, zeroed, tables_shape, arguments in self.launches:
+            if zeroed:
+                scratch[:size].reshape(parts, -1)[:, :zeroed] = 0
             tables, tickets = np.empty(tables_shape, np.int64), new_tickets(parts)
             correlate(parts, *operands, scratch, tables, tickets, *arguments)
 
@@ -149,6 +152,7 @@ class Correlation:
 
         box = largest_box(lengths, fits)
         grid = Grid(ranges, box)
+        source = source if is_margin else source.for_box(box, lengths[-1])
         stage_size, sums_size = source.buffer_size(box), target.buffer_size(box)
         entries = max(source.cells(box), prod(box))
         parts = min(
@@ -162,22 +166,32 @@ class Correlation:
 
         source_table, tap_offsets = source.lay_out(box)
         depth = source.depth(tap_offsets[self.sweeps.tap_order], self.channels)
+        streamed = (
+            target if target.in_place and prod(target.shape) > 4 * prod(source.shape) else source
+        )
+        # With channels innermost, the next block is about so many values further on.
+        advance = (
+            prod(streamed.shape) * prod(box) // prod(lengths) * streamed.has_vectors(self.dtype)
+        )
         sizes = {
             **panels.sizes,
-            "all_channels": source.shape[1],
             "group_step": self.channels * source.product_channel_step,
-            "source_step": source.channel_step,
             "target_step": target.channel_step,
             "bias": self.zero_bias if is_margin else self.packing.size,
             "stage_size": stage_size,
             "sums_size": sums_size,
             "accumulates": self.sweeps.accumulate,
             "is_margin": is_margin,
+            "fetches_target": streamed is target,
+            "advance": advance,
+            "fetched": advance // (panels.total * len(self.sweeps.table)),
         }
         views = source_table, target.lay_out(box)[0]
         arguments = records(sizes), bounds, grid.table, *views, self.sweeps.table, depth
         scratch_size = parts * (stage_size + sums_size)
-        return Launch(parts, scratch_size, (parts, TABLES, entries), arguments)
+        return Launch(
+            parts, scratch_size, stage_size * source.by_lines, (parts, TABLES, entries), arguments
+        )
 
 
 def plan(task: Task, threads: int) -> Plan:

@@ -8,6 +8,7 @@ import numpy as np
 
 from numbaconv import indexing
 from numbaconv.cpu.blocks import AXES, block_range
+from numbaconv.cpu.gemm.transfer import gather
 from numbaconv.cpu.jit import compiled
 from numbaconv.cpu.simd import clear_vector, copy_shifted, keep_small, lanes_of, read, write
 
@@ -102,3 +103,30 @@ def list_rows(
             repeat(c_rows, length, copy, (output + copy * inputs.spread) * outputs.row_step)
         length *= count
     return length
+
+
+@compiled
+def stage_block(
+    array: np.ndarray,
+    grid: np.ndarray,
+    view: np.ndarray,
+    block: int,
+    offsets: np.ndarray,
+    slots: np.ndarray,
+    buffer: np.ndarray,
+) -> None:
+    """Copy what a block needs into a buffer, with its padding."""
+    keep_small()
+    copy = view[0]
+    for plane in range(copy.planes):
+        target = buffer[plane * copy.plane + copy.shift :]
+        cells = list_cells(grid, view, block, offsets, slots)
+        cells = clear_padding(target, offsets, slots, cells, copy.run)
+        gather(
+            array[plane * copy.plane_step :],
+            offsets[:cells],
+            copy.run_step,
+            target,
+            slots,
+            copy.run,
+        )

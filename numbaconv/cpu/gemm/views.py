@@ -80,6 +80,23 @@ class View(NamedTuple):
     reaches: Sequence[Reach]
     pitch: int
     in_place: bool = False
+    by_lines: bool = False
+    plane: int = 0  # the values of one channel in the buffer, if channels are not innermost there
+
+    def for_box(self, box: Shape, width: int) -> "View":
+        """Copy whole lines, not cells, if blocks are as wide as the outputs and that suits the array.
+
+        The padding at the ends of the lines is then never written: the buffer must start as zeros.
+        """
+        reach, (strips, cells) = self.reaches[-1], self._strips(box)[-1]
+        is_plain = reach.mode == "zeros" and reach.spread == 1 and -cells < reach.lowest_shift <= 0
+        if self.in_place or box[-1] < width or strips or reach.lead or not is_plain:
+            return self
+        if self.channel_step == 1:
+            return self._replace(by_lines=self.pitch == self.shape[1])
+        if self.shape[1] <= FEW_PLANES:
+            return self._replace(by_lines=True, pitch=1, plane=self.cells(box))
+        return self
 
     @property
     def channel_step(self) -> int:
@@ -88,7 +105,7 @@ class View(NamedTuple):
     @property
     def product_channel_step(self) -> int:
         """The step between channels where the product finds them."""
-        return self.channel_step if self.in_place else 1
+        return self.channel_step if self.in_place else self.plane or 1
 
     def depth(self, tap_offsets: np.ndarray, channels: int) -> np.ndarray:
         """The offset from a window of each channel of each of these taps."""
@@ -111,7 +128,11 @@ class View(NamedTuple):
         return self.has_vectors(dtype) or (self.form.dtype == dtype and self.shape[1] <= FEW_PLANES)
 
     def buffer_size(self, box: Shape) -> int:
-        return 0 if self.in_place else round_up(self.cells(box) * self.pitch)
+        return (
+            0
+            if self.in_place
+            else round_up(self.cells(box) * (self.shape[1] if self.plane else self.pitch))
+        )
 
     def lay_out(self, box: Shape) -> tuple[np.ndarray, np.ndarray]:
         """The table that `tables.py` reads, and the offset of each tap from its window."""
@@ -154,6 +175,30 @@ class View(NamedTuple):
             else:
                 tap_offsets.append((reach.shift(taps) - reach.lowest_shift) * buffer_step)
             buffer_step *= max(strips, 1) * cells
+        # What `stage_block` copies for each listed cell: from each plane, a run of values.
+        copy = {
+            "planes": 1,
+            "plane_step": 0,
+            "plane": 0,
+            "run": self.shape[1],
+            "run_step": self.channel_step,
+            "shift": 0,
+        }
+        if self.by_lines:
+            before, cells = -self.reaches[-1].lowest_shift, self._strips(box)[-1][1]
+            axes[0] |= {"origin": 0, "cells_of_window": 1, "cells_per_window": 0}
+            copy |= {
+                "run": min(lengths[-1], cells - before) * self.pitch,
+                "run_step": 1,
+                "shift": before * self.pitch,
+            }
+            if self.plane:
+                copy |= {
+                    "planes": self.shape[1],
+                    "plane_step": self.channel_step,
+                    "plane": self.plane,
+                }
+        axes = [axis | copy for axis in axes]
         return records(*reversed(axes)), reduce(np.add.outer, reversed(tap_offsets)).ravel()
 
     def _strips(self, box: Shape) -> list[tuple[int, int]]:

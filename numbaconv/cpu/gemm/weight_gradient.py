@@ -18,7 +18,7 @@ from numbaconv.cpu.blocks import AXES, Grid, four_axes, largest_box, new_tickets
 from numbaconv.cpu.channel_sum import add_columns, store_bias
 from numbaconv.cpu.gemm import sweeps
 from numbaconv.cpu.gemm.product import Panels, locate_panel, multiply
-from numbaconv.cpu.gemm.tables import clear_padding, list_cells, list_rows
+from numbaconv.cpu.gemm.tables import list_cells, list_rows, stage_block
 from numbaconv.cpu.gemm.transfer import gather
 from numbaconv.cpu.gemm.views import Reach, View, crowds_cache, staging_pitch
 from numbaconv.cpu.gemm.weights import Packing
@@ -75,9 +75,7 @@ def sum_slices(
         job = jobs[number]
         for block in range(job.first_block, job.last_block):
             if not x_view[0].in_place:
-                cells = list_cells(grid, x_view, block, offsets, slots)
-                cells = clear_padding(stage, offsets, slots, cells, sizes.all_channels)
-                gather(x, offsets[:cells], sizes.x_step, stage, slots, sizes.all_channels)
+                stage_block(x, grid, x_view, block, offsets, slots, stage)
             if not dy_view[0].in_place:
                 list_cells(grid, dy_view, block, dy_offsets, dy_slots)
             outputs = list_rows(grid, x_view, dy_view, block, sweep, windows, dy_slots)
@@ -103,7 +101,7 @@ def sum_slices(
                     c,
                     panel_rows[: len(taps)],
                     bias,
-                    a[:0],
+                    c[: len(taps) * sizes.width],
                 )
                 if len(bias_sums):
                     totals = bias_sums[job.slice][group * sizes.columns + column :][:columns]
@@ -130,6 +128,7 @@ def plan(task: Task, threads: int) -> Plan:
         return is_short and values * dtype.itemsize <= room
 
     box = largest_box(lengths, fits)
+    x_view = x_view.for_box(box, lengths[-1])
     grid = Grid([range(length) for length in lengths], box)
     jobs = list_jobs(np.unique(grid.split(slices)).tolist(), panels.total, parts)
     slices = int(jobs["slice"][-1]) + 1
@@ -142,9 +141,7 @@ def plan(task: Task, threads: int) -> Plan:
 
     sizes = {
         **panels.sizes,
-        "all_channels": problem.in_channels,
         "group_step": channels * x_view.product_channel_step,
-        "x_step": x_view.channel_step,
         "dy_step": dy_view.channel_step,
         "buffers": buffers,
         "b_size": b_size,
@@ -159,6 +156,8 @@ def plan(task: Task, threads: int) -> Plan:
     def run(x: np.ndarray, dy: np.ndarray, dweight: np.ndarray, dbias: Any = None) -> None:
         bias_sums = np.zeros((0 if dbias is None else slices, problem.out_channels))
         scratch = arrays.empty((buffers + parts * part_size,), Format(dtype))
+        if x_view.by_lines:
+            scratch[buffers:].reshape(parts, -1)[:, -stage_size:] = 0
         tables, tickets = np.empty((parts, TABLES, entries), np.int64), new_tickets(parts)
         sum_slices(
             parts,

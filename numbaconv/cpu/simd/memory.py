@@ -179,12 +179,26 @@ def same_type_or(_: Any, array: Any, fallback: Any) -> Any:
 
 
 @intrinsic
-def prefetch(_: Any, array: Any, index: Any) -> Any:
-    """Start to fetch `array[index]` into the second-level cache. Any index is harmless."""
+def prefetch(_: Any, arrays: Any, index: Any) -> Any:
+    """Start to fetch `array[index]`, of one array or of each in a tuple, into the second-level cache.
+
+    Any index is harmless.
+    """
 
     def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
-        address = Memory(context, builder, array, args[0]).pointer(args[1], ir.IntType(8))
-        for_reading, locality, data_cache = INT32(0), INT32(2), INT32(1)
-        call(builder, "llvm.prefetch.p0", ir.VoidType(), address, for_reading, locality, data_cache)
+        is_one = isinstance(arrays, types.Array)
+        values = [args[0]] if is_one else cgutils.unpack_tuple(builder, args[0])
+        for kind, value in zip([arrays] if is_one else arrays, values, strict=True):
+            address = Memory(context, builder, kind, value).pointer(args[1], ir.IntType(8))
+            for_reading, locality, data_cache = INT32(0), INT32(2), INT32(1)
+            call(
+                builder,
+                "llvm.prefetch.p0",
+                ir.VoidType(),
+                address,
+                for_reading,
+                locality,
+                data_cache,
+            )
 
-    return types.void(array, types.intp), codegen
+    return types.void(arrays, types.intp), codegen

@@ -14,18 +14,16 @@ from numbaconv.cpu import simd
 from numbaconv.cpu.blocks import take_job
 from numbaconv.cpu.epilogue import finish
 from numbaconv.cpu.gemm.product import locate_panel, multiply
-from numbaconv.cpu.gemm.tables import clear_padding, list_cells
+from numbaconv.cpu.gemm.tables import clear_padding, list_cells, stage_block
 from numbaconv.cpu.gemm.transfer import gather, scatter
 from numbaconv.cpu.jit import compiled
 from numbaconv.cpu.threads import parallel
 from numbaconv.cpu.winograd import guard
 from numbaconv.cpu.winograd.tiling import Scheme, list_tiles
-from numbaconv.cpu.winograd.transforms import list_outputs, stage_block, transforms_of
+from numbaconv.cpu.winograd.transforms import list_outputs, transforms_of
 
-TABLES = 7
-OFFSETS, SLOTS, TARGET_OFFSETS, TARGET_SLOTS, CELL_SIZES, DIRECT_SOURCE, DIRECT_TARGET = range(
-    TABLES
-)
+TABLES = 5
+OFFSETS, SLOTS, CELL_SIZES, DIRECT_SOURCE, DIRECT_TARGET = range(TABLES)
 WEIGHT_OFFSETS, WEIGHT_SLOTS, DIRECT_DEPTH = range(3)
 CHUNK = 16  # so many rows of a panel's filters are gathered at a time
 
@@ -182,7 +180,7 @@ def kernels_for(scheme: Scheme) -> tuple[Callable[..., None], Callable[..., None
         stage = scratch[part]
         transformed, products = stage[sizes.transformed :], stage[sizes.products :]
         sums, chunk, own_filters = stage[sizes.sums :], stage[sizes.chunk :], stage[sizes.filters :]
-        offsets, slots = tables[TARGET_OFFSETS], tables[TARGET_SLOTS]
+        offsets, slots = tables[OFFSETS], tables[SLOTS]
         zeros = packed[sizes.bias + sizes.panels * sizes.width :]
         listed_block = -1
         safe = direct = written = 0
@@ -195,18 +193,9 @@ def kernels_for(scheme: Scheme) -> tuple[Callable[..., None], Callable[..., None
                 block, panel = item // sizes.panels, item % sizes.panels
                 if block != listed_block:
                     listed_block = block
-                    stage_block(
-                        source,
-                        sizes.source_step,
-                        sizes.channels,
-                        grid,
-                        source_view,
-                        block,
-                        tables[OFFSETS],
-                        tables[SLOTS],
-                        stage,
-                        sizes.pitch,
-                        tables[CELL_SIZES][: sizes.cells],
+                    stage_block(source, grid, source_view, block, offsets, slots, stage)
+                    guard.measure_cells(
+                        stage, sizes.pitch, sizes.channels, tables[CELL_SIZES][: sizes.cells]
                     )
                     listed = tiles[: list_tiles(grid, axes, pattern, block, tiles)]
                     safe, direct = transform_inputs(

@@ -113,6 +113,7 @@ def plan(task: Task, tiling: Tiling, threads: int) -> Plan:
             np.empty((parts, blocks.tiles), TILE),
             new_tickets(parts),
         )
+        scratch[0][:, : blocks.zeroed] = 0
         correlate(parts, *operands, *unpack(epilogue, dtype), *scratch, *arguments)
 
     extras = ("store", "epilogue") if tiling.target.has_vectors(dtype) else ("store",)

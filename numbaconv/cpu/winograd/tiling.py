@@ -136,11 +136,14 @@ class Blocks:
         self.grid = Grid([range(length) for length in tiling.lengths], box)
         self.tiles = tiling.tiles(box)
         source, target = tiling.source, tiling.target
+        if source.channel_step == 1:
+            source = source.for_box(box, tiling.lengths[-1])
         source_table, offsets = source.lay_out(box)
         target_table, _ = target.lay_out(box)
         self.cells, self.target_cells = source.cells(box), target.cells(box)
         # A transform reads whole vectors, even past the channels of the last cell.
         self.stage_size = round_up(source.buffer_size(box) + tiling.lanes)
+        self.zeroed = self.stage_size * source.by_lines
         self.target_size = target.buffer_size(box)
         self.entries = max(self.cells, self.target_cells)
 
@@ -181,7 +184,6 @@ class Blocks:
             "channels": tiling.channels,
             "pitch": source.pitch,
             "cells": self.cells,
-            "source_step": source.channel_step,
             "target_step": target.channel_step,
             "source_row": source_row,
             "source_column": source_column,

@@ -1,4 +1,4 @@
-"""The five transforms of a scheme, and the steps that all three passes share."""
+"""The five transforms of a scheme, and the list of outputs that go without them."""
 
 from collections.abc import Callable
 from functools import cache
@@ -7,10 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numbaconv.cpu import simd
-from numbaconv.cpu.gemm.tables import clear_padding, list_cells
-from numbaconv.cpu.gemm.transfer import gather
 from numbaconv.cpu.jit import compiled
-from numbaconv.cpu.winograd import guard
 from numbaconv.cpu.winograd.matrices import Form, Matrix, transposed
 from numbaconv.cpu.winograd.tiling import Scheme
 
@@ -37,32 +34,6 @@ def transforms_of(scheme: Scheme) -> Transforms:
         both_axes(lambda form: form.at_points(form.outputs)),
         both_axes(lambda form: transposed(form.weighted())),
     )
-
-
-@compiled
-def stage_block(
-    array: np.ndarray,
-    channel_step: int,
-    channels: int,
-    grid: np.ndarray,
-    view: np.ndarray,
-    block: int,
-    offsets: np.ndarray,
-    slots: np.ndarray,
-    buffer: np.ndarray,
-    pitch: int,
-    cell_sizes: np.ndarray,
-) -> int:
-    """Copy a block's cells, with their padding, into a buffer, and measure them for the guard.
-
-    Return how many are not padding: `slots` then lists those.
-    """
-    simd.keep_small()
-    cells = list_cells(grid, view, block, offsets, slots)
-    cells = clear_padding(buffer, offsets, slots, cells, channels)
-    gather(array, offsets[:cells], channel_step, buffer, slots, channels)
-    guard.measure_cells(buffer, pitch, channels, cell_sizes)
-    return cells
 
 
 @compiled

@@ -20,6 +20,7 @@ from numbaconv.cpu import limits, simd
 from numbaconv.cpu.blocks import largest_box, new_tickets, records, take_job
 from numbaconv.cpu.channel_sum import add_columns, store_bias
 from numbaconv.cpu.gemm.product import locate_panel, multiply
+from numbaconv.cpu.gemm.tables import clear_padding, list_cells, stage_block
 from numbaconv.cpu.gemm.transfer import gather
 from numbaconv.cpu.gemm.views import round_up
 from numbaconv.cpu.gemm.weight_gradient import count_slices, list_jobs
@@ -28,7 +29,7 @@ from numbaconv.cpu.jit import compiled
 from numbaconv.cpu.threads import flat_operand, parallel
 from numbaconv.cpu.winograd import guard
 from numbaconv.cpu.winograd.tiling import TILE, Blocks, Scheme, Tiling, list_tiles
-from numbaconv.cpu.winograd.transforms import list_outputs, stage_block, transforms_of
+from numbaconv.cpu.winograd.transforms import list_outputs, transforms_of
 from numbaconv.window import ceil_div
 
 TABLES = 6
@@ -169,10 +170,8 @@ def kernel_for(scheme: Scheme) -> Callable[..., None]:
             job = jobs[number]
             for block in range(job.first_block, job.last_block):
                 cell_sizes = tables[CELL_SIZES][: sizes.cells]
-                stage_block(
-                    x, sizes.source_step, sizes.channels, grid, x_view, block,
-                    offsets, slots, stage, sizes.pitch, cell_sizes,
-                )  # fmt: skip
+                stage_block(x, grid, x_view, block, offsets, slots, stage)
+                guard.measure_cells(stage, sizes.pitch, sizes.channels, cell_sizes)
                 tiles = scratch_tiles[part]
                 tiles = tiles[: list_tiles(grid, axes, pattern, block, tiles)]
                 transform_inputs(stage, tables, sizes, tiles, layers, transformed)
@@ -180,10 +179,17 @@ def kernel_for(scheme: Scheme) -> Callable[..., None]:
                 for panel in range(job.first_panel, job.last_panel):
                     _, column, columns = locate_panel(sizes, panel)
                     cell_sizes = tables[CELL_SIZES][: sizes.target_cells]
-                    cells = stage_block(
-                        dy[column * sizes.target_step :], sizes.target_step, columns, grid, dy_view,
-                        block, offsets, slots, dy_stage, sizes.width, cell_sizes,
-                    )  # fmt: skip
+                    cells = list_cells(grid, dy_view, block, offsets, slots)
+                    cells = clear_padding(dy_stage, offsets, slots, cells, columns)
+                    gather(
+                        dy[column * sizes.target_step :],
+                        offsets[:cells],
+                        sizes.target_step,
+                        dy_stage,
+                        slots,
+                        columns,
+                    )
+                    guard.measure_cells(dy_stage, sizes.width, columns, cell_sizes)
                     if len(bias_sums):
                         add_columns(
                             bias_sums[job.slice][column:][:columns], dy_stage, slots[:cells]
@@ -297,6 +303,7 @@ def plan(task: Task, tiling: Tiling, threads: int) -> Plan:
             new_tickets(parts),
         )
         scratch[0][:, first_zero:] = 0
+        scratch[0][:, : blocks.zeroed] = 0
         operands = flat_operand(x), flat_operand(dy), bias_sums, partial_sums
         sum_slices(parts, *operands, *scratch, *arguments)
         packing.unpack(partial_sums, dweight)
