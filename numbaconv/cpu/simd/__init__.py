@@ -37,6 +37,7 @@ from numbaconv.cpu.simd.vector import (
     splat,
     store,
     store_each,
+    sum_of,
     where,
 )
 
@@ -80,6 +81,7 @@ __all__ = [
     "store_patch",
     "store_rows",
     "store_square",
+    "sum_of",
     "take_ticket",
     "tile_height",
     "transpose",

@@ -2,7 +2,7 @@
 
 A pattern lists the products `(result, cell, tap)` of a few neighbouring results. A line is
 `(start, pitch, first, stop, count)`: its cell `j` is `array[start + j * pitch:][:count]`, and only
-those with `first <= j < stop` exist.
+those with `first <= j < stop` exist. A row of taps is `(start, pitch)`.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,7 +17,7 @@ from numbaconv.cpu.simd.memory import INDEX, Memory, call, suffix
 from numbaconv.cpu.simd.tile import Tile
 
 Pattern = Sequence[tuple[int, int, int]]
-LINE = types.UniTuple(types.intp, 5)
+LINE, ROW = types.UniTuple(types.intp, 5), types.UniTuple(types.intp, 2)
 
 
 class _Line(Memory):
@@ -65,6 +65,11 @@ class _Line(Memory):
         return {cell: builder.load(slot) for cell, slot in slots.items()}
 
 
+def _entry(builder: ir.IRBuilder, row: ir.Value, number: int) -> ir.Value:
+    start, pitch = cgutils.unpack_tuple(builder, row)
+    return builder.add(start, builder.mul(pitch, INDEX(number)))
+
+
 def _multiply_add(builder: ir.IRBuilder, *operands: ir.Value) -> ir.Value:
     return call(builder, f"llvm.fmuladd.{suffix(operands[0].type)}", operands[0].type, *operands)
 
@@ -89,15 +94,15 @@ def sliding(pattern: Pattern, results: int, margin: int) -> tuple[Any, Any, Any]
         def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
             sums, vector = cgutils.unpack_tuple(builder, args[0]), args[0].type.element
             source = _Line(context, builder, array, *args[1:3])
-            filter_ = _Line(context, builder, weights, *args[3:])
+            filter_ = Memory(context, builder, weights, args[3])
             values = source.values(cells, margin, vector)
             for tap in taps:
-                weight = filter_.load(filter_.index(tap), vector)
+                weight = filter_.load(_entry(builder, args[4], tap), vector)
                 for result, cell, _ in (product for product in pattern if product[2] == tap):
                     sums[result] = _multiply_add(builder, values[cell], weight, sums[result])
             return cgutils.pack_array(builder, sums)
 
-        return tile(tile, array, LINE, weights, LINE), codegen
+        return tile(tile, array, LINE, weights, ROW), codegen
 
     @intrinsic
     def add_tap_sums(
@@ -107,11 +112,11 @@ def sliding(pattern: Pattern, results: int, margin: int) -> tuple[Any, Any, Any]
 
         def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
             vector = context.get_value_type(Tile(totals.dtype, 1, 1)).element
-            target, source, gradients = (
-                _Line(context, builder, kind, *args[place : place + 2])
-                for kind, place in ((totals, 0), (x, 2), (dy, 4))
-            )
-            before = (target.load(target.index(tap), vector) for tap in taps)
+            target = Memory(context, builder, totals, args[0])
+            source = _Line(context, builder, x, *args[2:4])
+            gradients = _Line(context, builder, dy, *args[4:])
+            rows = [_entry(builder, args[1], tap) for tap in taps]
+            before = (target.load(row, vector) for row in rows)
             sums = [cgutils.alloca_once_value(builder, value) for value in before]
             values = source.values(cells, margin, vector)
 
@@ -123,9 +128,9 @@ def sliding(pattern: Pattern, results: int, margin: int) -> tuple[Any, Any, Any]
 
             gradients.for_each(range(results), 0, add_output)
             for tap in taps:
-                target.store(target.index(tap), builder.load(sums[tap]))
+                target.store(rows[tap], builder.load(sums[tap]))
 
-        return types.void(totals, LINE, x, LINE, dy, LINE), codegen
+        return types.void(totals, ROW, x, LINE, dy, LINE), codegen
 
     return repeat, add_filtered, add_tap_sums
 

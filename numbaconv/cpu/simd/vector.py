@@ -226,3 +226,17 @@ def first_lanes(_: Any, vector: Any, count: Any) -> Any:
         )
 
     return vector(vector, types.intp), codegen
+
+
+@intrinsic
+def sum_of(_: Any, vector: Any) -> Any:
+    """The sum of the lanes."""
+
+    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        kind = args[0].type
+        name = f"llvm.vector.reduce.fadd.{suffix(kind)}"
+        total = call(builder, name, kind.element, kind.element(0), args[0])
+        total.fastmath.add("reassoc")
+        return total
+
+    return vector.dtype(vector), codegen

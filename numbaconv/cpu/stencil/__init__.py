@@ -181,8 +181,11 @@ def _prefers(task: Task) -> bool:
     filters, width = target_shape[1] // problem.groups, target_shape[-1]
     # About half of the loads straddle two cache lines, and none is useful over the halo.
     useful = width / (width + problem.windows[-1].span - 1)
-    useful /= 2 if task.pass_ is Pass.CONV_WEIGHT else 1  # there, filters share no loads
-    return filters <= lanes * useful / 2 and prod(target_shape[2:][-2:]) >= 8 * lanes
+    shares_loads = task.pass_ is not Pass.CONV_WEIGHT and useful > 0.85
+    return (
+        filters <= (lanes / 2 if shares_loads else lanes * useful / 4)
+        and prod(target_shape[2:][-2:]) >= 8 * lanes
+    )
 
 
 STENCIL = Algorithm(

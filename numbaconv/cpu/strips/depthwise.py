@@ -52,11 +52,12 @@ class Layout:
         _, layer_taps, row_taps, _ = four_axes(1, problem.weight_shape[2:], 1)
         sizes = {
             "channels": problem.groups,
+            "before": problem.windows[-1].before,
             "weight_pitch": self.pitch,
             "bias": self.taps * self.pitch,
         }
         self.items = Items(
-            self.runs, parts, False, layer_taps=layer_taps, row_taps=row_taps, **sizes
+            self.runs, parts, self.runs.lengths, layer_taps=layer_taps, row_taps=row_taps, **sizes
         )
         self._lines_shape = self.items.parts, layer_taps * row_taps + arrays.CACHE_LINE, 2
 

@@ -13,7 +13,8 @@ from numbaconv.cpu import simd
 from numbaconv.cpu.blocks import take_job
 from numbaconv.cpu.epilogue import finish_run
 from numbaconv.cpu.jit import compiled
-from numbaconv.cpu.strips.moving import look_ahead, movers, parts_of
+from numbaconv.cpu.strips.moving import Image, image_of, index_of, look_ahead, movers
+from numbaconv.cpu.strips.runs import INPUTS, OUTPUTS, OWN
 from numbaconv.cpu.threads import parallel
 from numbaconv.window import ceil_div
 
@@ -56,71 +57,58 @@ def _products(taps: int, stride: int, dilation: int) -> list[tuple[int, int, int
     return [(out, out * stride + tap * dilation, tap) for out in range(TILE) for tap in range(taps)]
 
 
+@compiled(forceinline=True)
+def line_from(image: Image, box: Any, origin: int, column: int, channel: int, count: int) -> tuple:
+    """A line as `simd.sliding` takes it, from a column on. `origin` is the cell of column 0."""
+    start = (origin + column - box.first) * image.pitch + channel
+    return start, image.pitch, box.column - column, box.column_stop - column, count
+
+
 @cache
 def correlating(
     taps: int, stride: int, dilation: int, is_backward: bool, is_planar: bool
 ) -> Callable[..., None]:
-    tile, pattern = TILE, _products(taps, stride, dilation)
-    margin, alignment = taps // 2 * dilation, stride if is_backward else 1
+    tile, alignment, pattern = TILE, 1, _products(taps, stride, dilation)
     if is_backward:  # a tile starts at a cell that some output's first tap meets
-        tile = stride * ceil_div(TILE, stride)
+        tile, alignment = stride * ceil_div(TILE, stride), stride
         distances = (
             (cell, cell - tap * dilation, tap) for cell in range(tile) for tap in range(taps)
         )
         pattern = [(cell, far // stride, tap) for cell, far, tap in distances if far % stride == 0]
-    (repeat, add_filtered, _), (fetch, place, send) = (
-        simd.sliding(pattern, tile, ceil_div(margin, alignment)),
-        movers(is_planar),
-    )
+    repeat, add_filtered, _ = simd.sliding(pattern, tile, ceil_div(taps // 2 * dilation, alignment))
+    (place, fetch, send), source_box = movers(is_planar), OUTPUTS if is_backward else INPUTS
 
     @compiled
     def filter_line(
-        source: np.ndarray,
-        reach: tuple[int, int, int],
-        lines: np.ndarray,
+        runs: tuple,
         packed: np.ndarray,
         sizes: Any,
-        target: np.ndarray,
-        own: tuple[int, int, int],
-        before: int,
-        channels: int,
-        streams: tuple,
+        boxes: np.ndarray,
+        image: Image,
+        origin: int,
+        lines: np.ndarray,
+        arrays: tuple,
     ) -> None:
-        """`reach` and `own` are a line's origin and its columns: in the source, and in the target."""
+        """Compute the line of results whose column 0 is the cell `origin`."""
         simd.keep_small()
-        lanes, pitch, weight_pitch = simd.lanes_of(packed), sizes.pitch, sizes.weight_pitch
-        first = own[1] - (own[1] + before) % alignment
-        last = max(own[2] - tile + (tile - own[2] - before) % alignment, first)
-        for nominal in range(first, own[2], tile):
+        (source, target), needed, own = runs, boxes[source_box], boxes[OWN]
+        lanes, before, row_size = simd.lanes_of(packed), sizes.before, taps * sizes.weight_pitch
+        first = own.column - (own.column + before) % alignment
+        last = max(own.column_stop - tile + (tile - own.column_stop - before) % alignment, first)
+        for nominal in range(first, own.column_stop, tile):
             column = min(nominal, last)  # a whole tile is quicker, even if it repeats some results
             cell = (column + before) // stride if is_backward else column * stride - before
-            if not is_planar:
-                look_ahead(
-                    streams[0],
-                    streams[1],
-                    own[0] + nominal,
-                    tile,
-                    sizes.output_pace if is_backward else sizes.input_pace,
-                )
-                look_ahead(streams[2], streams[3], own[0] + nominal, tile, pitch)
-            for channel in range(0, channels, lanes):
-                count = min(lanes, channels - channel)
+            if not is_planar and own.pace:
+                look_ahead(arrays[0], image, needed, origin + nominal - own.first, tile)
+                look_ahead(arrays[1], image, own, origin + nominal - own.first, tile)
+            for channel in range(0, image.channels, lanes):
+                count = min(lanes, image.channels - channel)
                 sums = repeat(simd.load(packed, packed, sizes.bias + channel, lanes))
                 for number in range(len(lines)):
-                    start = (reach[0] + lines[number, 0] + cell) * pitch + channel
-                    line = start, pitch, reach[1] - cell, reach[2] - cell, count
-                    weights = (
-                        lines[number, 1] * taps * weight_pitch + channel,
-                        weight_pitch,
-                        0,
-                        0,
-                        0,
-                    )
-                    sums = add_filtered(sums, source, line, packed, weights)
-                start = (own[0] + column) * pitch + channel
-                simd.store_line(
-                    sums, target, (start, pitch, own[1] - column, own[2] - column, count)
-                )
+                    line = line_from(image, needed, lines[number, 0], cell, channel, count)
+                    row = lines[number, 1] * row_size + channel, sizes.weight_pitch
+                    sums = add_filtered(sums, source, line, packed, row)
+                simd.store_line(sums, target, line_from(image, own, origin, column, channel, count))
 
     def depthwise(
         part: int,
@@ -135,51 +123,30 @@ def correlating(
         tickets: np.ndarray,
         table: np.ndarray,
         axes: np.ndarray,
-        runs: np.ndarray,
+        boxes: np.ndarray,
     ) -> None:
         """`packed` has a row of channels for each tap, then one for the bias."""
         simd.keep_small()
-        sizes, buffers, lines, width = table[0], scratch[part], scratch_lines[part], axes[3]
+        sizes, buffers, lines = table[0], scratch[part], scratch_lines[part]
+        columns = axes[3].length if is_backward else axes[3].outputs
         while True:
             item = take_job(tickets, part, sizes.items)
             if item < 0:
                 return
-            run = runs[item % len(runs)]
-            inputs, outputs = parts_of(sizes, run, item // len(runs))
-            image, _, _, _, channels, pitch = inputs
-            if is_backward:
-                needed, reach = outputs, (-run.first_output, run.column, run.column_stop)
-                cells, columns = sizes.inputs, width.length
-            else:
-                needed, reach = inputs, (-run.first_input, run.input_column, run.input_column_stop)
-                cells, columns = sizes.outputs, width.outputs
-            owned = image, cells, run.first_own, run.last_own, channels, pitch
-            fetch(source, buffers[0], needed)
-            values, results = place(source, buffers[0], needed), place(target, buffers[1], owned)
-            weights, origin = packed[image * pitch % sizes.channels :], -run.own_column
-            for layer in range(run.own_layer, run.own_layer_stop):
-                for row in range(run.own_row, run.own_row_stop):
+            image, own_boxes = image_of(sizes, item // len(boxes)), boxes[item % len(boxes)]
+            needed, own = own_boxes[source_box], own_boxes[OWN]
+            fetch(source, buffers[0], image, needed)
+            results = place(target, buffers[1], image, own)[: (own.last - own.first) * image.pitch]
+            runs, arrays = (place(source, buffers[0], image, needed), results), (source, target)
+            weights = packed[image.number * image.pitch % sizes.channels :]
+            origin = own.first - own.column
+            for layer in range(own.layer, own.layer_stop):
+                for row in range(own.row, own.row_stop):
                     met = lines[: list_lines(sizes, axes, layer, row, is_backward, lines)]
-                    own = origin, run.own_column, run.own_column_stop
-                    filter_line(
-                        values,
-                        reach,
-                        met,
-                        weights,
-                        sizes,
-                        results,
-                        own,
-                        width.before,
-                        channels,
-                        (source, needed, target, owned),
-                    )
+                    filter_line(runs, weights, sizes, own_boxes, image, origin, met, arrays)
                     origin += columns
-            start, size = (
-                (image * cells + run.first_own) * pitch,
-                (run.last_own - run.first_own) * pitch,
-            )
-            finish_run(results[:size], (addend, gate, rectifies), start)
-            send(target, buffers[1], owned)
+            finish_run(results, (addend, gate, rectifies), index_of(image, own, own.first))
+            send(target, buffers[1], image, own)
 
     kind = f"{'backward' if is_backward else 'forward'}_{'planes' if is_planar else 'vectors'}"
     return parallel(depthwise, f"depthwise_k{taps}s{stride}d{dilation}_{kind}")
@@ -188,52 +155,37 @@ def correlating(
 @cache
 def summing(taps: int, stride: int, dilation: int, is_planar: bool) -> Callable[..., None]:
     *_, add_tap_sums = simd.sliding(_products(taps, stride, dilation), TILE, taps // 2 * dilation)
-    fetch, place, _ = movers(is_planar)
+    place, fetch, _ = movers(is_planar)
 
     @compiled
     def add_line(
-        x: np.ndarray,
-        dy: np.ndarray,
-        run: Any,
-        lines: np.ndarray,
-        sizes: Any,
+        runs: tuple,
         sums: np.ndarray,
-        before: int,
-        channels: int,
-        streams: tuple,
+        sizes: Any,
+        boxes: np.ndarray,
+        image: Image,
+        origin: int,
+        lines: np.ndarray,
+        arrays: tuple,
     ) -> None:
-        """`dy` starts at the line's first output."""
+        """Add the products of the line of outputs whose column 0 is the cell `origin`."""
         simd.keep_small()
-        lanes, pitch, weight_pitch = simd.lanes_of(sums), sizes.pitch, sizes.weight_pitch
-        for nominal in range(run.column, run.column_stop, TILE):
-            column = max(min(nominal, run.column_stop - TILE), run.column)
-            cell = column * stride - before
-            if not is_planar:
-                look_ahead(
-                    streams[0],
-                    streams[1],
-                    streams[4] + nominal - run.column,
-                    TILE,
-                    sizes.input_pace,
-                )
-                look_ahead(streams[2], streams[3], streams[4] + nominal - run.column, TILE, pitch)
-            for channel in range(0, channels, lanes):
-                count, start = (
-                    min(lanes, channels - channel),
-                    (column - run.column) * pitch + channel,
-                )
-                outputs = start, pitch, nominal - column, run.column_stop - column, count
+        (x, dy), inputs, outputs = runs, boxes[INPUTS], boxes[OUTPUTS]
+        lanes, row_size = simd.lanes_of(sums), taps * sizes.weight_pitch
+        for nominal in range(outputs.column, outputs.column_stop, TILE):
+            column = max(min(nominal, outputs.column_stop - TILE), outputs.column)
+            cell = column * stride - sizes.before
+            if not is_planar and inputs.pace:
+                look_ahead(arrays[0], image, inputs, origin + nominal - outputs.first, TILE)
+                look_ahead(arrays[1], image, outputs, origin + nominal - outputs.first, TILE)
+            for channel in range(0, image.channels, lanes):
+                count = min(lanes, image.channels - channel)
+                start, pitch, _, stop, _ = line_from(image, outputs, origin, column, channel, count)
+                not_yet_added = start, pitch, nominal - column, stop, count
                 for number in range(len(lines)):
-                    start = (lines[number, 0] - run.first_input + cell) * pitch + channel
-                    line = (
-                        start,
-                        pitch,
-                        run.input_column - cell,
-                        run.input_column_stop - cell,
-                        count,
-                    )
-                    row = lines[number, 1] * taps * weight_pitch + channel, weight_pitch, 0, 0, 0
-                    add_tap_sums(sums, row, x, line, dy, outputs)
+                    line = line_from(image, inputs, lines[number, 0], cell, channel, count)
+                    row = lines[number, 1] * row_size + channel, sizes.weight_pitch
+                    add_tap_sums(sums, row, x, line, dy, not_yet_added)
 
     def depthwise_weights(
         part: int,
@@ -246,52 +198,29 @@ def summing(taps: int, stride: int, dilation: int, is_planar: bool) -> Callable[
         tickets: np.ndarray,
         table: np.ndarray,
         axes: np.ndarray,
-        runs: np.ndarray,
+        boxes: np.ndarray,
     ) -> None:
         """Each part has a fixed share of the items. An item's sums then join its float64 totals."""
         simd.keep_small()
-        sizes, buffers, lines, sums = (
-            table[0],
-            scratch[part],
-            scratch_lines[part],
-            scratch_sums[part],
-        )
-        parts, lanes = len(totals), simd.lanes_of(sums)
+        sizes, buffers, lines = table[0], scratch[part], scratch_lines[part]
+        sums, parts, lanes = scratch_sums[part], len(totals), simd.lanes_of(scratch)
         for item in range(sizes.items * part // parts, sizes.items * (part + 1) // parts):
-            run = runs[item % len(runs)]
-            inputs, outputs = parts_of(sizes, run, item // len(runs))
-            image, _, _, _, channels, pitch = inputs
-            fetch(x, buffers[0], inputs)
-            fetch(dy, buffers[1], outputs)
-            values, gradients = place(x, buffers[0], inputs), place(dy, buffers[1], outputs)
-            for layer in range(run.layer, run.layer_stop):
-                for row in range(run.row, run.row_stop):
+            image, own_boxes = image_of(sizes, item // len(boxes)), boxes[item % len(boxes)]
+            inputs, outputs = own_boxes[INPUTS], own_boxes[OUTPUTS]
+            fetch(x, buffers[0], image, inputs)
+            fetch(dy, buffers[1], image, outputs)
+            runs = place(x, buffers[0], image, inputs), place(dy, buffers[1], image, outputs)
+            origin = outputs.first - outputs.column
+            for layer in range(outputs.layer, outputs.layer_stop):
+                for row in range(outputs.row, outputs.row_stop):
                     met = lines[: list_lines(sizes, axes, layer, row, False, lines)]
-                    add_line(
-                        values,
-                        gradients,
-                        run,
-                        met,
-                        sizes,
-                        sums,
-                        axes[3].before,
-                        channels,
-                        (
-                            x,
-                            inputs,
-                            dy,
-                            outputs,
-                            (layer * axes[2].outputs + row) * axes[3].outputs
-                            + run.column
-                            - run.first_output,
-                        ),
-                    )
-                    gradients = gradients[axes[3].outputs * pitch :]
-            own_totals = totals[part][image * pitch % sizes.channels :]
+                    add_line(runs, sums, sizes, own_boxes, image, origin, met, (x, dy))
+                    origin += axes[3].outputs
+            own_totals = totals[part][image.number * image.pitch % sizes.channels :]
             for start in range(0, sizes.bias, sizes.weight_pitch):
-                for index in range(start, start + channels, lanes):
+                for index in range(start, start + image.channels, lanes):
                     simd.add_to(simd.load(sums, sums, index, lanes), own_totals, index, lanes)
-                    simd.store(simd.splat(sums, 0), sums, index, lanes)
+                    simd.clear_vector(sums, index, lanes)
 
     kind = "planes" if is_planar else "vectors"
     return parallel(depthwise_weights, f"depthwise_k{taps}s{stride}d{dilation}_weights_{kind}")

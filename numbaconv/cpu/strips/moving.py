@@ -1,13 +1,35 @@
-"""Reach an item's runs of cells, with their channels innermost."""
+"""Reach the cells of an item's boxes, with their channels innermost.
+
+A box is a record from `runs.py`. Its cells lie in one run, from `first` to `last`.
+"""
 
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from numbaconv.arrays import CACHE_LINE
 from numbaconv.cpu import simd
 from numbaconv.cpu.jit import compiled
+
+LONG_RUN, LOOKAHEAD = 256, 128  # cells
+
+
+class Image(NamedTuple):
+    number: int
+    channels: int
+    pitch: int  # between two cells
+
+
+@compiled(forceinline=True)
+def image_of(sizes: Any, number: int) -> Image:
+    return Image(number, min(sizes.pitch, sizes.planes - number * sizes.pitch), sizes.pitch)
+
+
+@compiled(forceinline=True)
+def index_of(image: Image, box: Any, cell: int) -> int:
+    """Where a cell lies in an array that has its channels innermost."""
+    return (image.number * box.cells + cell) * image.pitch
 
 
 @compiled
@@ -17,79 +39,61 @@ def transpose(
     pitch: int,
     target: np.ndarray,
     target_pitch: int,
-    height: int,
-    width: int,
+    shape: tuple[int, int],
 ) -> None:
-    """`target[j * target_pitch + i] = source[i * pitch + j]`"""
+    """`target[j * target_pitch + i] = source[i * pitch + j]`. One side is planes, and far away."""
     simd.keep_small()
-    lanes = simd.lanes_of(like)
+    lanes, (height, width) = simd.lanes_of(like), shape
     for row in range(0, height, lanes):
         for column in range(0, width, lanes):
             rows, columns = min(lanes, height - row), min(lanes, width - column)
             start, slot = row * pitch + column, column * target_pitch + row
-            if rows == lanes and columns == lanes:  # with constant sizes there is no mask or branch
-                square = simd.transpose(simd.load_square(like, source, start, pitch, lanes, lanes))
-                simd.store_square(square, target, slot, target_pitch, lanes, lanes)
-            else:
-                square = simd.transpose(simd.load_square(like, source, start, pitch, rows, columns))
-                simd.store_square(square, target, slot, target_pitch, columns, rows)
-            if width > height:
-                if pitch > 16 * lanes:
-                    for plane in range(rows):
-                        simd.prefetch(source, start + plane * pitch + 8 * lanes)
-            elif target_pitch > 16 * lanes:
-                for plane in range(columns):
-                    simd.prefetch(target, slot + plane * target_pitch + 8 * lanes)
+            square = simd.transpose(simd.load_square(like, source, start, pitch, rows, columns))
+            simd.store_square(square, target, slot, target_pitch, columns, rows)
+            for plane in range(rows if width > LONG_RUN else 0):
+                simd.prefetch(source, start + plane * pitch + LOOKAHEAD)
+            for plane in range(columns if height > LONG_RUN else 0):
+                simd.prefetch(target, slot + plane * target_pitch + LOOKAHEAD)
 
 
 @cache
 def movers(is_planar: bool) -> tuple[Any, Any, Any]:
-    """`fetch`, `place` and `send`. Each takes an array, a buffer, and a part of the array:
-    `(image, cells in an image, first cell, last cell, channels, pitch)`.
-    """
+    """`place`, `fetch` and `send`. Each takes an array, a buffer, an image and a box."""
 
     @compiled(inline="always")  # a call could not return a slice
-    def place(array: np.ndarray, buffer: np.ndarray, part: tuple) -> np.ndarray:
-        """Where the part's cells are, or should go, with their channels innermost."""
-        image, cells, first, _, _, pitch = part
+    def place(array: np.ndarray, buffer: np.ndarray, image: Image, box: Any) -> np.ndarray:
+        """Where the box's run is, or should go."""
         if is_planar:
             return buffer
-        return array[(image * cells + first) * pitch :]
+        return array[index_of(image, box, box.first) :]
 
     @compiled(forceinline=True)
-    def fetch(array: np.ndarray, buffer: np.ndarray, part: tuple) -> None:
-        image, cells, first, last, channels, pitch = part
+    def fetch(array: np.ndarray, buffer: np.ndarray, image: Image, box: Any) -> None:
         if is_planar:
-            planes = array[image * pitch * cells + first :]
-            transpose(buffer, planes, cells, buffer, pitch, channels, last - first)
+            planes, shape = (
+                array[index_of(image, box, 0) + box.first :],
+                (image.channels, box.last - box.first),
+            )
+            transpose(buffer, planes, box.cells, buffer, image.pitch, shape)
 
     @compiled(forceinline=True)
-    def send(array: np.ndarray, buffer: np.ndarray, part: tuple) -> None:
-        image, cells, first, last, channels, pitch = part
+    def send(array: np.ndarray, buffer: np.ndarray, image: Image, box: Any) -> None:
         if is_planar and len(array):
-            planes = array[image * pitch * cells + first :]
-            transpose(buffer, buffer, pitch, planes, cells, last - first, channels)
+            planes, shape = (
+                array[index_of(image, box, 0) + box.first :],
+                (box.last - box.first, image.channels),
+            )
+            transpose(buffer, buffer, image.pitch, planes, box.cells, shape)
 
-    return fetch, place, send
-
-
-@compiled(forceinline=True)
-def parts_of(sizes: Any, run: Any, image: int) -> tuple[tuple, tuple]:
-    """An item's parts of the arrays that are shaped like `x`, and like `y`."""
-    channels = min(sizes.pitch, sizes.planes - image * sizes.pitch)
-    return (
-        (image, sizes.inputs, run.first_input, run.last_input, channels, sizes.pitch),
-        (image, sizes.outputs, run.first_output, run.last_output, channels, sizes.pitch),
-    )
+    return place, fetch, send
 
 
 @compiled(forceinline=True)
-def look_ahead(array: np.ndarray, part: tuple, visited: int, step: int, pace: int) -> None:
-    """Prefetch the run that follows `part`: `pace` values for each output of this one.
+def look_ahead(array: np.ndarray, image: Image, box: Any, visited: int, count: int) -> None:
+    """Prefetch the run after the box's, in step with the cells that an item has visited.
 
     Several rows are read side by side, and the hardware alone then gets a third of the bandwidth.
     """
-    image, cells, _, last, _, pitch = part
-    start = (image * cells + last) * pitch + visited * pace
-    for index in range(start, start + step * pace, CACHE_LINE // array.itemsize):
+    start = index_of(image, box, box.last) + visited * box.pace
+    for index in range(start, start + count * box.pace, CACHE_LINE // array.itemsize):
         simd.prefetch(array, index)

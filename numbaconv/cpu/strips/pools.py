@@ -4,15 +4,17 @@ from math import prod
 
 import numpy as np
 
+from numbaconv import arrays
 from numbaconv.algorithm import NOTHING, Algorithm, Epilogue, Pass, Plan, Task
 from numbaconv.arguments import check_indices
 from numbaconv.cpu import limits, simd
 from numbaconv.cpu.epilogue import unpack
-from numbaconv.cpu.strips.pool_kernels import backward_kernel, forward_kernel
+from numbaconv.cpu.strips.pool_kernels import backward_kernel, forward_kernel, global_average
 from numbaconv.cpu.strips.runs import Items, Runs
 from numbaconv.cpu.threads import flat_operand, flat_result
 from numbaconv.indexing import PoolAxis, pool_axes
 from numbaconv.problem import PoolProblem
+from numbaconv.window import AdaptiveWindow
 
 MOST_CELLS = 2**24  # in a plane: float32 counts exactly this far
 LARGEST_WINDOW = 2**12  # a longer sum needs float64
@@ -40,10 +42,15 @@ def _tiles_exactly(axis: PoolAxis) -> bool:
 def plan(task: Task, threads: int) -> Plan:
     problem, runs = task.problem, _runs(task)
     work = (problem.reads + prod(problem.input_shape)) * limits.MOVE_COST // 2
+    parts = limits.parts_for(work, threads)
+    if (
+        task.pass_ is Pass.AVERAGE
+        and runs.is_planar
+        and set(problem.windows) == {AdaptiveWindow(1)}
+    ):
+        return Plan(lambda x, y: global_average(parts, flat_operand(x), flat_result(y), parts), 0)
     adds = not all(map(_tiles_exactly, runs.axes))
-    items = Items(
-        runs, limits.parts_for(work, threads), True, divisor=problem.divisor or 0, adds=adds
-    )
+    items = Items(runs, parts, runs.outputs, divisor=problem.divisor or 0, adds=adds)
     kernel = (forward_kernel if runs.is_forward else backward_kernel)(task.pass_, runs.is_planar)
 
     def forward(x: np.ndarray, y: np.ndarray, indices: np.ndarray = NO_INDICES) -> None:
@@ -52,7 +59,7 @@ def plan(task: Task, threads: int) -> Plan:
 
     def backward(*given: np.ndarray, epilogue: Epilogue = NOTHING) -> None:
         dy, guide, dx = given[0], given[-2], given[-1]
-        arrivals = np.zeros((items.parts, _strip(task)))
+        arrivals = np.zeros((items.parts, _strip(task) + arrays.CACHE_LINE))
         operands = flat_operand(dy), flat_operand(guide), flat_result(dx)
         kernel(items.parts, *operands, *unpack(epilogue, runs.dtype), arrivals, *items.arguments())
         if task.pass_ is Pass.MAX_ROUTE and arrivals.sum() != dy.size:

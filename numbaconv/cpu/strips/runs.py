@@ -1,8 +1,11 @@
-"""Cut a pass that treats each channel alone into items."""
+"""Cut a pass that treats each channel alone into items.
+
+An item has three boxes: of the inputs that it reads, of the outputs that it visits, and of the cells
+that it writes. The last is its outputs or, going backward, some inputs: a run of consecutive cells.
+"""
 
 from itertools import product
 from math import prod
-from typing import Any
 
 import numpy as np
 
@@ -14,15 +17,14 @@ from numbaconv.indexing import PoolAxis, outputs_reaching, window_within
 from numbaconv.problem import Shape
 from numbaconv.window import ceil_div
 
+INPUTS, OUTPUTS, OWN = range(3)
 LARGEST_BUFFER = 2**22  # bytes
-ROOM = 0.5
+CACHED_BYTES = 2**23  # an input this small is probably in the cache, and not worth prefetching
 
-Box = list[tuple[int, int]]  # along each axis, a start and a stop
+Ranges = list[tuple[int, int]]  # along each axis, a start and a stop
 
 
 class Runs:
-    """An item owns a box of outputs or, going backward, of inputs: a run of consecutive cells."""
-
     def __init__(
         self, axes: tuple[PoolAxis, ...], shape: Shape, form: Format, strip: int, is_forward: bool
     ) -> None:
@@ -39,65 +41,52 @@ class Runs:
             return "a window's cells lie too far apart for its buffers"
         return None
 
-    def cut(self, parts: int) -> np.ndarray:
-        """The table of one image's runs."""
+    def cut(self, parts: int, visits: Shape) -> np.ndarray:
+        """One image's items, as `table[item, box]`. A kernel's loops cover the shape `visits`."""
         # A box holds at least a few windows, so that little is fetched twice.
-        room = max(limits.BLOCK_BYTES * ROOM, 3 * self._buffer_bytes((1, 1, 1)))
+        room = max(limits.BLOCK_BYTES // 2, 3 * self._buffer_bytes((1, 1, 1)))
         share = prod(self.lengths) * self.images // (4 * parts if parts > 1 else 1)
-        box = largest_box(
+        sizes = largest_box(
             self.lengths, lambda box: prod(box) <= share and self._buffer_bytes(box) <= room
         )
-        ranges = (
+        cuts = (
             [(start, min(start + size, length)) for start in range(0, length, size)]
-            for size, length in zip(box, self.lengths, strict=True)
+            for size, length in zip(sizes, self.lengths, strict=True)
         )
-        return records(*(self._describe(list(own)) for own in product(*ranges)))
+        table = records(*(box for own in product(*cuts) for box in self._boxes(list(own))))
+        is_far = self.planes * prod(self.inputs) * self.dtype.itemsize > CACHED_BYTES
+        if is_far and not self.is_planar:
+            table["pace"] = table["cells"] * self.pitch // prod(visits)
+        return table.reshape(-1, 3)
 
-    def _describe(self, own: Box) -> dict[str, int]:
+    def _boxes(self, own: Ranges) -> list[dict[str, int]]:
         outputs = own if self.is_forward else list(map(outputs_reaching, self.axes, own))
-        entries = {}
-        for name, box, lengths in (
-            ("input", list(map(_read_by, self.axes, outputs)), self.inputs),
-            ("output", outputs, self.outputs),
-            ("own", own, self.lengths),
-        ):
-            entries[f"first_{name}"], entries[f"last_{name}"] = _extent(box, lengths)
-            for axis, (start, stop) in zip(("layer", "row", "column"), box, strict=True):
-                label = axis if name == "output" else f"{name}_{axis}"
-                entries[label], entries[f"{label}_stop"] = start, stop
-        return entries
+        inputs = list(map(_read_by, self.axes, outputs))
+        return [_box(inputs, self.inputs), _box(outputs, self.outputs), _box(own, self.lengths)]
 
-    def _buffer_bytes(self, box: Shape) -> int:
-        """For a box in the middle, where no edge cuts its windows short."""
-        starts = [(length - size) // 2 for length, size in zip(self.lengths, box, strict=True)]
-        run = self._describe([(at, at + size) for at, size in zip(starts, box, strict=True)])
-        return _longest(run) * self.pitch * self.dtype.itemsize
+    def _buffer_bytes(self, sizes: Shape) -> int:
+        """For an item in the middle, where no edge cuts its windows short."""
+        starts = [(length - size) // 2 for length, size in zip(self.lengths, sizes, strict=True)]
+        boxes = self._boxes([(at, at + size) for at, size in zip(starts, sizes, strict=True)])
+        return max(box["last"] - box["first"] for box in boxes) * self.pitch * self.dtype.itemsize
 
 
 class Items:
-    """The tables and the buffers that a kernel needs for its runs."""
+    """The tables and the buffers that a kernel needs for its items."""
 
-    def __init__(self, runs: Runs, parts: int, visits_outputs: bool, **sizes: int) -> None:
-        table = runs.cut(parts)
-        self._form, self._size = Format(runs.dtype), _longest(table) * runs.pitch * runs.is_planar
+    def __init__(self, runs: Runs, parts: int, visits: Shape, **sizes: int) -> None:
+        table = runs.cut(parts, visits)
+        longest = int((table["last"] - table["first"]).max())
+        self._form, self._size = Format(runs.dtype), longest * runs.pitch * runs.is_planar
         part_bytes = 3 * self._size * runs.dtype.itemsize
         self.parts = min(parts, limits.affordable(part_bytes + 1))
         self.workspace_bytes = self.parts * part_bytes
-        visited = prod(runs.outputs if visits_outputs else runs.lengths)
-        sizes |= {
-            "input_pace": runs.pitch * prod(runs.inputs) // visited,
-            "output_pace": runs.pitch * prod(runs.outputs) // visited,
-            "items": runs.images * len(table),
-            "planes": runs.planes,
-            "pitch": runs.pitch,
-            "inputs": prod(runs.inputs),
-            "outputs": prod(runs.outputs),
-        }
+        sizes |= {"items": runs.images * len(table), "planes": runs.planes, "pitch": runs.pitch}
         axes = records(*(axis._asdict() for axis in (PoolAxis.identity(1), *runs.axes)))
         self._tables = records(sizes), axes, table
 
     def arguments(self) -> tuple[np.ndarray, ...]:
-        """Three buffers and a ticket for each part; then the sizes, the axes and the runs."""
+        """Three buffers and a ticket for each part; then the sizes, the axes and the boxes."""
         buffers = arrays.empty((self.parts, 3, self._size), self._form)
         return buffers, new_tickets(self.parts), *self._tables
 
@@ -110,16 +99,17 @@ def _read_by(axis: PoolAxis, outputs: tuple[int, int]) -> tuple[int, int]:
     return first, min(last + cells, axis.length) if outputs[0] < outputs[1] else first
 
 
-def _extent(box: Box, lengths: Shape) -> tuple[int, int]:
-    """The run of cells from a box's first to its last."""
-    first = last = 0
-    for (start, stop), length in zip(box, lengths, strict=True):
-        if start >= stop:
-            return 0, 0
+def _box(ranges: Ranges, lengths: Shape) -> dict[str, int]:
+    """The ranges by name, and the run of cells from their first to their last.
+
+    `pace` is how many values to prefetch for each cell that is visited.
+    """
+    entries, first, last = {}, 0, 0
+    for name, (start, stop), length in zip(
+        ("layer", "row", "column"), ranges, lengths, strict=True
+    ):
+        entries |= {name: start, f"{name}_stop": stop}
         first, last = first * length + start, last * length + stop - 1
-    return first, last + 1
-
-
-def _longest(runs: Any) -> int:
-    lengths = (runs[f"last_{name}"] - runs[f"first_{name}"] for name in ("input", "output", "own"))
-    return int(max(map(np.max, lengths)))
+    if any(start >= stop for start, stop in ranges):
+        first, last = 0, -1
+    return entries | {"first": first, "last": last + 1, "cells": prod(lengths), "pace": 0}

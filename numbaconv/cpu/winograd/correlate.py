@@ -182,7 +182,7 @@ def kernels_for(scheme: Scheme) -> tuple[Callable[..., None], Callable[..., None
         sums, chunk, own_filters = stage[sizes.sums :], stage[sizes.chunk :], stage[sizes.filters :]
         offsets, slots = tables[OFFSETS], tables[SLOTS]
         zeros = packed[sizes.bias + sizes.panels * sizes.width :]
-        listed_block = -1
+        listed_block, in_place = -1, target_view[0].in_place
         safe = direct = written = 0
 
         while True:
@@ -202,10 +202,11 @@ def kernels_for(scheme: Scheme) -> tuple[Callable[..., None], Callable[..., None
                         stage, tables, sizes, listed, layers, transformed
                     )
                     written = list_cells(grid, target_view, block, offsets, slots)
-                    written = clear_padding(sums, offsets, slots, written, 0)
+                    written = (
+                        written if in_place else clear_padding(sums, offsets, slots, written, 0)
+                    )
 
                 _, column, columns = locate_panel(sizes, panel)
-                results = target[column * sizes.target_step :]
                 for first in range(0, sizes.depth if safe else 0, len(depth)):
                     last = min(first + len(depth), sizes.depth)
                     slab = transformed[first // len(depth) * points * sizes.input_step :]
@@ -227,7 +228,9 @@ def kernels_for(scheme: Scheme) -> tuple[Callable[..., None], Callable[..., None
                             slab[(point + 1) * sizes.input_step :][: sizes.input_step],
                         )
                 bias = packed[sizes.bias + column :]
-                transform_products(products, sizes, tiles[:safe], bias, sums)
+                results = target[column * sizes.target_step :]
+                c = simd.same_type_or(results[offsets[0] :], sums) if in_place else sums
+                transform_products(products, sizes, tiles[:safe], bias, c)
 
                 for first in range(0, sizes.depth if direct else 0, CHUNK):
                     count = gather_filters(weight, sizes, taps, panel, first, chunk) * sizes.taps
@@ -237,14 +240,18 @@ def kernels_for(scheme: Scheme) -> tuple[Callable[..., None], Callable[..., None
                         tables[DIRECT_SOURCE][:direct],
                         taps[DIRECT_DEPTH][first * sizes.taps :][:count],
                         chunk,
-                        sums,
+                        c,
                         tables[DIRECT_TARGET][:direct],
                         bias[:0] if first else bias,
                         stage[:0],
                     )
 
-                if sizes.target_step == 1:
-                    epilogue = addend[column:], gate[column:], rectifies
+                epilogue = addend[column:], gate[column:], rectifies
+                if in_place:
+                    if rectifies or len(addend) or len(gate):
+                        stored = simd.same_type_or(results, sums)
+                        finish(results, offsets[:written], stored, offsets, columns, epilogue)
+                elif sizes.target_step == 1:
                     finish(results, offsets[:written], sums, slots, columns, epilogue)
                 else:
                     scatter(results, offsets[:written], sizes.target_step, sums, slots, columns)

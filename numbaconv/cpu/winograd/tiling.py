@@ -5,6 +5,7 @@ Height and width each get a `Form`. The taps of an axis that has none, such as t
 to one tile, so the grid's cell is `d` interleaved tiles.
 """
 
+import operator
 from collections.abc import Iterator
 from math import prod
 from typing import NamedTuple
@@ -93,6 +94,9 @@ class Tiling:
         )
         tiles = [Reach(span, span) for span in self.spans]
         self.target = View(target_shape, target_format, tiles, self.panels.width)
+        is_whole = not any(map(operator.mod, self.outputs, self.spans)) and not self.panels.ragged
+        if is_whole and self.target.has_vectors(self.dtype) and task.pass_ is not Pass.CONV_WEIGHT:
+            self.target = self.target._replace(in_place=True)
 
     def _axes(self) -> Iterator[tuple[Window, Form]]:
         return zip(self.windows, self.forms, strict=True)
@@ -162,7 +166,8 @@ class Blocks:
             firsts.append(cell * span + phase)
             places.append(firsts[-1])
         pattern = np.stack([each.ravel() for each in np.meshgrid(*firsts, indexing="ij")], axis=1)
-        source_steps, target_steps = source_table["buffer_step"], target_table["buffer_step"]
+        source_steps = source_table["buffer_step"]
+        target_steps = target_table["array_step" if target.in_place else "buffer_step"]
         corners = pattern @ source_steps
         self.pattern = np.column_stack(
             [pattern, corners, pattern @ target_steps, corners // source.pitch]
