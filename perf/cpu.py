@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
+import filters
 import machine
 import networks
 import numpy as np
@@ -27,7 +28,8 @@ def measure(case: Conv | Pool) -> Iterator[dict[str, Any]]:
             error = checked_error(trial.ours(), answer, f"{case}, {trial.pass_}, {order}")
             ours, peer = best_times(trial.ours, trial.peer)
             times = {"seconds": round(ours, 8), "peer_seconds": round(peer, 8)}
-            yield known | {"order": order, "pass": trial.pass_, "error": error} | times
+            row = trial.facts | {"order": order, "error": error}
+            yield known | row | times
 
 
 def main(
@@ -46,6 +48,8 @@ def main(
         for case in track(FAMILIES[name], name, auto_refresh=False, console=Console(stderr=True)):
             measured = networks.measure(case) if isinstance(case, Network) else measure(case)
             rows += [{"family": name} | row for row in measured]
+            if name == "few channels":
+                rows += [{"family": name} | row for row in filters.measure(case)]
     # The machine's speed drifts, so its limit is the best that it showed at any time.
     limits.append(machine.limits())
     results["limits"] = {key: max(each[key] for each in limits) for key in limits[0]}

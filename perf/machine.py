@@ -12,6 +12,8 @@ from llvmlite.binding import get_host_cpu_name
 from numbaconv.cpu import simd
 from numbaconv.profiling import roofline
 
+PACKAGES = "numba", "numpy", "torch", "onnxruntime", "opencv-python-headless"
+
 
 def limits() -> dict[str, float]:
     """The profiler's roof, measured afresh."""
@@ -32,6 +34,6 @@ def description() -> dict[str, Any]:
         "vectors": simd.TARGET.name,
         "threads": numba.get_num_threads(),
         "python": platform.python_version(),
-        **{package: version(package) for package in ("numba", "numpy", "torch")},
+        **{package: version(package) for package in PACKAGES},
         **{name: os.environ[name] for name in settings if name in os.environ},
     }

@@ -24,7 +24,10 @@ def measure(case: Network) -> Iterator[dict[str, Any]]:
     build, channels, size, _ = nc.models.CATALOGUE[case.name]
     model, random = build(), np.random.default_rng(0)
     images = random.standard_normal((case.batch, channels, size, size), np.float32)
-    total = nc.profile(model, images, measure=False).to_dict()["total"]
+    layers = nc.profile(model, images, measure=False).layers
+    executed = sum(
+        each.forward.executed_flops + case.trains * each.backward.executed_flops for each in layers
+    )
     ours, peers = (_training if case.trains else _inference)(model, images)
     first = ours()
     errors = [relative_error(first, np.asarray(peer())) for peer in peers.values()]
@@ -36,8 +39,8 @@ def measure(case: Network) -> Iterator[dict[str, Any]]:
             "network": case.name,
             "problem": f"batch {case.batch}",
             "dtype": "float32",
-            "flops": total["flops"] + case.trains * total["backward_flops"],
-            "bytes": total["parameter_bytes"],
+            "flops": executed,
+            "bytes": sum(each.parameter_bytes for each in layers),
             "order": "channels-last",
             "pass": "training step" if case.trains else "inference",
             "peer": peer,

@@ -1,26 +1,36 @@
-"""A benchmark's results as Markdown tables and a plot. Every ratio is PyTorch's time over ours."""
+"""A benchmark's results as Markdown tables and a plot. A ratio is the peer's time over ours."""
 
 import json
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from statistics import geometric_mean, median
+from statistics import geometric_mean
 from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 
 Row = dict[str, Any]
-DENSE = "3x3", "other dense"
 PASSES = "forward", "input gradient", "weight gradient"
+COLORS = {"C-contiguous": "C0", "channels-last": "C1"}
 
 
 def ratio(row: Row) -> float:
     return row["peer_seconds"] / row["seconds"]
 
 
+def group_of(row: Row) -> str:
+    """The rows that share a mean: a family or, for networks, a task; against one peer."""
+    name = f"{row['network']} {row['pass']}" if row["family"] == "networks" else row["family"]
+    return name if row["peer"] == "PyTorch" else f"{name} / {row['peer']}"
+
+
+def at_bandwidth(row: Row, limits: dict[str, float]) -> bool:
+    return row["bytes"] / row["seconds"] >= 0.8 * limits["bytes_per_second"]
+
+
 def share_of_limit(row: Row, limits: dict[str, float]) -> float:
-    """Against arithmetic or memory, whichever allows less."""
+    """Against arithmetic, as executed, or memory: whichever allows less."""
     arithmetic = row["flops"] / limits[f"{row['dtype']}_flops"]
     return max(arithmetic, row["bytes"] / limits["bytes_per_second"]) / row["seconds"]
 
@@ -39,17 +49,22 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "".join(f"| {' | '.join(map(str.ljust, row, widths))} |\n" for row in cells)
 
 
+def _with_groups(rows: list[Row]) -> list[Row]:
+    return [row | {"group": group_of(row)} for row in rows]
+
+
 def summary(results: dict[str, Any]) -> str:
     rows, limits = results["rows"], results["limits"]
-    dense = [row | {"family": "both dense"} for row in rows if row["family"] in DENSE]
     families = []
-    for (family, order), own in grouped(dense + rows, "family", "order").items():
+    for (group, order), own in grouped(_with_groups(rows), "group", "order").items():
         by_pass = [[ratio(row) for row in own if row["pass"] == name] for name in PASSES]
         means = [f"{geometric_mean(ratios):.2f}" if ratios else "" for ratios in by_pass]
         overall = f"{geometric_mean(map(ratio, own)):.2f}", f"{min(map(ratio, own)):.2f}"
-        share = median(share_of_limit(row, limits) for row in own)
-        families.append([family, order, *overall, *means, f"{share:.0%}"])
-    header = "Family", "Order", "Mean", "Worst", "Forward", "Input", "Weight", "Of limit"
+        slow = sum(ratio(row) < 0.9 for row in own)
+        bound = sum(at_bandwidth(row, limits) for row in own)
+        families.append([group, order, *overall, *means, str(len(own)), str(slow), str(bound)])
+    header = "Family", "Order", "Mean", "Worst", "Forward", "Input", "Weight", "Cases"
+    header += "Under 0.9", "At 80% of bandwidth"
     return (
         f"Machine: {', '.join(f'{key} {value}' for key, value in results['machine'].items())}.\n\n"
         f"Limits: {limits['float32_flops'] / 1e9:.0f} GFLOP/s in float32, "
@@ -79,15 +94,24 @@ def write(results: dict[str, Any], output: Path) -> None:
 
 
 def markdown(results: dict[str, Any]) -> str:
-    text = "# Benchmark results\n\nThis file is generated. Ratios are PyTorch's time over ours.\n\n"
+    text = (
+        "# Benchmark results\n\nThis file is generated. Ratios are the peer's time over ours.\n\n"
+    )
     text += summary(results)
-    for (family,), rows in grouped(results["rows"], "family").items():
+    for (family, peer), rows in grouped(results["rows"], "family", "peer").items():
+        keys = "network", "problem", "order"
+        if family == "networks":
+            keys, header = ("network", "problem", "pass"), ["Network", "Batch", "Task", "Ratio"]
+        else:
+            header = ["Source", "Problem", "Order", *map(str.capitalize, PASSES)]
         lines = [
             [*key, *(_cell(row, results["limits"]) for row in own)]
-            for key, own in grouped(rows, "network", "problem", "order").items()
+            for key, own in grouped(rows, *keys).items()
         ]
-        header = ["Source", "Problem", "Order", *map(str.capitalize, PASSES)][: len(lines[0])]
-        text += f"\n## {family}\n\nRatio (our milliseconds, share of the limit).\n\n"
+        header = header[: len(lines[0])]
+        text += (
+            f"\n## {family}, against {peer}\n\nRatio (our milliseconds, share of the limit).\n\n"
+        )
         text += table(header, lines)
     return text
 
@@ -97,27 +121,34 @@ def _cell(row: Row, limits: dict[str, float]) -> str:
 
 
 def plot(results: dict[str, Any], path: Path) -> None:
-    families = grouped(results["rows"], "family")
-    figure = Figure(figsize=(8, 1.4 + 0.6 * len(families)), layout="constrained")
+    # Frozen inference is drawn against its faster peer only.
+    rows = [
+        row for row in results["rows"] if (row["pass"], row["peer"]) != ("inference", "PyTorch")
+    ]
+    groups = grouped(_with_groups(rows), "group")
+    figure = Figure(figsize=(9, 1.4 + 0.42 * len(groups)), layout="constrained")
     axes, random = figure.subplots(), np.random.default_rng(0)
-    for place, rows in enumerate(families.values()):
-        for side, ((order,), own) in enumerate(grouped(rows, "order").items()):
-            ratios, height = [*map(ratio, own)], place - 0.2 + 0.4 * side
-            heights = height + random.uniform(-0.1, 0.1, len(ratios))
+    for place, rows in enumerate(groups.values()):
+        orders = grouped(rows, "order")
+        for (order,), own in orders.items():
+            ratios, color = [*map(ratio, own)], COLORS[order]
+            height = place + 0.22 * (len(orders) - 1) * (1 if order == "channels-last" else -1)
+            heights = height + random.uniform(-0.1, 0.1, len(ratios)) * (len(ratios) > 2)
             label = order if place == 0 else None
-            axes.scatter(ratios, heights, 12, f"C{side}", alpha=0.6, linewidths=0, label=label)
-            mean = geometric_mean(ratios)
-            axes.plot([mean, mean], [height - 0.17, height + 0.17], color="black")
-            beside = axes.get_yaxis_transform()
-            axes.text(1.01, height, f"{mean:.2f}x", transform=beside, va="center", color=f"C{side}")
+            axes.scatter(ratios, heights, 14, color, alpha=0.6, linewidths=0, label=label)
+            mean, beside = geometric_mean(ratios), axes.get_yaxis_transform()
+            axes.plot([mean, mean], [height - 0.18, height + 0.18], color="black")
+            axes.text(1.01, height, f"{mean:.2f}x", transform=beside, va="center", color=color)
     axes.axvline(1, color="gray", linewidth=0.8, zorder=0)
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter(lambda x, _: f"{x:g}x" if x >= 1 else f"1/{1 / x:g}")
-    axes.set_yticks(range(len(families)), [family for (family,) in families])
+    axes.set_yticks(range(len(groups)), [group for (group,) in groups])
     axes.invert_yaxis()
-    axes.set_xlabel("PyTorch's time / ours (a dot per shape and pass; bars are geometric means)")
+    axes.set_xlabel("The peer's time / ours (a dot per case; bars are geometric means)")
     machine = results["machine"]
     cores = f", {machine['threads']} threads, {machine['vectors']}" if "threads" in machine else ""
-    axes.set_title(f"Speed against PyTorch {machine['torch']}: {machine['processor']}{cores}")
-    axes.legend(loc="upper left")
+    figure.suptitle(
+        f"Speed against PyTorch, unless another is named: {machine['processor']}{cores}"
+    )
+    axes.legend(loc="lower right")
     figure.savefig(path, dpi=110)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +19,11 @@ class Trial(NamedTuple):
     pass_: str
     ours: Callable[[], Any]
     peer: Callable[[], Any]
+    flops: int = 0  # those that we execute
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        return {"pass": self.pass_, "peer": "PyTorch", "flops": self.flops}
 
 
 def function_of(case: Conv | Pool, library: Any = nc, suffix: str = "") -> Callable[..., Any]:
@@ -63,15 +67,10 @@ def checked_error(result: np.ndarray, right: np.ndarray, label: str) -> float:
 
 def facts(case: Conv | Pool, arrays: list[Any]) -> dict[str, Any]:
     """What a row says of its case. `bytes` is the least possible: each array once."""
-    dy, x, *weights = arrays
-    is_conv = isinstance(case, Conv)
     return {
         "network": case.network,
         "problem": nc.explain(getattr(nc, case.function), *arrays[1:], **case.options).problem,
         "dtype": case.dtype,
-        "flops": 2 * (x if case.transposed else dy).size * prod(weights[0].shape[1:])
-        if is_conv
-        else 0,
         "bytes": sum(array.nbytes for array in arrays[:3]),
     }
 
@@ -94,6 +93,11 @@ def _tensor(array: Any) -> torch.Tensor:
     return torch.from_dlpack(nc.arrays.flat(array)).as_strided(shape, steps)
 
 
+def _executed_flops(call: partial, **more: Any) -> int:
+    (step,) = call.func.prepare(*call.args, **call.keywords, **more).steps
+    return 2 * (step.choice.plan.macs or step.task.problem.macs)
+
+
 def _conv_trials(
     case: Conv, forward: Callable, backward: Callable, tensors: list
 ) -> Iterator[Trial]:
@@ -107,11 +111,17 @@ def _conv_trials(
 
     geometry = per_axis("stride", 1), per_axis("padding", 0), per_axis("dilation", 1)
     geometry += case.transposed, [0] * max(rank, 2), case.groups
-    yield Trial("forward", forward, partial(torch.ops.aten.convolution, *tensors[1:], *geometry))
+    peer = partial(torch.ops.aten.convolution, *tensors[1:], *geometry)
+    yield Trial("forward", forward, peer, _executed_flops(forward))
     for needed in ("input", "weight"):
         mask = [needed == "input", needed == "weight", False]
         peer = partial(torch.ops.aten.convolution_backward, *tensors[:3], None, *geometry, mask)
-        yield Trial(f"{needed} gradient", partial(gradient, needed), peer)
+        yield Trial(
+            f"{needed} gradient",
+            partial(gradient, needed),
+            peer,
+            _executed_flops(backward, needs=[needed]),
+        )
 
 
 def _pool_trials(

@@ -41,6 +41,32 @@ CPU_EDGES = [
     ("conv", (3, 160, 4, 3), (96, 160, 3, 3), {"padding": 1}),
     ("conv", (2, 96, 5, 5), (96, 96, 3, 3), {"padding": 2, "stride": 2, "dilation": (1, 2)}),
     ("conv", (4, 20, 5, 5), (40, 20, 5, 5), {}),
+    # Winograd's tiles: whole and ragged, several slabs and chunks, a filter for each item, layers.
+    *(("conv", (2, 17, size, 8), (LANES, 17, 3, 3), {"padding": 1}) for size in around(8)),
+    ("conv", (1, 161, 7, 7), (128, 161, 3, 3), {"padding": 1}),
+    ("conv", (2, 33, 21, 18), (20, 33, 3, 3), {"padding": (4, 0), "dilation": (2, 3)}),
+    (
+        "conv",
+        (1, 18, 4, 8, 12),
+        (LANES, 18, 2, 3, 3),
+        {"padding": (0, 1, 1), "dilation": (2, 1, 1)},
+    ),
+    ("conv", (1, 18, 8, 8), (17, 18, 3, 3), {"padding": 1, "padding_mode": "circular"}),
+    # Depthwise tiles, and strips of planes that run on into the next image.
+    *(
+        ("conv", (3, channels, 5, width), (channels, 1, 3, 3), {"groups": channels, **options})
+        for channels, width in zip(around(LANES), (7, 16, 25), strict=True)
+        for options in ({"padding": 1}, {"padding": [(1, 1), (5, 2)], "stride": 2})
+    ),
+    (
+        "conv",
+        (2, 5, 3, 4, 19),
+        (5, 1, 2, 2, 3),
+        {"groups": 5, "padding": 2, "padding_mode": "reflect"},
+    ),
+    ("conv_transpose", (2, 5, 9), (5, 1, 3), {"groups": 5, "stride": 2, "output_padding": 1}),
+    # A stencil's tile.
+    *(("conv", (1, 1, size), (1, 1, 1), {}) for size in around(8 * LANES)),
 ]
 CUDA_EDGES = [
     # The rows and columns of each tile, in turn for each pass; a slab's depth; a halo's tile.
@@ -112,6 +138,7 @@ POOLS = [
         for kind in ("max", "avg")
         for shape, options in [
             *(((2, channels, 4, 6), {"kernel_size": 2}) for channels in (1, *around(LANES))),
+            ((3, 2 * LANES + 1, 5, 6), {"kernel_size": 3, "stride": 2, "padding": 1}),
             ((2, 3, 9, 8), {"kernel_size": (3, 2), "stride": (2, 1), "padding": [(1, 2), (0, 1)]}),
             ((2, 3, 10, 7), {"kernel_size": 3, "stride": 2, "padding": 1, "ceil_mode": True}),
             ((2, 2, 50), {"kernel_size": 3, "stride": 7, "dilation": 4, "padding": "same"}),
@@ -149,8 +176,10 @@ def calls(device, dtype, random):
         name, x, weight = f"{stem}{len(x_shape) - 2}d", noise(x_shape), noise(weight_shape)
         dy = noise(getattr(nc.reference, name)(x, weight, **options).shape)
         yield name, (x, weight, noise(dy.shape[1])), options
-        for needed in ("input", "weight", "bias"):
-            yield f"{name}_backward", (dy, x, weight), options | {"needs": (needed,)}
+        for needed in (["input"], ["weight"], ["bias"], ["weight", "bias"])[
+            : 3 + (device == "cpu")
+        ]:
+            yield f"{name}_backward", (dy, x, weight), options | {"needs": needed}
     for stem, x_shape, options in POOLS:
         name, x = f"{stem}{len(x_shape) - 2}d", noise(x_shape)
         dy = noise(getattr(nc.reference, name)(x, **options).shape)
@@ -188,7 +217,7 @@ def test_contract(device, algorithm, dtype, machine, random, guarded, replan):
     for (name, arrays, options), order in product(calls(device, dtype, random), ORDERS):
         arrays = [ORDERS[order](array) if array.ndim > 2 else array for array in arrays]
         function = getattr(nc, name)
-        (step,) = function.prepare(*arrays, **options, device=device).steps
+        step, *_ = function.prepare(*arrays, **options, device=device).steps
         if algorithm.rejection(step.task):
             continue
         served.add(step.task.pass_)

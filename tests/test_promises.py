@@ -64,7 +64,7 @@ def test_few_windows_on_a_long_axis_go_to_plain_loops(length, taps, options):
     ],
 )
 def test_a_bad_value_stays_local(channels, options, mark, order, random, device):
-    """Results whose window does not cover the mark keep their very bits."""
+    """Results whose window does not cover the mark keep their very bits, Winograd's apart."""
     x = order(random.standard_normal((2, channels, 7, 8), np.float32))
     weight = random.standard_normal((32, channels // options.get("groups", 1), 3, 3), np.float32)
     dy = order(random.standard_normal(nc.conv2d(x, weight, **options).shape, np.float32))

@@ -7,6 +7,7 @@ the padding is afterwards added to the one that it copies.
 from collections.abc import Iterator
 from dataclasses import replace
 from math import prod
+from typing import Any
 
 import numpy as np
 
@@ -25,7 +26,7 @@ def for_any(planner: Planner) -> Planner:
             return planner(task, threads)
         inner, problem = without_modes(task), task.problem
         shape, form, unaware = inner.problem.input_shape, _form(inner), planner(inner, threads)
-        inside = (..., *(slice(first, first + length) for first, length in _insides(problem)))
+        inside: Any = (..., *(slice(first, first + length) for first, length in _insides(problem)))
 
         def pad_and_run(x: np.ndarray, *others: np.ndarray) -> None:
             padded = arrays.empty(shape, form)

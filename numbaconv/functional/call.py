@@ -43,6 +43,14 @@ class Step:
         if "store" in self.choice.plan.extras:
             self.extras["store"] = store
 
+    def with_first(self, operand: Any) -> "Step":
+        """The same step for another first operand, which must have the same layout."""
+        step = object.__new__(Step)
+        vars(step).update(
+            vars(self), operands=[operand, *self.operands[1:]], extras={**self.extras}
+        )
+        return step
+
     def fuse(self, epilogue: Epilogue) -> bool:
         """Have the kernel apply `epilogue` as it stores its result. Return whether it can."""
         form = self.task.results[0]

@@ -22,6 +22,7 @@ class Sequential(StockLayer):
     """
 
     kind = "sequential"
+    _frozen_stages: tuple = ()
 
     def __init__(self, *layers: Layer | Mapping[str, Layer]) -> None:
         is_named = len(layers) == 1 and isinstance(layers[0], Mapping)
@@ -58,7 +59,9 @@ class Sequential(StockLayer):
 
     def children(self) -> Iterator[tuple[str, Layer]]:
         yield from self.layers.items()
-        others = (pair for pair in super().children() if not pair[0].startswith("layers."))
+        others = (
+            pair for pair in super().children() if not pair[0].startswith(("layers.", "_frozen"))
+        )
         yield from others  # those that a subclass keeps beside the sequence
 
     def _unnested(self) -> Iterator[Layer]:
@@ -79,7 +82,7 @@ class Sequential(StockLayer):
         return stages
 
     def _forward(self, x: Any, then: Epilogue) -> tuple[Any, Any]:
-        stages, kept, keeps = self._stages(), [], not inferring.get()
+        stages, kept, keeps = self._frozen_stages or self._stages(), [], not inferring.get()
         for number, (layer, rectifies) in enumerate(stages, 1):
             epilogue = RECTIFY if rectifies else NOTHING
             if number == len(stages) and not rectifies:
@@ -106,6 +109,8 @@ class Sequential(StockLayer):
                 if fits:
                     self.layers[first] = conv.followed_by(*norm.as_scale_and_shift())
                     self.layers[second] = Identity()
+        super().prepare_frozen()
+        self._frozen_stages = tuple(self._stages())
 
 
 class Residual(StockLayer):

@@ -9,9 +9,9 @@ import numpy as np
 from numbaconv import arrays, options
 from numbaconv.algorithm import NOTHING, Epilogue
 from numbaconv.arrays import Format
-from numbaconv.nn.kernels import Kernels
+from numbaconv.nn.kernels import FrozenKernels
 from numbaconv.nn.layer import Parameter
-from numbaconv.nn.stock import StockLayer
+from numbaconv.nn.stock import StockLayer, is_stock
 from numbaconv.options import Ints, Modes, Padding, Seed
 from numbaconv.problem import Shape
 from numbaconv.window import ceil_div
@@ -39,7 +39,9 @@ class Weighted(StockLayer):
         return self.weight.data
 
     def prepare_frozen(self) -> None:
-        self.kernels = Kernels(self.kernels.device, store={})
+        super().prepare_frozen()
+        if is_stock(self, Weighted):  # a subclass might make its weights anew for each call
+            self.kernels = FrozenKernels(self.kernels.device)
 
     def _forward(self, x: Any, then: Epilogue) -> tuple[Any, Any]:
         x = arrays.channels_last(x) if x.ndim == self.rank + 2 else x

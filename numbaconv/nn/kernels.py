@@ -8,14 +8,14 @@ from numbaconv.algorithm import NOTHING, Epilogue
 from numbaconv.arguments import ConvGradients
 from numbaconv.formulas import Formula
 from numbaconv.functional import cellwise
+from numbaconv.functional.call import Step
 
 
 class Kernels:
     """Runs kernels on one device or, by default, wherever the arrays are."""
 
-    def __init__(self, device: str | None = None, store: dict | None = None) -> None:
-        """`store` is where a frozen layer keeps its packed weights."""
-        self.device, self.store = device, store
+    def __init__(self, device: str | None = None) -> None:
+        self.device = device
         self.gpu = int(device.removeprefix("cuda:")) if device and "cuda:" in device else None
 
     def read(self, name: str, value: Any) -> Any:
@@ -32,8 +32,6 @@ class Kernels:
     def call_then(self, then: Epilogue, name: str, *args: Any, **options: Any) -> Any:
         """A kernel's one result, after an epilogue: inside the kernel, if it can do that."""
         call = getattr(functional, name).prepare(*args, **options, device=self.device)
-        if self.store is not None:
-            call.steps[0].keep_weights_in(self.store)
         if then and call.steps[0].fuse(then):
             then = NOTHING
         return self.finish(only_result(call.run()), then, in_place=True)
@@ -63,6 +61,30 @@ class Kernels:
         formula, others = cellwise.formula_of(then)
         fits = in_place and y.dtype == arrays.result_dtype(y.dtype, *(a.dtype for a in others))
         return self.apply(formula, [y, *others], out=[y] if fits else [])
+
+
+class FrozenKernels(Kernels):
+    """Those of one convolution whose weights and options never change."""
+
+    def __init__(self, device: str | None) -> None:
+        super().__init__(device)
+        self._packed: dict = {}
+        self._last: tuple[Any, Step] | None = None
+
+    def call_then(self, then: Epilogue, name: str, *args: Any, **options: Any) -> Any:
+        """While inputs keep their layout, the last call's checks and plan still hold."""
+        x, last = args[0], self._last
+        layout = x.shape, x.strides, x.dtype, arrays.on_gpu(x) and x.device
+        if last is None or last[0] != layout:
+            (step,) = getattr(functional, name).prepare(*args, **options, device=self.device).steps
+            step.keep_weights_in(self._packed)
+            last = self._last = layout, step.with_first(None)
+        missing = len(last[1].shape) - x.ndim  # an input may lack its batch axis
+        step = last[1].with_first(x[(None,) * missing] if missing else x)
+        if then and step.fuse(then):
+            then = NOTHING
+        (y,) = step.run()
+        return self.finish(y[(0,) * missing] if missing else y, then, in_place=True)
 
 
 def only_result(result: Any) -> Any:

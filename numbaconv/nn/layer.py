@@ -145,12 +145,13 @@ class Layer(ABC):
         """A snapshot for fast inference. Later changes to the model do not reach it."""
         gradients = {id(parameter._grad): None for parameter in self.parameters()}
         snapshot = deepcopy(self, gradients)  # the memo leaves the gradients out
-        for _, layer in snapshot.walk():
-            layer.prepare_frozen()
+        snapshot.prepare_frozen()
         return lambda x: snapshot(x)
 
-    def prepare_frozen(self) -> None:  # noqa: B027
-        """Make use of the fact that the weights will never change."""
+    def prepare_frozen(self) -> None:
+        """Make use of the fact that the weights and the layers will never change."""
+        for _, child in self.children():
+            child.prepare_frozen()
 
 
 def _join(prefix: str, name: str) -> str:

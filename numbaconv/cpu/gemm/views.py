@@ -84,7 +84,7 @@ class View(NamedTuple):
     plane: int = 0  # the values of one channel in the buffer, if channels are not innermost there
 
     def for_box(self, box: Shape, width: int) -> "View":
-        """Copy whole lines, not cells, if blocks are as wide as the outputs and that suits the array.
+        """Copy whole lines, not cells, where blocks are as wide as the outputs.
 
         The padding at the ends of the lines is then never written: the buffer must start as zeros.
         """

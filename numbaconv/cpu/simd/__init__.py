@@ -13,7 +13,7 @@ from numbaconv.cpu.simd.moves import (
     store_square,
     transpose,
 )
-from numbaconv.cpu.simd.patches import add_patch, sandwich, store_patch
+from numbaconv.cpu.simd.patches import add_patch, mask_patch, rectify_patch, sandwich, store_patch
 from numbaconv.cpu.simd.sliding import sliding, store_line
 from numbaconv.cpu.simd.target import MAX_VECTORS, TARGET, lanes, lanes_of, tile_height
 from numbaconv.cpu.simd.tile import (
@@ -67,8 +67,10 @@ __all__ = [
     "load",
     "load_each",
     "load_square",
+    "mask_patch",
     "prefetch",
     "read",
+    "rectify_patch",
     "run_part",
     "same_type_or",
     "sandwich",

@@ -180,9 +180,9 @@ def same_type_or(_: Any, array: Any, fallback: Any) -> Any:
 
 @intrinsic
 def prefetch(_: Any, arrays: Any, index: Any) -> Any:
-    """Start to fetch `array[index]`, of one array or of each in a tuple, into the second-level cache.
+    """Start to fetch `array[index]` into the second-level cache. Any index is harmless.
 
-    Any index is harmless.
+    `arrays` is one array, or a tuple of them.
     """
 
     def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:

@@ -4,6 +4,7 @@ In memory, its vector `(i, j)` lies at `start + i * steps[0] + j * steps[1]`.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from llvmlite import ir
@@ -13,7 +14,7 @@ from numba.extending import intrinsic
 
 from numbaconv.cpu.simd.memory import INDEX, Memory
 from numbaconv.cpu.simd.tile import Tile, add_terms
-from numbaconv.cpu.simd.vector import FUSABLE
+from numbaconv.cpu.simd.vector import FUSABLE, positive_part, where_positive
 
 Matrix = Sequence[Sequence[Any]]
 STEPS = types.UniTuple(types.intp, 2)
@@ -72,7 +73,7 @@ def _times(builder: ir.IRBuilder, matrix: Matrix, vectors: list[ir.Value]) -> li
 
 
 def sandwich(left: Matrix, right: Matrix) -> Any:
-    """Make `transform(array, start, steps)`: it loads a patch and returns `left @ patch @ right.T`."""
+    """Make `transform(array, start, steps)`: `left @ patch @ right.T`, of a patch in memory."""
     height, width = len(left[0]), len(right[0])
 
     @intrinsic
@@ -114,3 +115,28 @@ def store_patch(_: Any, patch: Any, array: Any, start: Any, steps: Any) -> Any:
             memory.store(index, builder.extract_value(args[0], slot))
 
     return types.void(patch, array, types.intp, STEPS), codegen
+
+
+@intrinsic
+def mask_patch(_: Any, patch: Any, gate: Any, start: Any, steps: Any) -> Any:
+    """A patch, with zeros wherever the one in memory is zero or less."""
+
+    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        memory, vectors = (
+            Memory(context, builder, gate, args[1]),
+            cgutils.unpack_tuple(builder, args[0]),
+        )
+        indices = _indices(builder, patch.rows, patch.vectors, args[2], args[3])
+        gates = [memory.load(index, args[0].type.element) for index in indices]
+        return cgutils.pack_array(builder, [*map(partial(where_positive, builder), vectors, gates)])
+
+    return patch(patch, gate, types.intp, STEPS), codegen
+
+
+@intrinsic
+def rectify_patch(_: Any, patch: Any) -> Any:
+    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        vectors = cgutils.unpack_tuple(builder, args[0])
+        return cgutils.pack_array(builder, [positive_part(builder, vector) for vector in vectors])
+
+    return patch(patch), codegen

@@ -38,16 +38,16 @@ class VectorModel(models.PrimitiveModel):
 
 
 def _define(
-    function: Callable[..., Any], emit: Callable[..., ir.Value], arity: int = 2, dtype: Any = None
+    function: Callable[..., Any], emit: Callable[..., ir.Value], arity: int = 2, result: Any = None
 ) -> None:
-    """Make `function` work on vectors, through `emit(builder, *vectors)`. `dtype` is its result's."""
+    """Make `function` work on vectors, through `emit(builder, *vectors)`."""
 
     def vector_among(operands: Any) -> Any:
         return next((each for each in operands if isinstance(each, Vector)), None)
 
     def result_type(*operands: Any) -> Vector | None:
         vector = vector_among(operands)
-        return vector and Vector(dtype or vector.dtype, vector.lanes)
+        return vector and Vector(result or vector.dtype, vector.lanes)
 
     def lower(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
         vector = vector_among(signature.args)

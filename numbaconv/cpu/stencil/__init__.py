@@ -50,9 +50,9 @@ class Lines:
             is_shared = parts == 1 or 4 * parts * rows * columns <= prod(lengths) * problem.groups
             return is_shared and staged(rows, columns) + self.filters * rows * columns <= room
 
-        (columns,) = largest_box(lengths[3:], lambda box: fits(least_rows, *box))
+        (columns,) = largest_box(lengths[3:], lambda box: fits(least_rows, box[0]))
         columns = max(columns, min(8 * self.lanes, lengths[3]))
-        (rows,) = largest_box(lengths[2:3], lambda box: fits(*box, columns))
+        (rows,) = largest_box(lengths[2:3], lambda box: fits(box[0], columns))
         grid = Grid([range(length) for length in lengths], (1, 1, rows, columns))
 
         pitch, slack = columns + width.span - 1, 8 * self.lanes
@@ -178,13 +178,11 @@ def _prefers(task: Task) -> bool:
     problem: ConvProblem = task.problem
     _, target_shape = _shapes(task)
     lanes = simd.lanes(arrays.sum_dtype(task.results[0].dtype).itemsize)
-    filters, width = target_shape[1] // problem.groups, target_shape[-1]
-    # About half of the loads straddle two cache lines, and none is useful over the halo.
-    useful = width / (width + problem.windows[-1].span - 1)
-    shares_loads = task.pass_ is not Pass.CONV_WEIGHT and useful > 0.85
+    # Half of the loads straddle two cache lines. In the weight gradient, filters share none.
+    most_filters = lanes // (4 if task.pass_ is Pass.CONV_WEIGHT else 2)
     return (
-        filters <= (lanes / 2 if shares_loads else lanes * useful / 4)
-        and prod(target_shape[2:][-2:]) >= 8 * lanes
+        target_shape[1] // problem.groups <= most_filters
+        and prod(target_shape[2:][-2:]) >= 2 * lanes
     )
 
 

@@ -98,10 +98,14 @@ def correlating(
         for nominal in range(first, own.column_stop, tile):
             column = min(nominal, last)  # a whole tile is quicker, even if it repeats some results
             cell = (column + before) // stride if is_backward else column * stride - before
-            if not is_planar and own.pace:
-                look_ahead(arrays[0], image, needed, origin + nominal - own.first, tile)
-                look_ahead(arrays[1], image, own, origin + nominal - own.first, tile)
             for channel in range(0, image.channels, lanes):
+                if not is_planar and own.pace:
+                    look_ahead(
+                        arrays[0], image, needed, origin + nominal - own.first, tile, channel, lanes
+                    )
+                    look_ahead(
+                        arrays[1], image, own, origin + nominal - own.first, tile, channel, lanes
+                    )
                 count = min(lanes, image.channels - channel)
                 sums = repeat(simd.load(packed, packed, sizes.bias + channel, lanes))
                 for number in range(len(lines)):
@@ -175,10 +179,26 @@ def summing(taps: int, stride: int, dilation: int, is_planar: bool) -> Callable[
         for nominal in range(outputs.column, outputs.column_stop, TILE):
             column = max(min(nominal, outputs.column_stop - TILE), outputs.column)
             cell = column * stride - sizes.before
-            if not is_planar and inputs.pace:
-                look_ahead(arrays[0], image, inputs, origin + nominal - outputs.first, TILE)
-                look_ahead(arrays[1], image, outputs, origin + nominal - outputs.first, TILE)
             for channel in range(0, image.channels, lanes):
+                if not is_planar and inputs.pace:
+                    look_ahead(
+                        arrays[0],
+                        image,
+                        inputs,
+                        origin + nominal - outputs.first,
+                        TILE,
+                        channel,
+                        lanes,
+                    )
+                    look_ahead(
+                        arrays[1],
+                        image,
+                        outputs,
+                        origin + nominal - outputs.first,
+                        TILE,
+                        channel,
+                        lanes,
+                    )
                 count = min(lanes, image.channels - channel)
                 start, pitch, _, stop, _ = line_from(image, outputs, origin, column, channel, count)
                 not_yet_added = start, pitch, nominal - column, stop, count

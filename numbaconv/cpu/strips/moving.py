@@ -11,6 +11,7 @@ import numpy as np
 from numbaconv.arrays import CACHE_LINE
 from numbaconv.cpu import simd
 from numbaconv.cpu.jit import compiled
+from numbaconv.cpu.strips.runs import PACE
 
 LONG_RUN, LOOKAHEAD = 256, 128  # cells
 
@@ -89,11 +90,16 @@ def movers(is_planar: bool) -> tuple[Any, Any, Any]:
 
 
 @compiled(forceinline=True)
-def look_ahead(array: np.ndarray, image: Image, box: Any, visited: int, count: int) -> None:
-    """Prefetch the run after the box's, in step with the cells that an item has visited.
+def look_ahead(
+    array: np.ndarray, image: Image, box: Any, visited: int, cells: int, channel: int, channels: int
+) -> None:
+    """Prefetch the run after the box's, in step with the visit to some channels of some cells.
 
     Several rows are read side by side, and the hardware alone then gets a third of the bandwidth.
     """
-    start = index_of(image, box, box.last) + visited * box.pace
-    for index in range(start, start + count * box.pace, CACHE_LINE // array.itemsize):
+    done = visited * image.pitch + channel * cells
+    start = index_of(image, box, box.last) + done * box.pace // PACE
+    for index in range(
+        start, start + channels * cells * box.pace // PACE, CACHE_LINE // array.itemsize
+    ):
         simd.prefetch(array, index)

@@ -62,8 +62,8 @@ def forward_kernel(pass_: Pass, is_planar: bool) -> Callable[..., None]:
                     line = line_of_windows(axes, inputs, layer, row)
                     for column in range(outputs.column, outputs.column_stop):
                         if not is_planar and inputs.pace:
-                            look_ahead(x, image, inputs, visited, 1)
-                            look_ahead(y, image, outputs, visited, 1)
+                            look_ahead(x, image, inputs, visited, 1, 0, pitch)
+                            look_ahead(y, image, outputs, visited, 1, 0, pitch)
                         window = window_of(line, axes, inputs, column)
                         share = share_of_each(sizes, axes, layer, row, column)
                         for channel in range(0, image.channels, strip):
@@ -99,7 +99,7 @@ def backward_kernel(pass_: Pass, is_planar: bool) -> Callable[..., None]:
         row: int,
         arrays: tuple,
     ) -> Any:
-        """Deliver the gradients of one line of outputs. Count, by lane, those that found a winner."""
+        """Deliver the gradients of one line of outputs. Count those that found their winner."""
         simd.keep_small()
         (gradients, guides, sums), pitch = runs, image.pitch
         inputs, outputs, own = boxes[INPUTS], boxes[OUTPUTS], boxes[OWN]
@@ -112,10 +112,18 @@ def backward_kernel(pass_: Pass, is_planar: bool) -> Callable[..., None]:
         first = (layer * axes[2].outputs + row) * axes[3].outputs - outputs.first
         for column in range(outputs.column, outputs.column_stop):
             if not is_planar and inputs.pace:
-                look_ahead(arrays[0], image, outputs, first + column, 1)
-                look_ahead(arrays[2], image, own, first + column, 1)
+                look_ahead(arrays[0], image, outputs, first + column, 1, 0, pitch)
+                look_ahead(arrays[2], image, own, first + column, 1, 0, pitch)
                 if not is_average:
-                    look_ahead(arrays[1], image, inputs if searches else outputs, first + column, 1)
+                    look_ahead(
+                        arrays[1],
+                        image,
+                        inputs if searches else outputs,
+                        first + column,
+                        1,
+                        0,
+                        pitch,
+                    )
             window, own_window = (
                 window_of(line, axes, inputs, column),
                 window_of(own_line, axes, own, column),

@@ -1,7 +1,7 @@
 """Cut a pass that treats each channel alone into items.
 
-An item has three boxes: of the inputs that it reads, of the outputs that it visits, and of the cells
-that it writes. The last is its outputs or, going backward, some inputs: a run of consecutive cells.
+An item has three boxes: of the inputs that it reads, of the outputs that it visits, and of the
+cells that it writes. Those are its outputs or, going backward, some inputs, and are consecutive.
 """
 
 from itertools import product
@@ -18,6 +18,7 @@ from numbaconv.problem import Shape
 from numbaconv.window import ceil_div
 
 INPUTS, OUTPUTS, OWN = range(3)
+PACE = 64
 LARGEST_BUFFER = 2**22  # bytes
 CACHED_BYTES = 2**23  # an input this small is probably in the cache, and not worth prefetching
 
@@ -44,7 +45,7 @@ class Runs:
     def cut(self, parts: int, visits: Shape) -> np.ndarray:
         """One image's items, as `table[item, box]`. A kernel's loops cover the shape `visits`."""
         # A box holds at least a few windows, so that little is fetched twice.
-        room = max(limits.BLOCK_BYTES // 2, 3 * self._buffer_bytes((1, 1, 1)))
+        room = max(limits.BLOCK_BYTES // 3, 3 * self._buffer_bytes((1, 1, 1)))
         share = prod(self.lengths) * self.images // (4 * parts if parts > 1 else 1)
         sizes = largest_box(
             self.lengths, lambda box: prod(box) <= share and self._buffer_bytes(box) <= room
@@ -56,7 +57,7 @@ class Runs:
         table = records(*(box for own in product(*cuts) for box in self._boxes(list(own))))
         is_far = self.planes * prod(self.inputs) * self.dtype.itemsize > CACHED_BYTES
         if is_far and not self.is_planar:
-            table["pace"] = table["cells"] * self.pitch // prod(visits)
+            table["pace"] = table["cells"] * PACE // prod(visits)
         return table.reshape(-1, 3)
 
     def _boxes(self, own: Ranges) -> list[dict[str, int]]:
@@ -102,9 +103,10 @@ def _read_by(axis: PoolAxis, outputs: tuple[int, int]) -> tuple[int, int]:
 def _box(ranges: Ranges, lengths: Shape) -> dict[str, int]:
     """The ranges by name, and the run of cells from their first to their last.
 
-    `pace` is how many values to prefetch for each cell that is visited.
+    `pace` is how many cells to prefetch for every `PACE` that are visited.
     """
-    entries, first, last = {}, 0, 0
+    entries: dict[str, int] = {}
+    first = last = 0
     for name, (start, stop), length in zip(
         ("layer", "row", "column"), ranges, lengths, strict=True
     ):

@@ -4,7 +4,7 @@ from math import prod
 
 from numbaconv.algorithm import Algorithm, Pass, Plan, Task
 from numbaconv.cpu import limits, modes
-from numbaconv.cpu.winograd import correlate_plan, weight_gradient
+from numbaconv.cpu.winograd import correlate_plan, weight_gradient_plan
 from numbaconv.cpu.winograd.tiling import MOST_DILATION, Tiling, schemes
 from numbaconv.problem import ConvProblem
 
@@ -53,7 +53,7 @@ def _prefers(task: Task) -> bool:
 
 
 def _plan(task: Task, threads: int) -> Plan:
-    planner = weight_gradient if task.pass_ is Pass.CONV_WEIGHT else correlate_plan
+    planner = weight_gradient_plan if task.pass_ is Pass.CONV_WEIGHT else correlate_plan
     return planner.plan(task, _best_tiling(task), threads)
 
 

@@ -15,76 +15,44 @@ from numbaconv.cpu.blocks import take_job
 from numbaconv.cpu.epilogue import finish
 from numbaconv.cpu.gemm.product import locate_panel, multiply
 from numbaconv.cpu.gemm.tables import clear_padding, list_cells, stage_block
-from numbaconv.cpu.gemm.transfer import gather, scatter
+from numbaconv.cpu.gemm.transfer import scatter
 from numbaconv.cpu.jit import compiled
 from numbaconv.cpu.threads import parallel
 from numbaconv.cpu.winograd import guard
-from numbaconv.cpu.winograd.tiling import Scheme, list_tiles
-from numbaconv.cpu.winograd.transforms import list_outputs, transforms_of
+from numbaconv.cpu.winograd.blocks import list_outputs, list_tiles
+from numbaconv.cpu.winograd.filters import CHUNK, DIRECT_DEPTH, gather_filters, transformers
+from numbaconv.cpu.winograd.tiling import Scheme
+from numbaconv.cpu.winograd.transforms import transforms_of
 
 TABLES = 5
 OFFSETS, SLOTS, CELL_SIZES, DIRECT_SOURCE, DIRECT_TARGET = range(TABLES)
-WEIGHT_OFFSETS, WEIGHT_SLOTS, DIRECT_DEPTH = range(3)
-CHUNK = 16  # so many rows of a panel's filters are gathered at a time
 
 
 @compiled
-def gather_filters(
-    weight: np.ndarray, sizes: Any, taps: np.ndarray, panel: int, first: int, buffer: np.ndarray
-) -> int:
-    """Fill `buffer[row, tap, column]` with a chunk of a panel's rows; count them."""
+def multiply_directly(
+    weight: np.ndarray,
+    sizes: Any,
+    taps: np.ndarray,
+    panel: int,
+    stage: np.ndarray,
+    rows: tuple,
+    bias: np.ndarray,
+    c: np.ndarray,
+) -> None:
+    """The plain product, for the outputs of unsafe tiles. `rows` has their places on both sides."""
     simd.keep_small()
-    _, column, columns = locate_panel(sizes, panel)
-    rows = min(CHUNK, sizes.depth - first)
-    start, stop = first * sizes.taps, (first + rows) * sizes.taps
-    offsets, slots = taps[WEIGHT_OFFSETS][start:stop], taps[WEIGHT_SLOTS][start:stop]
-    gather(weight[column * sizes.column_step :], offsets, sizes.column_step, buffer, slots, columns)
-    return rows
+    chunk = stage[sizes.chunk :]
+    for first in range(0, sizes.depth, CHUNK):
+        count = gather_filters(weight, sizes, taps, panel, first, chunk) * sizes.taps
+        depth, start = taps[DIRECT_DEPTH][first * sizes.taps :][:count], bias[:0] if first else bias
+        multiply(sizes.vectors, stage, rows[0], depth, chunk, c, rows[1], start, stage[:0])
 
 
 @cache
-def kernels_for(scheme: Scheme) -> tuple[Callable[..., None], Callable[..., None]]:
-    """The kernel that transforms all filters beforehand, and the one that correlates."""
-    inputs, filters, outputs, *_ = transforms_of(scheme)
+def kernel_for(scheme: Scheme) -> Callable[..., None]:
+    (inputs, _, outputs, *_), (transform_filters, _) = transforms_of(scheme), transformers(scheme)
     (_, tall), (_, wide) = scheme
     height, width, points = scheme.height.cells, scheme.width.cells, scheme.points
-
-    @compiled
-    def transform_filters(
-        weight: np.ndarray,
-        sizes: Any,
-        taps: np.ndarray,
-        panel: int,
-        rows: tuple[int, int],
-        buffer: np.ndarray,
-        target: np.ndarray,
-    ) -> None:
-        """Fill `target[point, row, column]` with a range of a panel's rows."""
-        simd.keep_small()
-        tap_steps = wide * sizes.width, sizes.width
-        point_steps = width * sizes.filter_step, sizes.filter_step
-        for first in range(rows[0], rows[1], CHUNK):
-            for row in range(gather_filters(weight, sizes, taps, panel, first, buffer)):
-                for column in range(0, sizes.width, simd.lanes_of(buffer)):
-                    patch = filters(buffer, row * sizes.taps * sizes.width + column, tap_steps)
-                    slot = (first - rows[0] + row) * sizes.width + column
-                    simd.store_patch(patch, target, slot, point_steps)
-
-    def pack(
-        part: int,
-        weight: np.ndarray,
-        packed: np.ndarray,
-        buffers: np.ndarray,
-        table: np.ndarray,
-        taps: np.ndarray,
-    ) -> None:
-        sizes, parts, chunks = table[0], len(buffers), (table[0].depth - 1) // CHUNK + 1
-        for item in range(
-            sizes.panels * chunks * part // parts, sizes.panels * chunks * (part + 1) // parts
-        ):
-            panel, first = item // chunks, item % chunks * CHUNK
-            target = packed[panel * points * sizes.filter_step + first * sizes.width :]
-            transform_filters(weight, sizes, taps, panel, (first, first + 1), buffers[part], target)
 
     @compiled
     def transform_inputs(
@@ -95,25 +63,21 @@ def kernels_for(scheme: Scheme) -> tuple[Callable[..., None], Callable[..., None
         layers: np.ndarray,
         target: np.ndarray,
     ) -> tuple[int, int]:
-        """Fill `target[slab, point, tile, layer, channel]`, and move the safe tiles to the list's front.
+        """Fill `target[slab, point, tile, layer, channel]`.
 
-        Return how many are safe, and how many outputs the others have.
+        Move the safe tiles to the front of the list. Return how many they are,
+        and how many outputs the others have.
         """
         simd.keep_small()
-        safe = direct = 0
-        cell_steps = sizes.cell_row, sizes.cell_column
+        safe, direct, lanes = 0, 0, simd.lanes_of(stage)
         steps = sizes.source_row, sizes.source_column
         point_steps = width * sizes.input_step, sizes.input_step
         for number in range(len(tiles)):
-            tile, is_safe = tiles[number], True
-            for layer in layers:
-                corner = tile.cell + (layer // sizes.pitch if layer else 0)
-                filled = guard.filled_cells(
-                    tables[CELL_SIZES], corner, (height, width), cell_steps, sizes.safe_exponent
-                )
-                is_safe &= filled != guard.UNSAFE
-                is_safe &= guard.no_window_is_empty(filled, (tall, wide), (tile.rows, tile.columns))
-            if not is_safe:
+            tile = tiles[number]
+            places = tile.rows, tile.columns
+            if not guard.is_safe(
+                tables[CELL_SIZES], sizes, tile, layers, (height, width), (tall, wide), places
+            ):
                 direct = list_outputs(
                     tile, sizes, tables[DIRECT_SOURCE], tables[DIRECT_TARGET], direct
                 )
@@ -122,9 +86,7 @@ def kernels_for(scheme: Scheme) -> tuple[Callable[..., None], Callable[..., None
                 slot = safe * sizes.tile_pitch + layer * sizes.slab
                 for first in range(0, sizes.channels, sizes.slab):
                     start = tile.source + layers[layer] + first
-                    for channel in range(
-                        0, min(sizes.slab, sizes.channels - first), simd.lanes_of(stage)
-                    ):
+                    for channel in range(0, min(sizes.slab, sizes.channels - first), lanes):
                         patch = inputs(stage, start + channel, steps)
                         simd.store_patch(patch, target, slot + channel, point_steps)
                     slot += points * sizes.input_step
@@ -134,16 +96,60 @@ def kernels_for(scheme: Scheme) -> tuple[Callable[..., None], Callable[..., None
 
     @compiled
     def transform_products(
-        products: np.ndarray, sizes: Any, tiles: np.ndarray, bias: np.ndarray, target: np.ndarray
+        products: np.ndarray,
+        sizes: Any,
+        tiles: np.ndarray,
+        bias: np.ndarray,
+        target: np.ndarray,
+        epilogue: tuple,
     ) -> None:
         simd.keep_small()
+        (addend, gate, rectifies), steps = epilogue, (sizes.target_row, sizes.target_column)
         point_steps = width * sizes.product_step, sizes.product_step
-        steps = sizes.target_row, sizes.target_column
         for number in range(len(tiles)):
             for column in range(0, sizes.width, simd.lanes_of(products)):
+                start = tiles[number].target + column
                 patch = outputs(products, number * sizes.width + column, point_steps)
                 patch = simd.add_patch(patch, bias, column, (0, 0))
-                simd.store_patch(patch, target, tiles[number].target + column, steps)
+                patch = simd.add_patch(patch, addend, start, steps) if len(addend) else patch
+                patch = simd.rectify_patch(patch) if rectifies else patch
+                patch = simd.mask_patch(patch, gate, start, steps) if len(gate) else patch
+                simd.store_patch(patch, target, start, steps)
+
+    @compiled
+    def multiply_points(
+        weight: np.ndarray,
+        packed: np.ndarray,
+        sizes: Any,
+        tables: tuple,
+        panel: int,
+        tiles: int,
+        stage: np.ndarray,
+    ) -> None:
+        """Fill `products[point, tile, column]` for one panel, a slab of channels at a time."""
+        simd.keep_small()
+        (taps, rows, depth), zeros = tables, packed[sizes.bias + sizes.panels * sizes.width :]
+        a, products = stage[sizes.transformed :], stage[sizes.products :]
+        for first in range(0, sizes.depth, len(depth)):
+            last = min(first + len(depth), sizes.depth)
+            if sizes.is_packed:
+                b = packed[panel * points * sizes.filter_step :]
+            else:
+                b, chunk = stage[sizes.filters :], stage[sizes.chunk :]
+                transform_filters(weight, sizes, taps, panel, (first, last), chunk, b)
+            for point in range(points):
+                multiply(
+                    sizes.vectors,
+                    a,
+                    rows[0][:tiles],
+                    depth[: last - first],
+                    b[point * sizes.filter_step :],
+                    products[point * sizes.product_step :],
+                    rows[1][:tiles],
+                    zeros[:0] if first else zeros,
+                    a[sizes.input_step : 2 * sizes.input_step],
+                )
+                a = a[sizes.input_step :]
 
     def correlate(
         part: int,
@@ -177,12 +183,14 @@ def kernels_for(scheme: Scheme) -> tuple[Callable[..., None], Callable[..., None
         """
         simd.keep_small()
         sizes, tables, tiles = table[0], scratch_tables[part], scratch_tiles[part]
-        stage = scratch[part]
-        transformed, products = stage[sizes.transformed :], stage[sizes.products :]
-        sums, chunk, own_filters = stage[sizes.sums :], stage[sizes.chunk :], stage[sizes.filters :]
-        offsets, slots = tables[OFFSETS], tables[SLOTS]
-        zeros = packed[sizes.bias + sizes.panels * sizes.width :]
-        listed_block, in_place = -1, target_view[0].in_place
+        stage, offsets, slots = scratch[part], tables[OFFSETS], tables[SLOTS]
+        transformed, products, sums = (
+            stage[sizes.transformed :],
+            stage[sizes.products :],
+            stage[sizes.sums :],
+        )
+        cell_sizes, in_place = tables[CELL_SIZES][: sizes.cells], target_view[0].in_place
+        listed_block = -1
         safe = direct = written = 0
 
         while True:
@@ -194,66 +202,39 @@ def kernels_for(scheme: Scheme) -> tuple[Callable[..., None], Callable[..., None
                 if block != listed_block:
                     listed_block = block
                     stage_block(source, grid, source_view, block, offsets, slots, stage)
-                    guard.measure_cells(
-                        stage, sizes.pitch, sizes.channels, tables[CELL_SIZES][: sizes.cells]
-                    )
+                    guard.measure_cells(stage, sizes.pitch, sizes.channels, cell_sizes)
                     listed = tiles[: list_tiles(grid, axes, pattern, block, tiles)]
                     safe, direct = transform_inputs(
                         stage, tables, sizes, listed, layers, transformed
                     )
                     written = list_cells(grid, target_view, block, offsets, slots)
-                    written = (
-                        written if in_place else clear_padding(sums, offsets, slots, written, 0)
-                    )
+                    if not in_place:  # drop the outputs beyond the edge
+                        written = clear_padding(sums, offsets, slots, written, 0)
 
                 _, column, columns = locate_panel(sizes, panel)
-                for first in range(0, sizes.depth if safe else 0, len(depth)):
-                    last = min(first + len(depth), sizes.depth)
-                    slab = transformed[first // len(depth) * points * sizes.input_step :]
-                    if sizes.bias:
-                        b = packed[panel * points * sizes.filter_step :]
-                    else:
-                        b = own_filters
-                        transform_filters(weight, sizes, taps, panel, (first, last), chunk, b)
-                    for point in range(points):
-                        multiply(
-                            sizes.vectors,
-                            slab[point * sizes.input_step :],
-                            rows[0][:safe],
-                            depth[: last - first],
-                            b[point * sizes.filter_step :],
-                            products[point * sizes.product_step :],
-                            rows[1][:safe],
-                            zeros[:0] if first else zeros,
-                            slab[(point + 1) * sizes.input_step :][: sizes.input_step],
-                        )
-                bias = packed[sizes.bias + column :]
-                results = target[column * sizes.target_step :]
-                c = simd.same_type_or(results[offsets[0] :], sums) if in_place else sums
-                transform_products(products, sizes, tiles[:safe], bias, c)
+                bias, results = packed[sizes.bias + column :], target[column * sizes.target_step :]
+                corner = column + offsets[0]
+                c = simd.same_type_or(target[corner:], sums) if in_place else sums
+                is_final = in_place and not direct
+                early = (
+                    (addend[corner:], gate[corner:], rectifies)
+                    if is_final
+                    else (addend[:0], gate[:0], False)
+                )
+                if safe:
+                    multiply_points(weight, packed, sizes, (taps, rows, depth), panel, safe, stage)
+                    transform_products(products, sizes, tiles[:safe], bias, c, early)
+                if direct:
+                    places = tables[DIRECT_SOURCE][:direct], tables[DIRECT_TARGET][:direct]
+                    multiply_directly(weight, sizes, taps, panel, stage, places, bias, c)
 
-                for first in range(0, sizes.depth if direct else 0, CHUNK):
-                    count = gather_filters(weight, sizes, taps, panel, first, chunk) * sizes.taps
-                    multiply(
-                        sizes.vectors,
-                        stage,
-                        tables[DIRECT_SOURCE][:direct],
-                        taps[DIRECT_DEPTH][first * sizes.taps :][:count],
-                        chunk,
-                        c,
-                        tables[DIRECT_TARGET][:direct],
-                        bias[:0] if first else bias,
-                        stage[:0],
-                    )
-
-                epilogue = addend[column:], gate[column:], rectifies
-                if in_place:
-                    if rectifies or len(addend) or len(gate):
-                        stored = simd.same_type_or(results, sums)
-                        finish(results, offsets[:written], stored, offsets, columns, epilogue)
-                elif sizes.target_step == 1:
-                    finish(results, offsets[:written], sums, slots, columns, epilogue)
-                else:
+                if sizes.target_step > 1:
                     scatter(results, offsets[:written], sizes.target_step, sums, slots, columns)
+                elif not is_final:
+                    c, at = (
+                        (simd.same_type_or(results, sums), offsets) if in_place else (sums, slots)
+                    )
+                    epilogue = addend[column:], gate[column:], rectifies
+                    finish(results, offsets[:written], c, at, columns, epilogue)
 
-    return parallel(pack, f"winograd_pack_{scheme}"), parallel(correlate, f"winograd_{scheme}")
+    return parallel(correlate, f"winograd_{scheme}")

@@ -1,8 +1,9 @@
 """Find the tiles that Winograd must not compute.
 
-The transforms mix all of a tile's cells, and only cancellation keeps an output free of those outside
-its window. A NaN never cancels, and a huge value leaves a huge rounding error. So a tile is safe only
-if its cells are of like size. A cell's size is the largest exponent among its channels; zero has 0.
+The transforms mix all of a tile's cells, and only cancellation keeps an output free of those
+outside its window. A NaN never cancels, and a huge value leaves a huge rounding error. So a tile is
+safe only if its cells are of like size. A cell's size is the largest exponent among its channels;
+zero has 0.
 
 A set of a tile's cells is an integer here, with a byte for each row.
 """
@@ -50,10 +51,30 @@ def rectangle(rows: int, columns: int) -> int:
 
 @compiled(forceinline=True)
 def no_window_is_empty(filled: int, window: Any, places: Any) -> bool:
-    """Whether a window meets a filled cell wherever it is placed. Next to zeros, anything is huge."""
+    """Whether a window meets a filled cell wherever it is placed."""
     met = 0
     for row in range(window[0]):
         for column in range(window[1]):
             met |= filled >> (8 * row + column)
     wanted = rectangle(places[0], places[1])
     return filled == 0 or met & wanted == wanted
+
+
+@compiled(forceinline=True)
+def is_safe(
+    cell_sizes: np.ndarray,
+    sizes: Any,
+    tile: Any,
+    layers: np.ndarray,
+    shape: Any,
+    window: Any,
+    places: Any,
+) -> bool:
+    """Next to zeros anything is huge, so a window of nothing but zeros is unsafe too."""
+    steps = sizes.cell_row, sizes.cell_column
+    for layer in layers:
+        corner = tile.cell + (layer // sizes.pitch if layer else 0)
+        filled = filled_cells(cell_sizes, corner, shape, steps, sizes.safe_exponent)
+        if filled == UNSAFE or not no_window_is_empty(filled, window, places):
+            return False
+    return True

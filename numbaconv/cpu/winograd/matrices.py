@@ -13,12 +13,13 @@ from math import prod
 from typing import NamedTuple
 
 Matrix = list[list[Fraction]]
+ZERO = Fraction(0)
 
 # By the number of cells in a tile. The textbook's 1 and 2 give over twice the rounding error.
 POINTS = {
     1: (),
-    4: (Fraction(0), Fraction(1), Fraction(-1)),
-    6: (Fraction(0), Fraction(2, 3), Fraction(-2, 3), Fraction(3, 2), Fraction(-3, 2)),
+    4: (ZERO, Fraction(1), Fraction(-1)),
+    6: (ZERO, Fraction(2, 3), Fraction(-2, 3), Fraction(3, 2), Fraction(-3, 2)),
 }
 
 
@@ -41,7 +42,7 @@ class Form(NamedTuple):
     def basis(self) -> Matrix:
         """For each point, the polynomial that is zero at all the others."""
         points = POINTS[self.cells]
-        finite = [[*_with_roots(set(points) - {point}), Fraction(0)] for point in points]
+        finite = [[*_with_roots(set(points) - {point}), ZERO] for point in points]
         return [*finite, _with_roots(set(points))]
 
     def weighted(self) -> Matrix:
@@ -60,6 +61,6 @@ def _with_roots(roots: set[Fraction]) -> list[Fraction]:
     """The coefficients of the product of `x - root`, lowest power first."""
     coefficients = [Fraction(1)]
     for root in roots:
-        pairs = zip([0, *coefficients], [*coefficients, 0], strict=True)
+        pairs = zip([ZERO, *coefficients], [*coefficients, ZERO], strict=True)
         coefficients = [lower - root * same for lower, same in pairs]
     return coefficients

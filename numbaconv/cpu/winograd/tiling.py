@@ -1,4 +1,4 @@
-"""Cut a convolution's outputs into tiles, and the tiles into blocks.
+"""Cut a convolution's outputs into tiles.
 
 Height and width each get a `Form`. The taps of an axis that has none, such as the depth, are
 `layers`: the product treats them as more channels. With a dilation `d`, every `d`-th output belongs
@@ -15,19 +15,14 @@ import numpy as np
 from numbaconv import arrays
 from numbaconv.algorithm import Pass, Task
 from numbaconv.cpu import simd
-from numbaconv.cpu.blocks import AXES, Grid, block_range, four_axes, records
+from numbaconv.cpu.blocks import four_axes
 from numbaconv.cpu.gemm.product import Panels
-from numbaconv.cpu.gemm.views import Reach, View, round_up, staging_pitch
-from numbaconv.cpu.jit import compiled
+from numbaconv.cpu.gemm.views import Reach, View, staging_pitch
 from numbaconv.cpu.winograd.matrices import Form
 from numbaconv.problem import ConvProblem, Shape
 from numbaconv.window import Window, ceil_div
 
 MOST_DILATION = 4
-
-# Where a tile starts in the two buffers and among the staged cells, and how many of its rows and
-# columns of outputs exist.
-TILE = np.dtype([(name, np.int64) for name in ("source", "target", "cell", "rows", "columns")])
 
 
 class Scheme(NamedTuple):
@@ -41,10 +36,6 @@ class Scheme(NamedTuple):
     @property
     def taps(self) -> int:
         return self.height.taps * self.width.taps
-
-    @property
-    def outputs(self) -> int:
-        return self.height.outputs * self.width.outputs
 
     def __str__(self) -> str:
         return "_".join(f"f{form.outputs}x{form.taps}" for form in self)
@@ -132,101 +123,8 @@ class Tiling:
         line = arrays.CACHE_LINE // self.dtype.itemsize
         return (ceil_div(values, line) | 1) * line
 
-
-class Blocks:
-    """A tiling's blocks of the size `box`: the tables that a kernel needs to stage them."""
-
-    def __init__(self, tiling: Tiling, box: Shape) -> None:
-        self.grid = Grid([range(length) for length in tiling.lengths], box)
-        self.tiles = tiling.tiles(box)
-        source, target = tiling.source, tiling.target
-        if source.channel_step == 1:
-            source = source.for_box(box, tiling.lengths[-1])
-        source_table, offsets = source.lay_out(box)
-        target_table, _ = target.lay_out(box)
-        self.cells, self.target_cells = source.cells(box), target.cells(box)
-        # A transform reads whole vectors, even past the channels of the last cell.
-        self.stage_size = round_up(source.buffer_size(box) + tiling.lanes)
-        self.zeroed = self.stage_size * source.by_lines
-        self.target_size = target.buffer_size(box)
-        self.entries = max(self.cells, self.target_cells)
-
-        # `taps[layer, i, j]` is the offset in the stage of a tap from its output's first.
-        offsets = offsets.reshape([reach.taps for reach in source.reaches])
-        picks = [
-            np.arange(w.size) * each
-            for w, each in zip(tiling.windows, tiling.spacings, strict=True)
-        ]
-        self.taps = self.by_layer(tiling, offsets[np.ix_(*picks)])
-
-        # Along each axis, each tile's first output in the block, and its place in the two buffers.
-        firsts, places = [], []
-        for axis, (span, spacing) in enumerate(zip(tiling.spans, tiling.spacings, strict=True)):
-            cell, phase = np.divmod(np.arange(box[axis] * spacing), spacing)
-            firsts.append(cell * span + phase)
-            places.append(firsts[-1])
-        pattern = np.stack([each.ravel() for each in np.meshgrid(*firsts, indexing="ij")], axis=1)
-        source_steps = source_table["buffer_step"]
-        target_steps = target_table["array_step" if target.in_place else "buffer_step"]
-        corners = pattern @ source_steps
-        self.pattern = np.column_stack(
-            [pattern, corners, pattern @ target_steps, corners // source.pitch]
-        )
-        axes = records(
-            *(
-                {"outputs": outputs, "span": span, "spacing": spacing, "tile": form.outputs}
-                for outputs, span, spacing, form in zip(
-                    tiling.outputs, tiling.spans, tiling.spacings, tiling.forms, strict=True
-                )
-            )
-        )
-        source_row, source_column = source_steps[2:] * tiling.spacings[2:]
-        target_row, target_column = target_steps[2:] * tiling.spacings[2:]
-        layers = self.taps[:, 0, 0].copy()
-        self.tables = self.grid.table, source_table, target_table, axes, self.pattern, layers
-        self.sizes = {
-            **tiling.panels.sizes,
-            "channels": tiling.channels,
-            "pitch": source.pitch,
-            "cells": self.cells,
-            "target_step": target.channel_step,
-            "source_row": source_row,
-            "source_column": source_column,
-            "target_row": target_row,
-            "target_column": target_column,
-            "cell_row": source_row // source.pitch,
-            "cell_column": source_column // source.pitch,
-            # A transform can multiply a value by a thousand, and the product by a weight.
-            "safe_exponent": 2 * np.finfo(tiling.dtype).maxexp - 40,
-        }
-
-    @staticmethod
-    def by_layer(tiling: Tiling, taps: np.ndarray) -> np.ndarray:
+    def by_layer(self, taps: np.ndarray) -> np.ndarray:
         """From an entry for each tap of the four axes, to `[layer, i, j]`."""
-        height, width = tiling.scheme
-        split = taps.reshape(
-            taps.shape[1], -1, height.taps, taps.shape[3] // width.taps, width.taps
-        )
-        return split.transpose(0, 1, 3, 2, 4).reshape(-1, height.taps, width.taps)
-
-
-@compiled
-def list_tiles(
-    grid: np.ndarray, axes: np.ndarray, pattern: np.ndarray, block: int, tiles: np.ndarray
-) -> int:
-    """List the tiles of a full block's `pattern` that this block has; count them."""
-    simd.keep_small()
-    images = axes[0].outputs - block_range(grid[0], block)[0]
-    layers = axes[1].outputs - block_range(grid[1], block)[0]
-    height, width, count = axes[2], axes[3], 0
-    rows = height.outputs - block_range(grid[2], block)[0] * height.span
-    columns = width.outputs - block_range(grid[3], block)[0] * width.span
-    for number in range(len(pattern)):
-        entry = pattern[number]
-        if entry[0] < images and entry[1] < layers and entry[2] < rows and entry[3] < columns:
-            tile = tiles[count]
-            tile.source, tile.target, tile.cell = entry[AXES], entry[AXES + 1], entry[AXES + 2]
-            tile.rows = min((rows - entry[2] - 1) // height.spacing + 1, height.tile)
-            tile.columns = min((columns - entry[3] - 1) // width.spacing + 1, width.tile)
-            count += 1
-    return count
+        (_, tall), (_, wide) = self.scheme
+        split = taps.reshape(taps.shape[1], -1, tall, taps.shape[3] // wide, wide)
+        return split.transpose(0, 1, 3, 2, 4).reshape(-1, tall, wide)

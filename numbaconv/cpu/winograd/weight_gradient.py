@@ -7,34 +7,25 @@ laid out, sliced and added up as those of `gemm` are.
 
 from collections.abc import Callable
 from functools import cache
-from itertools import accumulate
-from math import prod
 from typing import Any
 
 import numpy as np
 
-from numbaconv import arrays
-from numbaconv.algorithm import Plan, Task
-from numbaconv.arrays import Format
-from numbaconv.cpu import limits, simd
-from numbaconv.cpu.blocks import largest_box, new_tickets, records, take_job
-from numbaconv.cpu.channel_sum import add_columns, store_bias
+from numbaconv.cpu import simd
+from numbaconv.cpu.blocks import take_job
+from numbaconv.cpu.channel_sum import add_columns
 from numbaconv.cpu.gemm.product import locate_panel, multiply
 from numbaconv.cpu.gemm.tables import clear_padding, list_cells, stage_block
 from numbaconv.cpu.gemm.transfer import gather
-from numbaconv.cpu.gemm.views import round_up
-from numbaconv.cpu.gemm.weight_gradient import count_slices, list_jobs
-from numbaconv.cpu.gemm.weights import Packing
 from numbaconv.cpu.jit import compiled
-from numbaconv.cpu.threads import flat_operand, parallel
+from numbaconv.cpu.threads import parallel
 from numbaconv.cpu.winograd import guard
-from numbaconv.cpu.winograd.tiling import TILE, Blocks, Scheme, Tiling, list_tiles
-from numbaconv.cpu.winograd.transforms import list_outputs, transforms_of
-from numbaconv.window import ceil_div
+from numbaconv.cpu.winograd.blocks import list_outputs, list_tiles
+from numbaconv.cpu.winograd.tiling import Scheme
+from numbaconv.cpu.winograd.transforms import transforms_of
 
 TABLES = 6
 OFFSETS, SLOTS, CELL_SIZES, IS_SAFE, DIRECT_SOURCE, DIRECT_TARGET = range(TABLES)
-BLOCK_TILES = 64  # fewer would spend too long on transforming the products back
 CHUNK = 32  # channels
 
 
@@ -55,20 +46,15 @@ def kernel_for(scheme: Scheme) -> Callable[..., None]:
     ) -> None:
         """Note which tiles are safe, and fill `target[layer, chunk, point, tile, channel]`."""
         simd.keep_small()
-        cell_steps = sizes.cell_row, sizes.cell_column
         steps = sizes.source_row, sizes.source_column
         point_steps = width * sizes.input_step, sizes.input_step
         for number in range(len(tiles)):
-            tile, is_safe = tiles[number], True
-            for layer in layers:
-                corner = tile.cell + (layer // sizes.pitch if layer else 0)
-                filled = guard.filled_cells(
-                    tables[CELL_SIZES], corner, (height, width), cell_steps, sizes.safe_exponent
-                )
-                is_safe &= filled != guard.UNSAFE
-                # Here it is each tap that has a window: the cells that it meets in this tile.
-                is_safe &= guard.no_window_is_empty(filled, (tile.rows, tile.columns), (tall, wide))
-            tables[IS_SAFE][number] = is_safe
+            # Here it is each tap that has a window: the cells that it meets in this tile.
+            tile = tiles[number]
+            window = tile.rows, tile.columns
+            tables[IS_SAFE][number] = guard.is_safe(
+                tables[CELL_SIZES], sizes, tile, layers, (height, width), window, (tall, wide)
+            )
         for layer in range(len(layers)):
             for first in range(0, sizes.channels, CHUNK):
                 chunk = target[
@@ -134,6 +120,33 @@ def kernel_for(scheme: Scheme) -> Callable[..., None]:
                 patch = simd.add_patch(patch, sums, index, tap_steps)
             simd.store_patch(patch, sums, index, tap_steps)
 
+    @compiled
+    def multiply_points(
+        stage: np.ndarray, sizes: Any, tables: tuple, layers: int, sums: np.ndarray, is_first: bool
+    ) -> None:
+        """Add the safe tiles' products to one panel's sums."""
+        simd.keep_small()
+        depth, chunk_rows, panel_rows, zeros = tables
+        a, b, c = stage[sizes.transformed :], stage[sizes.gradients :], stage[sizes.products :]
+        for layer in range(layers):
+            for first in range(0, sizes.channels, CHUNK):
+                rows = min(CHUNK, sizes.channels - first)
+                for point in range(points):
+                    multiply(
+                        sizes.vectors,
+                        a,
+                        chunk_rows[:rows],
+                        depth,
+                        b[point * sizes.gradient_step :],
+                        c[point * sizes.product_step :],
+                        panel_rows[:rows],
+                        zeros,
+                        a[sizes.input_step : 2 * sizes.input_step],
+                    )
+                    a = a[sizes.input_step :]
+                start = layer * tall * wide * sizes.tap_step + first * sizes.width
+                add_products(c, sizes, rows, sums[start:], is_first)
+
     def sum_slices(
         part: int,
         x: np.ndarray,
@@ -155,13 +168,14 @@ def kernel_for(scheme: Scheme) -> Callable[..., None]:
         taps: np.ndarray,
         panel_rows: np.ndarray,
         chunk_rows: np.ndarray,
+        zeros: np.ndarray,
     ) -> None:
         """Take jobs until none is left. A job is some panels of one slice's partial sums."""
         simd.keep_small()
         sizes, tables, stage = table[0], scratch_tables[part], scratch[part]
-        transformed, products = stage[sizes.transformed :], stage[sizes.products :]
         dy_stage, gradients = stage[sizes.dy_stage :], stage[sizes.gradients :]
-        offsets, slots, zeros = tables[OFFSETS], tables[SLOTS], stage[sizes.zeros :]
+        offsets, slots, cell_sizes = tables[OFFSETS], tables[SLOTS], tables[CELL_SIZES]
+        panel_size = len(taps) * sizes.width
 
         while True:
             number = take_job(tickets, part, len(jobs))
@@ -169,145 +183,44 @@ def kernel_for(scheme: Scheme) -> Callable[..., None]:
                 return
             job = jobs[number]
             for block in range(job.first_block, job.last_block):
-                cell_sizes = tables[CELL_SIZES][: sizes.cells]
                 stage_block(x, grid, x_view, block, offsets, slots, stage)
-                guard.measure_cells(stage, sizes.pitch, sizes.channels, cell_sizes)
+                guard.measure_cells(stage, sizes.pitch, sizes.channels, cell_sizes[: sizes.cells])
                 tiles = scratch_tiles[part]
                 tiles = tiles[: list_tiles(grid, axes, pattern, block, tiles)]
-                transform_inputs(stage, tables, sizes, tiles, layers, transformed)
+                transform_inputs(stage, tables, sizes, tiles, layers, stage[sizes.transformed :])
 
                 for panel in range(job.first_panel, job.last_panel):
                     _, column, columns = locate_panel(sizes, panel)
-                    cell_sizes = tables[CELL_SIZES][: sizes.target_cells]
+                    own_dy, own_bias = (
+                        dy[column * sizes.target_step :],
+                        slice(column, column + columns),
+                    )
                     cells = list_cells(grid, dy_view, block, offsets, slots)
                     cells = clear_padding(dy_stage, offsets, slots, cells, columns)
-                    gather(
-                        dy[column * sizes.target_step :],
-                        offsets[:cells],
-                        sizes.target_step,
-                        dy_stage,
-                        slots,
-                        columns,
+                    gather(own_dy, offsets[:cells], sizes.target_step, dy_stage, slots, columns)
+                    guard.measure_cells(
+                        dy_stage, sizes.width, columns, cell_sizes[: sizes.dy_cells]
                     )
-                    guard.measure_cells(dy_stage, sizes.width, columns, cell_sizes)
                     if len(bias_sums):
-                        add_columns(
-                            bias_sums[job.slice][column:][:columns], dy_stage, slots[:cells]
-                        )
+                        add_columns(bias_sums[job.slice][own_bias], dy_stage, slots[:cells])
                     safe, direct = transform_gradients(
                         dy_stage, tables, sizes, tiles, offsets, gradients
                     )
-                    sums = partial_sums[
-                        (job.slice * sizes.panels + panel) * len(taps) * sizes.width :
-                    ]
 
-                    for chunk in range(len(layers) * sizes.chunks):
-                        layer, first = chunk // sizes.chunks, chunk % sizes.chunks * CHUNK
-                        rows = min(CHUNK, sizes.channels - first)
-                        for point in range(points):
-                            multiply(
-                                sizes.vectors,
-                                transformed[(chunk * points + point) * sizes.input_step :],
-                                chunk_rows[:rows],
-                                offsets[:safe],
-                                gradients[point * sizes.gradient_step :],
-                                products[point * sizes.product_step :],
-                                panel_rows[:rows],
-                                zeros,
-                                transformed[(chunk * points + point + 1) * sizes.input_step :][
-                                    : sizes.input_step
-                                ],
-                            )
-                        own_sums = sums[
-                            layer * tall * wide * sizes.tap_step + first * sizes.width :
-                        ]
-                        add_products(products, sizes, rows, own_sums, block == job.first_block)
-
-                    if direct:
-                        outputs = tables[DIRECT_TARGET][:direct]
+                    sums = partial_sums[(job.slice * sizes.panels + panel) * panel_size :]
+                    indices = offsets[:safe], chunk_rows, panel_rows, zeros
+                    multiply_points(
+                        stage, sizes, indices, len(layers), sums, block == job.first_block
+                    )
+                    if direct:  # the plain product, for the outputs of unsafe tiles
+                        depth, outputs = (
+                            tables[DIRECT_SOURCE][:direct],
+                            tables[DIRECT_TARGET][:direct],
+                        )
                         gather(dy_stage, outputs, 1, gradients, panel_rows, sizes.width)
-                        windows = tables[DIRECT_SOURCE][:direct]
+                        rows, none = panel_rows[: len(taps)], zeros[:0]
                         multiply(
-                            sizes.vectors,
-                            stage,
-                            taps,
-                            windows,
-                            gradients,
-                            sums,
-                            panel_rows[: len(taps)],
-                            zeros[:0],
-                            zeros[:0],
+                            sizes.vectors, stage, taps, depth, gradients, sums, rows, none, none
                         )
 
     return parallel(sum_slices, f"winograd_weights_{scheme}")
-
-
-def plan(task: Task, tiling: Tiling, threads: int) -> Plan:
-    scheme, panels, dtype, problem = tiling.scheme, tiling.panels, tiling.dtype, task.problem
-    numbers = np.arange(prod(problem.weight_shape[2:])).reshape([w.size for w in tiling.windows])
-    tap_places = np.argsort(Blocks.by_layer(tiling, numbers).ravel())
-    packing = Packing(problem, task.results[0], panels, tap_places, False, threads)
-    parts = limits.parts_for(tiling.macs, threads)
-    slices = count_slices(problem, packing, parts, dtype, tiling.macs / problem.macs)
-    most_tiles = min(BLOCK_TILES, ceil_div(tiling.all_tiles, slices))
-    blocks = Blocks(
-        tiling, largest_box(tiling.lengths, lambda box: tiling.tiles(box) <= most_tiles)
-    )
-    jobs = list_jobs(np.unique(blocks.grid.split(slices)).tolist(), panels.total, parts)
-    slices = int(jobs["slice"][-1]) + 1
-
-    chunks = ceil_div(tiling.channels, CHUNK)
-    input_step, gradient_step, product_step = (
-        tiling.point_step(values)
-        for values in (blocks.tiles * CHUNK, blocks.tiles * panels.width, CHUNK * panels.width)
-    )
-    buffers = {
-        "stage": blocks.stage_size,
-        "transformed": tiling.layers * chunks * scheme.points * input_step,
-        "gradients": scheme.points * gradient_step,
-        "products": scheme.points * product_step,
-        "dy_stage": blocks.target_size,
-        "zeros": panels.width,
-    }
-    *starts, part_size = accumulate(map(round_up, buffers.values()), initial=0)
-    part_bytes = (
-        part_size * dtype.itemsize + 8 * TABLES * blocks.entries + TILE.itemsize * blocks.tiles
-    )
-    parts = min(parts, limits.affordable(part_bytes), len(jobs))
-    sizes = records(
-        blocks.sizes
-        | dict(zip(buffers, starts, strict=True))
-        | {
-            "chunks": chunks,
-            "target_cells": blocks.target_cells,
-            "input_step": input_step,
-            "gradient_step": gradient_step,
-            "product_step": product_step,
-            "tap_step": tiling.channels * panels.width,
-        }
-    )
-    taps = np.add.outer(blocks.taps.ravel(), np.arange(tiling.channels)).ravel()
-    panel_rows = np.arange(max(len(taps), blocks.target_cells)) * panels.width
-    arguments = sizes, jobs, *blocks.tables, taps, panel_rows, np.arange(CHUNK)
-    # Junk in a panel's spare columns could make the arithmetic slow.
-    first_zero = sizes[0]["dy_stage" if panels.ragged else "zeros"]
-    sum_slices = kernel_for(scheme)
-
-    def run(x: np.ndarray, dy: np.ndarray, dweight: np.ndarray, dbias: Any = None) -> None:
-        bias_sums = np.zeros((0 if dbias is None else slices, panels.columns))
-        partial_sums = arrays.empty((slices * packing.size,), Format(dtype))
-        scratch = (
-            arrays.empty((parts, part_size), Format(dtype)),
-            np.empty((parts, TABLES, blocks.entries), np.int64),
-            np.empty((parts, blocks.tiles), TILE),
-            new_tickets(parts),
-        )
-        scratch[0][:, first_zero:] = 0
-        scratch[0][:, : blocks.zeroed] = 0
-        operands = flat_operand(x), flat_operand(dy), bias_sums, partial_sums
-        sum_slices(parts, *operands, *scratch, *arguments)
-        packing.unpack(partial_sums, dweight)
-        store_bias(bias_sums, dbias)
-
-    sums_bytes = slices * (packing.size * dtype.itemsize + 8 * panels.columns)
-    return Plan(run, sums_bytes + parts * part_bytes, tiling.macs, ["dbias"])

@@ -1,0 +1,82 @@
+"""Plan the weight gradient."""
+
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from numbaconv import arrays
+from numbaconv.algorithm import Plan, Task
+from numbaconv.arrays import Format
+from numbaconv.cpu import limits
+from numbaconv.cpu.blocks import records
+from numbaconv.cpu.channel_sum import store_bias
+from numbaconv.cpu.gemm.weight_gradient import count_slices, list_jobs
+from numbaconv.cpu.gemm.weights import Packing
+from numbaconv.cpu.threads import flat_operand
+from numbaconv.cpu.winograd.blocks import Blocks, Scratch
+from numbaconv.cpu.winograd.tiling import Tiling
+from numbaconv.cpu.winograd.weight_gradient import CHUNK, TABLES, kernel_for
+from numbaconv.window import ceil_div
+
+
+def plan(task: Task, tiling: Tiling, threads: int) -> Plan:
+    scheme, panels, dtype, problem = tiling.scheme, tiling.panels, tiling.dtype, task.problem
+    numbers = np.arange(prod(problem.weight_shape[2:])).reshape([w.size for w in tiling.windows])
+    tap_places = np.argsort(tiling.by_layer(numbers).ravel())
+    packing = Packing(problem, task.results[0], panels, tap_places, False, threads)
+    parts = limits.parts_for(tiling.macs, threads)
+    slices = count_slices(problem, packing, parts, dtype, tiling.macs / problem.macs)
+    blocks = Blocks(tiling, ceil_div(tiling.all_tiles, slices))
+    jobs = list_jobs(np.unique(blocks.grid.split(slices)).tolist(), panels.total, parts)
+    slices = int(jobs["slice"][-1]) + 1
+
+    chunks = ceil_div(tiling.channels, CHUNK)
+    input_step, gradient_step, product_step = (
+        tiling.point_step(values)
+        for values in (blocks.tiles * CHUNK, blocks.tiles * panels.width, CHUNK * panels.width)
+    )
+    buffers = {
+        "stage": blocks.stage_size,
+        "transformed": tiling.layers * chunks * scheme.points * input_step,
+        "gradients": scheme.points * gradient_step,
+        "products": scheme.points * product_step,
+        "dy_stage": blocks.target_size,
+    }
+    scratch = Scratch(blocks, buffers, TABLES, "dy_stage")
+    parts = min(parts, limits.affordable(scratch.part_bytes), len(jobs))
+    sizes = records(
+        blocks.sizes
+        | scratch.starts
+        | {
+            "chunks": chunks,
+            "dy_cells": blocks.target_cells,
+            "input_step": input_step,
+            "gradient_step": gradient_step,
+            "product_step": product_step,
+            "tap_step": tiling.channels * panels.width,
+        }
+    )
+    taps = np.add.outer(blocks.taps.ravel(), np.arange(tiling.channels)).ravel()
+    panel_rows = np.arange(max(len(taps), blocks.target_cells)) * panels.width
+    arguments = (
+        sizes,
+        jobs,
+        *blocks.tables,
+        taps,
+        panel_rows,
+        np.arange(CHUNK),
+        np.zeros(panels.width, dtype),
+    )
+    sum_slices = kernel_for(scheme)
+
+    def run(x: np.ndarray, dy: np.ndarray, dweight: np.ndarray, dbias: Any = None) -> None:
+        bias_sums = np.zeros((0 if dbias is None else slices, panels.columns))
+        partial_sums = arrays.empty((slices * packing.size,), Format(dtype))
+        operands = flat_operand(x), flat_operand(dy), bias_sums, partial_sums
+        sum_slices(parts, *operands, *scratch.arrays(parts), *arguments)
+        packing.unpack(partial_sums, dweight)
+        store_bias(bias_sums, dbias)
+
+    sums_bytes = slices * (packing.size * dtype.itemsize + 8 * panels.columns)
+    return Plan(run, sums_bytes + parts * scratch.part_bytes, tiling.macs, ["dbias"])

@@ -1,0 +1,129 @@
+"""The matrices, the choice, and above all the guard."""
+
+from itertools import product
+
+import numpy as np
+import pytest
+from helpers import ORDERS, assert_close
+
+import numbaconv as nc
+from numbaconv.cpu import winograd
+from numbaconv.cpu.winograd.matrices import Form
+
+MARKS = [np.nan, np.inf, -np.inf, 1e7, 1e30, -3e38]
+REGIONS = {
+    "one value": np.s_[1, 3, 5, 6],
+    "a corner": np.s_[0, :, 0, 0],
+    "the last row": np.s_[1, :, -1],
+    "a tile and its halo": np.s_[1, :, 3:9, 3:9],
+    "half of a channel": np.s_[:, 7, :, 6:],
+    "every third cell": np.s_[0, :, :7:3, ::3],
+}
+
+
+@pytest.mark.parametrize("form", [Form(1, 1), Form(2, 3), Form(4, 3), Form(2, 5)], ids=str)
+def test_the_matrices_correlate_exactly(form, random):
+    cells, taps = (random.integers(-99, 99, size).tolist() for size in (form.cells, form.taps))
+    products = (np.array(form.weighted()) @ taps) * (np.array(form.basis()) @ cells)
+    outputs = np.array(form.at_points(form.outputs)).T @ products
+    assert outputs.tolist() == np.correlate(cells, taps).tolist()
+
+
+@pytest.fixture(params=[0, 1], ids=["F(4x4)", "F(2x2)"])
+def either_tile(request, monkeypatch, replan):
+    def tiling(task):
+        return winograd.Tiling(task, list(winograd.schemes(task.problem))[request.param])
+
+    monkeypatch.setattr(winograd, "_best_tiling", tiling)
+    replan(2)
+
+
+def passes(library, x, weight, dy, **options):
+    options["padding"] = 1
+    gradients = library.conv2d_backward(dy, x, weight, **options)
+    return library.conv2d(x, weight, **options), *gradients[:2]
+
+
+@pytest.mark.parametrize(("region", "order"), [*product(REGIONS, ORDERS)])
+@pytest.mark.parametrize("marked", ["x", "dy"])
+def test_marks_stay_local(marked, region, order, either_tile, random):
+    weight = random.standard_normal((32, 20, 3, 3), np.float32) / 100
+    shapes = {"x": (2, 20, 13, 12), "dy": (2, 32, 13, 12)}
+    clean = {name: random.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+
+    def arrays(mark):
+        given = {name: ORDERS[order](array.copy()) for name, array in clean.items()}
+        given[marked][REGIONS[region]] = mark
+        return given
+
+    before = passes(nc.reference, weight=weight, **arrays(0))
+    # With positive factors nothing cancels, and a tap on padding adds nothing.
+    ones = {name: np.ones_like(array) for name, array in clean.items()}
+    ones[marked] *= 0
+    ones[marked][REGIONS[region]] = 1
+    reached = passes(nc.reference, weight=np.ones_like(weight), **ones)
+    for mark in MARKS:
+        results = passes(nc, weight=weight, **arrays(mark), algorithm="winograd")
+        expected = passes(nc.reference, weight=weight, **arrays(mark))
+        own = (0, 2) if marked == "x" else (1, 2)
+        for number in own:
+            result, right = results[number], expected[number]
+            untouched = (reached[number] == 0) & np.isfinite(right)
+            np.testing.assert_allclose(result[untouched], before[number][untouched], atol=2e-4)
+            if abs(mark) <= 1e30:
+                assert_close(result, right)
+            elif np.isnan(mark):
+                assert np.isnan(result[reached[number] > 0]).all()
+
+
+def test_an_impulse_leaves_exact_zeros_around_it(either_tile, random):
+    x = np.zeros((1, 16, 12, 12), np.float32)
+    x[0, :, 5, 6] = random.random(16)
+    y = nc.conv2d(x, random.random((16, 16, 3, 3), np.float32), algorithm="winograd")
+    assert np.count_nonzero(y) == 16 * 9
+
+
+def test_a_mark_under_a_masked_loss_does_no_harm(either_tile, random):
+    x, dy = random.standard_normal((2, 1, 16, 12, 12), np.float32)
+    x[..., 5, 5], dy[..., 4:7, 4:7] = 1e30, 0
+    weight = np.ones((16, 16, 3, 3), np.float32)
+    assert_close(
+        passes(nc, x, weight, dy, algorithm="winograd")[2], passes(nc.reference, x, weight, dy)[2]
+    )
+
+
+def test_rectified_data_is_not_left_to_the_plain_product(random):
+    """That is exact on small integers, and the transforms are not."""
+    x = np.float32(random.integers(-9, 9, (2, 32, 14, 14)).clip(0))
+    y = nc.conv2d(x, np.ones((32, 32, 3, 3), np.float32), padding=1, algorithm="winograd")
+    tiles = np.pad(y != y.round(), [(0, 0), (0, 0), (0, 2), (0, 2)]).reshape(2, 32, 4, 4, 4, 4)
+    assert tiles.any(axis=(1, 3, 5)).mean() > 0.9
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(("batch", "channels"), [(1, 2048), (600, 16)])
+def test_long_sums_of_positive_terms_stay_accurate(batch, channels, dtype, random):
+    x, dy = (
+        random.random((batch, channels, 16, 16), dtype),
+        random.random((batch, 16, 16, 16), dtype),
+    )
+    weight = random.random((16, channels, 3, 3), dtype)
+    results = passes(nc, x, weight, dy, algorithm="winograd")
+    for result, expected in zip(results, passes(nc.reference, x, weight, dy), strict=True):
+        assert_close(result, expected)
+
+
+@pytest.mark.parametrize(
+    ("x_shape", "weight_shape", "options", "algorithm"),
+    [
+        ((8, 64, 56, 56), (64, 64, 3, 3), {}, "winograd"),
+        ((8, 64, 56, 56), (64, 64, 3, 3), {"stride": 2}, "gemm"),
+        ((8, 3, 224, 224), (64, 3, 3, 3), {}, "gemm"),
+        ((64, 512, 3, 3), (512, 512, 3, 3), {}, "gemm"),
+        ((8, 64, 56, 56), (64, 1, 3, 3), {"groups": 64}, "depthwise"),
+        ((1, 1, 500, 500), (1, 1, 3, 3), {}, "stencil"),
+    ],
+)
+def test_the_choice(x_shape, weight_shape, options, algorithm):
+    arrays = np.empty(x_shape, np.float32), np.empty(weight_shape, np.float32)
+    assert nc.explain(nc.conv2d, *arrays, **options).algorithm == algorithm
