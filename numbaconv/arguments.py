@@ -123,17 +123,21 @@ def read_indices(value: Any, form: Form, problem: PoolProblem) -> np.ndarray:
     indices = form.read("indices", value, problem.output_shape)
     if indices.dtype.kind not in "iu":
         raise TypeError(f"indices must be integers, got {indices.dtype}")
-    return indices
-
-
-def check_indices(indices: np.ndarray, problem: PoolProblem) -> None:
-    """Check that each index lies in the window of its own output."""
+    # Looking at a GPU's values would mean waiting for it. Its kernel only compares them.
+    if not indices.size or not isinstance(indices, np.ndarray):
+        return indices
+    # Seen as unsigned, a negative index is huge, so one pass checks both ends.
     cells = prod(problem.lengths)
-    if indices.size and not 0 <= indices.min() <= indices.max() < cells:
+    if indices.astype(np.int64, copy=False).view(np.uint64).max() >= cells:
         raise ValueError(
             f"indices must be between 0 and {cells - 1}, "
             f"got values from {indices.min()} to {indices.max()}"
         )
+    return indices
+
+
+def check_windows(indices: np.ndarray, problem: PoolProblem) -> None:
+    """Check that each index lies in the window of its own output."""
     positions = np.unravel_index(indices.astype(np.int64), problem.lengths)
     outputs = np.indices(problem.output_shape[2:], sparse=True)
     for window, length, position, output in zip(

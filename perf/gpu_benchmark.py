@@ -104,11 +104,7 @@ def measure(case: Conv | Pool, host: Any) -> Iterator[dict[str, Any]]:
                 )
                 times[side] += timed
             best = {"seconds": min(times["ours"]), "peer_seconds": min(times["peer"])}
-            yield (
-                known
-                | {"order": order, "pass": same[0].pass_, "tf32": "off", "error": error}
-                | best
-            )
+            yield (known | same[0].facts | {"order": order, "tf32": "off", "error": error} | best)
 
 
 def limits(host: Any) -> dict[str, float]:

@@ -8,6 +8,8 @@ import pytest
 
 import numbaconv as nc
 from numbaconv import nn
+from numbaconv.profiling.ledger import Ledger
+from numbaconv.profiling.shadows import Shadow
 
 TOLERANCES = {"float16": 1e-3, "float32": 1e-5, "float64": 1e-12}
 ORDERS = {"contiguous": np.ascontiguousarray, "channels-last": nc.channels_last}
@@ -24,6 +26,11 @@ def assert_close(result, expected, context=""):
 
 def is_channels_last(array):
     return np.moveaxis(array, 1, -1).flags.c_contiguous
+
+
+def stand_in(*shape):
+    """A channels-last float32 array with no memory behind it, for planning."""
+    return Shadow.new(Ledger(), shape, nc.arrays.dense_steps(shape, True, 4), np.dtype(np.float32))
 
 
 def run_python(code, **environment):

@@ -5,11 +5,10 @@ from functools import partialmethod
 
 import numpy as np
 import pytest
-from helpers import ORDERS, assert_close, needs
+from helpers import ORDERS, assert_close, needs, stand_in
 
 import numbaconv as nc
 from numbaconv.emulator import Program
-from numbaconv.nn.layer import Activation
 
 pytest.importorskip("numba_cuda")
 from numbaconv.cuda import emulated, gemm
@@ -19,10 +18,6 @@ pytestmark = needs("emulator")
 on_cuda = pytest.mark.parametrize(
     "device", [each.name for each in nc.devices() if each.available and each.name != "cpu"]
 )
-
-
-def stand_in(*shape):
-    return Activation(shape, np.dtype(np.float32), None).stand_in()
 
 
 def steps(x_shape, weight_shape, **options):

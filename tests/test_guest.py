@@ -99,13 +99,12 @@ print(thread_count(), numba.get_num_threads(), subnormal > 0)
     assert run_python(PRELUDE + code, NUMBA_NUM_THREADS=4) == "3 3 True"
 
 
-def test_new_sizes_orders_and_channels_compile_nothing():
+def test_new_sizes_orders_and_channels_compile_nothing_for_one_algorithm():
     code = """
 nc.conv2d(np.ones((1, 1, 3, 3), "f4"), np.ones((1, 1, 2, 2), "f4"))
 x.flags.writeable = False
-first = convolve
 def convolve():
-    first()
+    nc.conv2d(x, weight, algorithm="gemm")
     nc.conv2d(nc.channels_last(x)[:, :, ::2], weight[:5], weight[:5, 0, 0, 0], 2, "same")
     nc.conv3d(np.ones((2, 70, 4, 5, 6), "f4"), np.ones((100, 70, 1, 2, 3), "f4"))
 from numba.core.caching import NullCache

@@ -4,11 +4,9 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from helpers import ORDERS, assert_close
+from helpers import ORDERS, assert_close, stand_in
 
 import numbaconv as nc
-from numbaconv.profiling.ledger import Ledger
-from numbaconv.profiling.shadows import Shadow
 
 each_order = pytest.mark.parametrize("order", ORDERS.values(), ids=ORDERS)
 
@@ -64,7 +62,10 @@ def test_few_windows_on_a_long_axis_go_to_plain_loops(length, taps, options):
     ],
 )
 def test_a_bad_value_stays_local(channels, options, mark, order, random, device):
-    """Results whose window does not cover the mark keep their very bits, Winograd's apart."""
+    """Results whose window does not cover the mark keep their very bits.
+
+    These are too small for Winograd, which has tests of its own.
+    """
     x = order(random.standard_normal((2, channels, 7, 8), np.float32))
     weight = random.standard_normal((32, channels // options.get("groups", 1), 3, 3), np.float32)
     dy = order(random.standard_normal(nc.conv2d(x, weight, **options).shape, np.float32))
@@ -120,13 +121,9 @@ def test_scratch_is_bounded(x_shape, weight_shape, options, thread_count, replan
     """Well inside the promise: the weights twice over, and a few percent of the activations."""
     replan(thread_count)
 
-    def stand_in(shape):
-        strides = nc.arrays.dense_steps(shape, True, 4)
-        return Shadow.new(Ledger(), shape, strides, np.dtype(np.float32))
-
-    x, weight, name = stand_in(x_shape), stand_in(weight_shape), f"conv{len(x_shape) - 2}d"
+    x, weight, name = stand_in(*x_shape), stand_in(*weight_shape), f"conv{len(x_shape) - 2}d"
     (step,) = getattr(nc, name).prepare(x, weight, **options).steps
-    dy = stand_in(step.shape)
+    dy = stand_in(*step.shape)
     allowed = (x.nbytes + dy.nbytes) // 20 + 2 * weight.nbytes + 64 * 2**20
     assert step.workspace_bytes <= allowed
     assert (

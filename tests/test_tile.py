@@ -52,6 +52,6 @@ def test_the_inner_loop_does_not_spill(name, triple, cpu, features, multiply, mo
             (loop,) = [
                 part for part in re.split(r"(?m)^(?=\.LBB)", text) if re.search(multiply, part)
             ]
-            loop = loop[: loop.rindex(loop.partition(":")[0])]  # up to the jump back
+            loop = re.split(r"(?m)^\s+(?:j[a-z]+|b\.\w+|cbn?z)\s", loop)[0]  # up to its first jump
             assert len(re.findall(multiply, loop)) == target.tile_height(vectors) * vectors
             assert not re.search(VECTOR_ON_STACK, loop), loop

@@ -1,10 +1,5 @@
-"""Give the padding modes to a kernel that pads only with zeros.
+"""Give the padding modes to a kernel that pads only with zeros."""
 
-It runs on the padded shape. Going forward, the input is padded first. Going backward, each cell of
-the padding is afterwards added to the one that it copies.
-"""
-
-from collections.abc import Iterator
 from dataclasses import replace
 from math import prod
 from typing import Any
@@ -13,6 +8,8 @@ import numpy as np
 
 from numbaconv import arrays
 from numbaconv.algorithm import Pass, Plan, Planner, Task
+from numbaconv.cpu import gemm
+from numbaconv.cpu.gemm.correlate_plan import Correlation
 from numbaconv.indexing import MODES, source_index
 from numbaconv.problem import ConvProblem
 
@@ -24,29 +21,10 @@ def for_any(planner: Planner) -> Planner:
     def plan(task: Task, threads: int) -> Plan:
         if task.problem.pads_with_zeros:
             return planner(task, threads)
-        inner, problem = without_modes(task), task.problem
-        shape, form, unaware = inner.problem.input_shape, _form(inner), planner(inner, threads)
-        inside: Any = (..., *(slice(first, first + length) for first, length in _insides(problem)))
-
-        def pad_and_run(x: np.ndarray, *others: np.ndarray) -> None:
-            padded = arrays.empty(shape, form)
-            padded[inside] = x
-            for margin, copied in _margins(problem):
-                padded[margin] = padded[copied]
-            unaware.run(padded, *others)
-
-        @np.errstate(invalid="ignore", over="ignore")
-        def run_and_fold(dy: np.ndarray, weight: np.ndarray, *bias_and_dx: np.ndarray) -> None:
-            (*bias, dx), padded = bias_and_dx, arrays.empty(shape, form)
-            unaware.run(dy, weight, padded)
-            for margin, copied in reversed(list(_margins(problem))):
-                padded[copied] += padded[margin]
-            if bias:
-                padded += bias[0].reshape(-1, *[1] * len(problem.lengths))
-            dx[...] = padded[inside]
-
-        run = run_and_fold if task.pass_ is Pass.CONV_INPUT else pad_and_run
-        return Plan(run, unaware.workspace_bytes + _bytes(inner), unaware.macs)
+        unaware = planner(without_modes(task), threads)
+        if task.pass_ is Pass.CONV_INPUT:
+            return _then_margins(unaware, Correlation(task, threads, only_margins=True))
+        return _on_padded_copy(unaware, task)
 
     return plan
 
@@ -55,50 +33,61 @@ def rejects(task: Task) -> str | None:
     problem: ConvProblem = task.problem
     if problem.pads_with_zeros:
         return None
-    cells = prod(problem.input_shape) + prod(problem.output_shape)
-    is_wide = any(max(window.before, window.after) > WIDEST_MARGIN for window in problem.windows)
-    if is_wide or _bytes(without_modes(task)) > cells * _form(task).dtype.itemsize + SPARE_BYTES:
+    if any(max(window.before, window.after) > WIDEST_MARGIN for window in problem.windows):
+        return "the padding is too wide"
+    if task.pass_ is Pass.CONV_INPUT:
+        return "the padding's gradient needs a wider type" if gemm.margin_dtype(task) else None
+    copied, itemsize = (
+        prod(without_modes(task).problem.input_shape),
+        task.operands[0].dtype.itemsize,
+    )
+    if (copied - prod(problem.input_shape) - prod(problem.output_shape)) * itemsize > SPARE_BYTES:
         return "a padded copy would be too large"
     return None
 
 
 def without_modes(task: Task) -> Task:
-    if task.problem.pads_with_zeros:
-        return task
+    """The task that the kernel gets: the same with zeros or, going forward, already padded."""
     lengths, windows = [], []
     for length, window in zip(task.problem.lengths, task.problem.windows, strict=True):
-        if window.mode != "zeros":
+        if window.mode != "zeros" and task.pass_ is not Pass.CONV_INPUT:
             length += window.before + max(window.after, 0)
-            window = window._replace(before=0, after=min(window.after, 0), mode="zeros")
+            window = window._replace(before=0, after=min(window.after, 0))
         lengths.append(length)
-        windows.append(window)
-    task = task._replace(
+        windows.append(window._replace(mode="zeros"))
+    return task._replace(
         problem=replace(task.problem, lengths=tuple(lengths), windows=tuple(windows))
     )
-    if task.pass_ is not Pass.CONV_INPUT:
-        return task
-    return task._replace(results=(_form(task)._replace(dtype=arrays.sum_dtype(_form(task).dtype)),))
 
 
-def _form(task: Task) -> arrays.Format:
-    """That of the array that is shaped like the input."""
-    return task.results[0] if task.pass_ is Pass.CONV_INPUT else task.operands[0]
+def _then_margins(inside: Plan, margins: Correlation) -> Plan:
+    """`gemm` computes the gradient over the padding, and adds it to the cells that were copied."""
+
+    def run(*given: np.ndarray) -> None:
+        inside.run(*given)
+        margins.run(*given)
+
+    return Plan(run, max(inside.workspace_bytes, margins.workspace_bytes), inside.macs)
 
 
-def _bytes(task: Task) -> int:
-    return prod(task.problem.input_shape) * _form(task).dtype.itemsize
+def _on_padded_copy(unaware: Plan, task: Task) -> Plan:
+    shape, form = without_modes(task).problem.input_shape, task.operands[0]
+    axes = list(zip(task.problem.lengths, task.problem.windows, strict=True))
+    starts = [0 if window.mode == "zeros" else window.before for _, window in axes]
+    inside: Any = (
+        ...,
+        *(slice(at, at + length) for at, (length, _) in zip(starts, axes, strict=True)),
+    )
 
-
-def _insides(problem: ConvProblem) -> Iterator[tuple[int, int]]:
-    for length, window in zip(problem.lengths, problem.windows, strict=True):
-        yield (0 if window.mode == "zeros" else window.before), length
-
-
-def _margins(problem: ConvProblem) -> Iterator[tuple[tuple, tuple]]:
-    """The index of each slice of padding, and of the slice that it copies."""
-    for axis, (length, window) in enumerate(zip(problem.lengths, problem.windows, strict=True), 2):
-        if window.mode != "zeros":
-            outer = (slice(None),) * axis
-            for position in (*range(-window.before, 0), *range(length, length + window.after)):
+    def run(x: np.ndarray, *others: np.ndarray) -> None:
+        padded = arrays.empty(shape, form)
+        padded[inside] = x
+        for axis, (length, window) in enumerate(axes, 2):
+            lines = padded.swapaxes(0, axis)
+            margins = *range(-window.before, 0), *range(length, length + window.after)
+            for position in margins if window.mode != "zeros" else ():
                 cell = source_index(position, length, MODES[window.mode])
-                yield (*outer, window.before + position), (*outer, window.before + cell)
+                lines[window.before + position] = lines[window.before + cell]
+        unaware.run(padded, *others)
+
+    return Plan(run, unaware.workspace_bytes + prod(shape) * form.dtype.itemsize, unaware.macs)

@@ -9,7 +9,7 @@ from numbaconv import arrays, options
 from numbaconv.algorithm import Pass
 from numbaconv.arguments import (
     Form,
-    check_indices,
+    check_windows,
     read_adaptive_pool,
     read_global_pool,
     read_indices,
@@ -83,9 +83,8 @@ def _maximum_backward(
     if indices is None:
         return _gradient(device, algorithm, Pass.MAX_INPUT, [dy, x], x, form, problem)
     operands = [dy, read_indices(indices, form, problem)]
-    # The CPU's kernels notice by themselves. Looking at a GPU's values would mean waiting for it.
-    if device is not CPU and not arrays.on_gpu(x):
-        check_indices(operands[1], problem)
+    if device is not CPU and isinstance(x, np.ndarray):  # the CPU's kernels notice by themselves
+        check_windows(operands[1], problem)
     return _gradient(device, algorithm, Pass.MAX_ROUTE, operands, x, form, problem)
 
 

@@ -8,14 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from numbaconv.arguments import (
-    Form,
-    check_indices,
-    read_adaptive_pool,
-    read_global_pool,
-    read_indices,
-    read_pool,
-)
+from numbaconv.arguments import Form, read_adaptive_pool, read_global_pool, read_indices, read_pool
 from numbaconv.options import Ints, OutputSize, Padding
 from numbaconv.problem import PoolProblem
 from numbaconv.ranks import for_rank
@@ -97,7 +90,6 @@ def _maximum_backward(
 ) -> np.ndarray:
     dy = form.read("dy", dy, problem.output_shape)
     where = _search(problem, x)[1] if indices is None else read_indices(indices, form, problem)
-    check_indices(where, problem)
     image, channel = np.arange(problem.batch)[:, None, None], np.arange(problem.channels)[:, None]
     dx = np.zeros(x.shape)
     np.add.at(_planes(dx), (image, channel, _planes(where)), _planes(dy).astype(np.float64))

@@ -26,18 +26,22 @@ def _is_worthwhile(task: Task) -> bool:
     return prod(1 + span / count for span, count in zip(reach, outputs, strict=True)) < SPEEDUP
 
 
-def _plan_input_gradient(task: Task, threads: int) -> Plan:
+def margin_dtype(task: Task) -> type | None:
+    """Margins are added up in the result itself. The type to use, if its own is too short."""
     copies = 1  # the most padded cells that stand for one input cell
     for window, length in zip(task.problem.windows, task.problem.lengths, strict=True):
         if window.mode != "zeros":
             margin = window.before + max(window.after, 0)
             copies *= 1 + (margin if window.mode == "replicate" else ceil_div(2 * margin, length))
-    # Margins are added up in the result itself, whose type may be too short for that.
     dtype = task.results[0].dtype
     if copies > DEPTH_BLOCK and dtype != np.float64:
-        return _plan_through(np.dtype(np.float64), task, threads)
-    if copies > 1 and dtype == np.float16:
-        return _plan_through(np.dtype(np.float32), task, threads)
+        return np.float64
+    return np.float32 if copies > 1 and dtype == np.float16 else None
+
+
+def _plan_input_gradient(task: Task, threads: int) -> Plan:
+    if dtype := margin_dtype(task):
+        return _plan_through(np.dtype(dtype), task, threads)
     return (few_channels if few_channels.suits(task) else correlate_plan).plan(task, threads)
 
 

@@ -40,7 +40,7 @@ class Launch(NamedTuple):
 class Correlation:
     """The plan: pack the weights, then launch the kernel over the result and over its margins."""
 
-    def __init__(self, task: Task, threads: int) -> None:
+    def __init__(self, task: Task, threads: int, only_margins: bool = False) -> None:
         problem: ConvProblem = task.problem
         backward = task.pass_ is Pass.CONV_INPUT
         shapes = problem.input_shape, problem.output_shape
@@ -71,14 +71,15 @@ class Correlation:
         self.launches = [self._launch(inside, target._replace(in_place=in_place), False)]
         if backward:
             self.launches += [self._launch(box, target, True) for box in _margins(inside, windows)]
-        self.scratch_size = max(launch.scratch_size for launch in self.launches)
+        self.launches = self.launches[only_margins:]
+        self.scratch_size = max((launch.scratch_size for launch in self.launches), default=0)
         can_finish = target.has_vectors(self.dtype) and len(self.launches) == 1
         self.extras = ("store", "epilogue") if can_finish else ("store",)
         self.layout = "gemm", self.dtype, tap_places.tobytes()
 
     @property
     def workspace_bytes(self) -> int:
-        tables = max(prod(launch.tables_shape) for launch in self.launches)
+        tables = max((prod(launch.tables_shape) for launch in self.launches), default=0)
         return (self.packed_size + self.scratch_size) * self.dtype.itemsize + tables * 8
 
     def run(

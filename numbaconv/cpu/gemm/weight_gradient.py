@@ -207,7 +207,7 @@ def count_slices(
     slices = min(range(1, min(parts, most) + 1), key=time)
     # Where they are cheap, many slices let a fast thread take over from a slow one.
     in_cache = limits.BLOCK_BYTES // (packing.size * dtype.itemsize)
-    turns = min(outputs // (slices * CHEAP_SLICE), in_cache, 16) if parts > 1 else 1
+    turns = min(outputs // (slices * CHEAP_SLICE), in_cache, most // slices, 16) if parts > 1 else 1
     turns = max(turns, ceil_div(min(outputs, 2**30), slices * LONGEST_SLICE))
     most += prod(problem.output_shape) // (4 * packing.size)
     return slices * min(turns, most // slices)

@@ -6,14 +6,13 @@ import numpy as np
 
 from numbaconv import arrays
 from numbaconv.algorithm import Pass, Plan, Planner, Task
-from numbaconv.arguments import check_indices
 from numbaconv.cpu import limits
 from numbaconv.cpu.blocks import Grid, largest_box
 from numbaconv.cpu.pooling.backward import route, spread
 from numbaconv.cpu.pooling.forward import average, maximum
 from numbaconv.cpu.pooling.windows import axes_table
 from numbaconv.cpu.threads import flat_operand, flat_result
-from numbaconv.problem import PoolProblem
+from numbaconv.problem import STRAY_INDICES, PoolProblem
 
 GAP = arrays.CACHE_LINE  # values between two threads' scratch, so that they share no line
 
@@ -92,7 +91,7 @@ def plan_route(task: Task, threads: int) -> Plan:
         operands = flat_operand(dy), flat_operand(indices), flat_result(dx)
         route(layout.parts, *operands, np.empty(shape), delivered, *arguments)
         if delivered.sum() != dy.size:
-            check_indices(indices, task.problem)
+            raise ValueError(STRAY_INDICES)
 
     return Plan(run, 8 * prod(shape))
 

@@ -6,14 +6,13 @@ import numpy as np
 
 from numbaconv import arrays
 from numbaconv.algorithm import NOTHING, Algorithm, Epilogue, Pass, Plan, Task
-from numbaconv.arguments import check_indices
 from numbaconv.cpu import limits, simd
 from numbaconv.cpu.epilogue import unpack
 from numbaconv.cpu.strips.pool_kernels import backward_kernel, forward_kernel, global_average
 from numbaconv.cpu.strips.runs import Items, Runs
 from numbaconv.cpu.threads import flat_operand, flat_result
 from numbaconv.indexing import PoolAxis, pool_axes
-from numbaconv.problem import PoolProblem
+from numbaconv.problem import STRAY_INDICES, PoolProblem
 from numbaconv.window import AdaptiveWindow
 
 MOST_CELLS = 2**24  # in a plane: float32 counts exactly this far
@@ -63,7 +62,7 @@ def plan(task: Task, threads: int) -> Plan:
         operands = flat_operand(dy), flat_operand(guide), flat_result(dx)
         kernel(items.parts, *operands, *unpack(epilogue, runs.dtype), arrivals, *items.arguments())
         if task.pass_ is Pass.MAX_ROUTE and arrivals.sum() != dy.size:
-            check_indices(guide, problem)
+            raise ValueError(STRAY_INDICES)
 
     if runs.is_forward:
         return Plan(forward, items.workspace_bytes)
