@@ -30,6 +30,7 @@ class Task(NamedTuple):
     problem: Any  # a ConvProblem, a PoolProblem or a CellProblem, to suit the pass
     operands: tuple[Format, ...]
     results: tuple[Format, ...]
+    precision: str = "full"
     is_frozen: bool = False  # whether the weights are packed only once
 
 

@@ -38,6 +38,15 @@ def on_gpu(value: Any) -> bool:
     )
 
 
+def is_bfloat16(dtype: np.dtype) -> bool:
+    """Whether this is the type from `ml_dtypes`, which to NumPy is no kind of float."""
+    return dtype.kind == "V" and dtype.name == "bfloat16"
+
+
+def is_float(dtype: np.dtype) -> bool:
+    return dtype.kind == "f" or is_bfloat16(dtype)
+
+
 def as_array(name: str, value: Any) -> np.ndarray:
     """View `value` as a plain array of real numbers, or say why it is not one."""
     if type(value) is not np.ndarray and not on_gpu(value) and not isinstance(value, StandIn):
@@ -49,7 +58,7 @@ def as_array(name: str, value: Any) -> np.ndarray:
             value = np.asarray(value)
         except (ValueError, TypeError, RuntimeError) as error:
             raise TypeError(f"{name} cannot be read as a NumPy array: {error}") from None
-    if value.dtype.kind not in "fiub" or value.itemsize > 8:
+    if (value.dtype.kind not in "fiub" or value.itemsize > 8) and not is_bfloat16(value.dtype):
         raise TypeError(
             f"{name} must hold booleans, integers or floats of up to 64 bits, got {value.dtype}"
         )
@@ -59,7 +68,10 @@ def as_array(name: str, value: Any) -> np.ndarray:
 @lru_cache(maxsize=256)
 def result_dtype(*dtypes: np.dtype) -> np.dtype:
     """NumPy's promotion of the floating-point types; float64 if there is none."""
-    sizes = [dtype.itemsize for dtype in dtypes if dtype.kind == "f"]
+    floats = {*filter(is_float, dtypes)}
+    if len(floats) == 1 and is_bfloat16(*floats):
+        return floats.pop()
+    sizes = [4 if is_bfloat16(dtype) else dtype.itemsize for dtype in floats]
     return np.dtype(f"f{max(sizes, default=8)}")
 
 
@@ -173,6 +185,14 @@ def device_of(array: Any) -> AbstractContextManager:
     return array.device if on_gpu(array) else nullcontext()
 
 
+def arange_beside(neighbour: Any, count: int, dtype: type) -> Any:
+    """`arange`, made on the device of `neighbour`, with no copy from the host."""
+    if isinstance(neighbour, StandIn):
+        return empty_beside(neighbour, (count,), Format(np.dtype(dtype)))
+    with device_of(neighbour):
+        return (sys.modules["cupy"] if on_gpu(neighbour) else np).arange(count, dtype=dtype)
+
+
 def to_host(array: Any) -> Any:
     return array.get() if on_gpu(array) else array
 
@@ -243,7 +263,7 @@ def _innermost_first(ndim: int, channels_last: bool) -> list[int]:
 @lru_cache(maxsize=1024)
 def format_for(layout: Layout) -> Format:
     shape, strides, dtype = layout
-    native = np.dtype(f"{dtype.kind}{dtype.itemsize}")
+    native = dtype if is_bfloat16(dtype) else np.dtype(f"{dtype.kind}{dtype.itemsize}")
     if len(shape) < 3 or strides[1] == 0:
         return Format(native)
     spatial = [axis for axis in range(2, len(shape)) if shape[axis] > 1 and strides[axis]]

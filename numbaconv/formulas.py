@@ -101,21 +101,30 @@ def descend_with_momentum(
     return data - (velocity_rate * velocity + grad_rate * grad), velocity
 
 
+def approach_one(share: Any, weight: Any) -> tuple:
+    """A running average of ones."""
+    return (share + weight - weight * share,)
+
+
 def adam(
     data: Any,
     grad: Any,
     mean: Any,
     mean_square: Any,
     decay: Any,
+    rate: Any,
+    epsilon: Any,
     mean_weight: Any,
     square_weight: Any,
-    epsilon: Any,
-    rate: Any,
+    mean_share: Any,
+    square_share: Any,
 ) -> tuple:
+    """The averages start at zero, so each is divided by the share that it has reached."""
     grad = grad + decay * data
     mean = mean + mean_weight * (grad - mean)
     mean_square = mean_square + square_weight * (grad * grad - mean_square)
-    return data - rate * mean / (square_root(mean_square) + epsilon), mean, mean_square
+    size = (square_root(mean_square / square_share) + epsilon) * mean_share
+    return data - rate * mean / size, mean, mean_square
 
 
 BUSY_ROUNDS = 400

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import settings
 
 import numbaconv as nc
-from numbaconv import arrays, cli, dispatch
+from numbaconv import arrays, dispatch
 from numbaconv.cpu import limits as cpu_limits
 from numbaconv.cpu import threads
 from numbaconv.cuda import limits as cuda_limits
@@ -66,6 +66,8 @@ def guarded(monkeypatch):
 @pytest.fixture
 def command(monkeypatch, capsys):
     """Run the command; return its exit status or error message, and what it printed."""
+
+    from numbaconv import cli  # the GPU's tests must run without its libraries
 
     def run(*arguments):
         monkeypatch.setattr("sys.argv", ["numbaconv", *map(str, arguments)])

@@ -11,21 +11,27 @@ from numbaconv import nn
 from numbaconv.profiling.ledger import Ledger
 from numbaconv.profiling.shadows import Shadow
 
-TOLERANCES = {"float16": 1e-3, "float32": 1e-5, "float64": 1e-12}
+TOLERANCES = {"bfloat16": 8e-3, "float16": 1e-3, "float32": 1e-5, "float64": 1e-12}
 ORDERS = {"contiguous": np.ascontiguousarray, "channels-last": nc.channels_last}
 MODES = ("zeros", "reflect", "replicate", "circular", "symmetric")
 
 
-def assert_close(result, expected, context=""):
+def assert_close(result, expected, context="", tolerance=None):
     """The accuracy promise, for the result's type. A NaN fails it."""
     assert result.shape == expected.shape, context
-    error = np.linalg.norm((result - expected.astype(np.float64)).ravel())
-    allowed = TOLERANCES[result.dtype.name] * np.linalg.norm(expected.ravel())
+    error = np.linalg.norm((result.astype(np.float64) - expected.astype(np.float64)).ravel())
+    allowed = (tolerance or TOLERANCES[result.dtype.name]) * np.linalg.norm(
+        expected.astype(np.float64).ravel()
+    )
     assert error <= allowed, f"error {error:.3g} is over {allowed:.3g} {context}"
 
 
 def is_channels_last(array):
     return np.moveaxis(array, 1, -1).flags.c_contiguous
+
+
+def dtype_named(name):
+    return pytest.importorskip("ml_dtypes").bfloat16 if name == "bfloat16" else np.dtype(name)
 
 
 def stand_in(*shape):

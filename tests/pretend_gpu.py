@@ -16,7 +16,9 @@ from numbaconv import arrays
 from numbaconv.cuda import toolchain
 from numbaconv.emulator import Program
 
-state = SimpleNamespace(cupy_gpu=0, numba_gpu=None, stream=0, launches=[], allocations={})
+state = SimpleNamespace(
+    cupy_gpu=0, numba_gpu=None, stream=0, launches=[], allocations={}, transfers=0
+)
 
 
 class Device:
@@ -64,13 +66,15 @@ class Array(np.lib.mixins.NDArrayOperatorsMixin):
 
     def __setitem__(self, index, value):
         assert self.device.id == state.cupy_gpu
-        self._values[index] = value._values if isinstance(value, Array) else int(value)
+        self._values[index] = (
+            value._values if isinstance(value, Array) else np.asarray(value).item()
+        )
 
     def __len__(self):
         return len(self._values)
 
     def __float__(self):
-        return float(self._values)
+        return float(self.get())
 
     def __deepcopy__(self, memo):
         with self.device:
@@ -98,9 +102,10 @@ class Array(np.lib.mixins.NDArrayOperatorsMixin):
         result = np.asarray(function(*plain, **options))
         if np.may_share_memory(result, self._values):
             return object.__new__(Array)._wrap(result, self.data)
-        return asarray(result)
+        return filled(result)
 
     def get(self, out=None):
+        state.transfers += 1
         out = np.empty(self.shape, self.dtype) if out is None else out
         assert (out.shape, out.dtype) == (self.shape, self.dtype)
         out[...] = self._values
@@ -121,6 +126,11 @@ def empty(shape, dtype):
 
 
 def asarray(values, blocking=False):
+    state.transfers += 1
+    return filled(values)
+
+
+def filled(values):
     array = empty(values.shape, values.dtype)
     array._values[...] = values
     return array
@@ -165,6 +175,7 @@ program = cache(Program)
 properties = {"name": b"a pretended GPU", "multiProcessorCount": 4, "major": 9, "minor": 0}
 cupy = sys.modules["cupy"] = ModuleType("cupy")
 cupy.ndarray, cupy.empty, cupy.asarray, cupy.pretended = Array, empty, asarray, state
+cupy.arange = lambda count, dtype: filled(np.arange(count, dtype=dtype))
 cupy.cuda = SimpleNamespace(
     Device=Device,
     Stream=Stream,

@@ -6,7 +6,7 @@ from collections import namedtuple
 
 import numpy as np
 import pytest
-from helpers import ORDERS, assert_close, is_channels_last
+from helpers import ORDERS, assert_close, dtype_named, is_channels_last
 from numpy.testing import assert_array_equal
 
 import numbaconv as nc
@@ -241,3 +241,17 @@ def test_public_functions_describe_themselves(name):
     assert {"device", "algorithm"} <= set(parameters)
     shared = [parameter for key, parameter in parameters.items() if key not in own]
     assert shared == list(inspect.signature(reference).parameters.values())
+
+
+def test_bfloat16(device, random):
+    bfloat16 = dtype_named("bfloat16")
+    x, weight = random.standard_normal((2, 5, 5, 3, 3)).astype(bfloat16)
+    for name, arrays in (("conv2d", (x, weight)), ("max_pool2d", (x, 2)), ("avg_pool2d", (x, 2))):
+        result = getattr(nc, name)(*arrays, device=device)
+        assert result.dtype == bfloat16
+        assert_close(result, getattr(nc.reference, name)(*arrays))
+    assert nc.conv2d(x, np.float16(weight), device=device).dtype == np.float32
+    # Sums that lie halfway between two values, and what is not finite.
+    pairs = np.float32([1, 2**-8, 1 + 2**-7, 2**-8, np.nan, 1, -np.inf, 1]).astype(bfloat16)
+    sums = nc.conv1d(pairs, np.ones(2, bfloat16), stride=2, device=device)
+    np.testing.assert_array_equal(np.float32(sums), [1, 1 + 2**-6, np.nan, -np.inf])

@@ -4,7 +4,7 @@ from itertools import product
 
 import numpy as np
 import pytest
-from helpers import MODES, ORDERS, TOLERANCES, assert_close
+from helpers import MODES, ORDERS, TOLERANCES, assert_close, dtype_named
 
 import numbaconv as nc
 from numbaconv import formulas
@@ -197,18 +197,22 @@ def results_of(function, *arrays, **options):
     return [result for result in results if result is not None]
 
 
+RUNS = [("float32", "this one"), ("float32", "another"), ("float64", "another")]
+TENSOR_CORE_RUNS = [("float16", "this one"), ("bfloat16", "another"), ("tf32", "another")]
+
+
 @pytest.mark.parametrize(
-    ("dtype", "machine"), [("float32", "this one"), ("float32", "another"), ("float64", "another")]
-)
-@pytest.mark.parametrize(
-    ("device", "algorithm"),
+    ("device", "algorithm", "dtype", "machine"),
     [
-        pytest.param(device.name, algorithm, id=f"{device.name}-{algorithm.name}")
+        pytest.param(device.name, algorithm, *run, id="-".join([device.name, algorithm.name, *run]))
         for device in nc.devices()
         for algorithm in device.algorithms
+        for run in (TENSOR_CORE_RUNS if algorithm.name == "tensor_core" else RUNS)
     ],
 )
 def test_contract(device, algorithm, dtype, machine, random, guarded, replan):
+    precision, tolerance = ({"precision": "tf32"}, 1e-3) if dtype == "tf32" else ({}, None)
+    dtype = dtype_named("float32" if precision else dtype)
     if machine != "this one":
         # Tiny limits bring out the edges of blocks and slices; few multiprocessors, the big tiles.
         tiny = {"SMALLEST_PART": 1, "BLOCK_BYTES": 6000, "BLOCK_ROWS": 7, "SHORTEST_SLICE": 1}
@@ -217,14 +221,15 @@ def test_contract(device, algorithm, dtype, machine, random, guarded, replan):
     for (name, arrays, options), order in product(calls(device, dtype, random), ORDERS):
         arrays = [ORDERS[order](array) if array.ndim > 2 else array for array in arrays]
         function = getattr(nc, name)
-        step, *_ = function.prepare(*arrays, **options, device=device).steps
+        placement = {"device": device} | (precision if "conv" in name else {})
+        step, *_ = function.prepare(*arrays, **options, **placement).steps
         if algorithm.rejection(step.task):
             continue
         served.add(step.task.pass_)
         context = f"in {name} {step.task.problem}, {step.task.pass_}, {order}"
         before = [array.copy() for array in arrays]
         expected = results_of(getattr(nc.reference, name), *arrays, **options)
-        options = options | {"device": device, "algorithm": algorithm.name}
+        options = options | placement | {"algorithm": algorithm.name}
         results = results_of(function, *arrays, **options)
         # The emulator is slow, and raises on any race that could make two runs differ.
         again = results if device == "emulator" else results_of(function, *arrays, **options)
@@ -234,7 +239,7 @@ def test_contract(device, algorithm, dtype, machine, random, guarded, replan):
                 np.testing.assert_array_equal(result, right, context, strict=True)
             else:
                 assert result.dtype == dtype, context
-                assert_close(result, right, context)
+                assert_close(result, right, context, tolerance)
             assert result.tobytes() == repeat.tobytes(), context
         for array, original in zip(arrays, before, strict=True):
             np.testing.assert_array_equal(array, original, context)
@@ -244,6 +249,7 @@ def test_contract(device, algorithm, dtype, machine, random, guarded, replan):
 @pytest.mark.parametrize("dtype", TOLERANCES)
 def test_formulas(device, dtype, random, guarded, replan):
     replan(3, SMALLEST_PART=1, SHORTEST_SLICE=1)
+    dtype = dtype_named(dtype)
     kernels, oracle = Kernels(device), ReferenceKernels()
     shapes = [(2, 1, 3), (37, 5), *((3, channels, 9, 7) for channels in around(LANES))]
     for shape, order in product(shapes, ORDERS.values()):

@@ -1,6 +1,5 @@
 """Choices and limits of the CUDA algorithms. The contract test holds their results."""
 
-from collections import Counter
 from functools import partialmethod
 
 import numpy as np
@@ -9,6 +8,7 @@ from helpers import ORDERS, assert_close, needs, stand_in
 
 import numbaconv as nc
 from numbaconv.emulator import Program
+from numbaconv.emulator.memory import Counts
 
 pytest.importorskip("numba_cuda")
 from numbaconv.cuda import emulated, gemm
@@ -93,16 +93,16 @@ def test_rejections(algorithm, x_shape, options, message):
 def test_each_tile_is_right_and_free_of_bank_conflicts(
     tile, order, device, random, replan, monkeypatch
 ):
-    conflicts = Counter()
-    monkeypatch.setattr(Program, "run", partialmethod(Program.run, conflicts=conflicts))
+    counts = Counts()
+    monkeypatch.setattr(Program, "run", partialmethod(Program.run, counts=counts))
     monkeypatch.setattr(gemm, "choose_tile", lambda *_: tile)
     replan(1)
     x = order(random.standard_normal((2, 36, 9, 8), np.float32))
     check_all_passes(
         x, random.standard_normal((132, 36, 2, 2), np.float32), device, random, padding=1
     )
-    assert conflicts.total() == 0
-    assert len(conflicts) >= 4 or device != "emulator"  # lines that use shared memory
+    assert counts.conflicts.total() == 0
+    assert len(counts.conflicts) >= 4 or device != "emulator"  # lines that use shared memory
 
 
 @on_cuda

@@ -2,7 +2,6 @@
 
 import inspect
 import math
-from collections import Counter
 
 import numpy as np
 import pytest
@@ -10,6 +9,7 @@ from helpers import needs
 
 from numbaconv import arrays
 from numbaconv.emulator import EmulatorError, Program, program, scheduler
+from numbaconv.emulator.memory import Counts
 
 pytest.importorskip("numba_cuda")
 from numbaconv.cuda import emulated, toolchain
@@ -20,12 +20,12 @@ from numbaconv.cuda.toolchain import cuda, kernel
 pytestmark = needs("emulator")
 
 
-def run(function, blocks, threads, *arguments, conflicts=None):
+def run(function, blocks, threads, *arguments, counts=None):
     pointers = [each for each in arguments if isinstance(each, np.ndarray)]
     constants = arguments[len(pointers) :]
     signature = toolchain.signature(tuple(each.dtype for each in pointers), constants)
     values = [*pointers, *emulated.flatten(constants)]
-    emulated.program(function, signature).run(blocks, threads, values, conflicts)
+    emulated.program(function, signature).run(blocks, threads, values, counts)
 
 
 def numbers(size):
@@ -266,6 +266,6 @@ def strided(y, stride, wide):
     ],
 )
 def test_bank_conflicts(stride, wide, extra_passes):
-    conflicts = Counter()
-    run(strided, 1, 32, numbers(32), stride, wide, conflicts=conflicts)
-    assert conflicts.total() == extra_passes
+    counts = Counts()
+    run(strided, 1, 32, numbers(32), stride, wide, counts=counts)
+    assert counts.conflicts.total() == extra_passes

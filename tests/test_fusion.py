@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import assert_close
+from helpers import assert_close, needs
 
 import numbaconv as nc
 from numbaconv import nn
@@ -43,6 +43,35 @@ def test_a_fused_epilogue(name, shapes, options, mark, random, guarded):
         assert call.steps[0].fuse(epilogue)
         np.testing.assert_array_equal(call.run(), expected)
         guarded()
+
+
+@needs("emulator")
+@pytest.mark.parametrize(
+    ("algorithm", "channels", "groups", "dtype"),
+    [
+        ("gemm", 6, 1, "f4"),
+        ("gemm", 64, 1, "f4"),
+        ("tiled", 3, 1, "f4"),
+        ("depthwise", 6, 6, "f4"),
+        ("tensor_core", 18, 1, "f2"),
+    ],
+)
+@pytest.mark.parametrize(("name", "stride"), [("conv2d", 1), ("conv_transpose2d", 4)])
+def test_an_epilogue_on_cuda(name, stride, algorithm, channels, groups, dtype, random):
+    """With 64 channels the depth is cut into slices. A stride of 4 leaves cells with no tap."""
+    shapes = (1, channels, 4, 5), (channels, channels // groups, 3, 3), (channels,)
+    arrays = [random.standard_normal(shape).astype(dtype) for shape in shapes]
+    plain = getattr(nc.reference, name)(*arrays, stride, groups=groups)
+    addend, gate = random.standard_normal((2, *plain.shape)).astype(dtype)
+    for epilogue, expected in [
+        (Epilogue(addend, True), (plain + addend).clip(0)),
+        (Epilogue(gate=gate), np.where(gate > 0, plain, 0)),
+    ]:
+        call = getattr(nc, name).prepare(
+            *arrays, stride, groups=groups, device="emulator", algorithm=algorithm
+        )
+        assert call.steps[0].fuse(epilogue)
+        assert_close(call.run(), expected)
 
 
 def test_a_frozen_model_packs_once_and_takes_any_input(random, monkeypatch):

@@ -5,16 +5,22 @@ from itertools import product
 
 import numpy as np
 import pytest
+from graphs import captured
 from helpers import ORDERS, assert_close, every_layer, needs, train_briefly
 
 import numbaconv as nc
 
 pytestmark = needs("cuda")
 cupy = sys.modules.get("cupy")
+SLACK = {"float32": 2e-6, "float16": 2e-3}
 
 
 def to_gpu(array):
     return nc.arrays.to_gpu(array, 0)
+
+
+def has_tensor_cores():
+    return cupy.cuda.runtime.getDeviceProperties(0)["major"] >= 8
 
 
 def every_kernel(arrange, **place):
@@ -45,6 +51,11 @@ def every_kernel(arrange, **place):
             for each in nc.conv2d_backward(y, x, weight, **options, needs=needed)
             if each is not None
         )
+    for dtype in ("f2", "f4") if has_tensor_cores() else ():
+        x, weight = move(noise(2, 20, 7, 9).astype(dtype)), move(noise(24, 20, 3, 3).astype(dtype))
+        options = place | {"algorithm": "tensor_core", "precision": "tf32"}
+        dy = move(noise(2, 24, 5, 7).astype(dtype))
+        yield from (nc.conv2d(x, weight, **options), *nc.conv2d_backward(dy, x, weight, **options))
     for name in ("max_pool2d", "avg_pool2d"):
         y = getattr(nc, name)(x, 3, 2, 1, **place)
         yield y
@@ -59,7 +70,9 @@ def test_every_kernel_behaves_like_the_emulator(order):
         every_kernel(order, device="cuda"), every_kernel(order, device="emulator"), strict=True
     )
     for result, emulated in pairs:
-        np.testing.assert_allclose(result, emulated, rtol=0, atol=2e-6 * abs(emulated).max())
+        np.testing.assert_allclose(
+            result, emulated, rtol=0, atol=SLACK[result.dtype.name] * abs(emulated).max()
+        )
 
 
 @pytest.mark.parametrize(("order", "multiprocessors"), [*product(ORDERS, [1, 132])])
@@ -158,3 +171,41 @@ def test_a_model_trains_on_the_last_gpu_as_on_the_cpu(tmp_path):
 def test_a_stray_label_on_the_gpu_makes_the_loss_nan():
     logits = cupy.asarray(np.zeros((2, 3), np.float32))
     assert np.isnan(float(nc.nn.cross_entropy(logits, cupy.asarray(np.array([0, 3])))[0]))
+
+
+@pytest.mark.parametrize("name", ["SGD", "Adam"])
+def test_a_warm_training_step_needs_no_host(name):
+    """A real GPU replays the step from a graph. A pretended one counts copies in either direction."""
+
+    def stepper(model, x, labels):
+        optimizer = getattr(nc.nn, name)(
+            model.parameters(), **{"momentum": 0.9} if name == "SGD" else {}
+        )
+
+        def step():
+            logits, saved = model.forward(x)
+            optimizer.zero_grad()
+            model.backward(saved, nc.nn.cross_entropy(logits, labels)[1], needs_input=False)
+            optimizer.step()
+
+        step()
+        return step, optimizer
+
+    batch = np.random.default_rng(0).random((2, 2, 12, 12), np.float32), np.array([0, 2])
+    model, on_cpu = every_layer().to("cuda"), every_layer()
+    (step, optimizer), (cpu_step, cpu_optimizer) = (
+        stepper(model, *map(cupy.asarray, batch)),
+        stepper(on_cpu, *batch),
+    )
+    if hasattr(cupy, "pretended"):
+        before = cupy.pretended.transfers
+    else:
+        step = captured(step)
+    for rate in (1e-3, 5e-3):
+        optimizer.lr = cpu_optimizer.lr = rate
+        step()
+        cpu_step()
+    if hasattr(cupy, "pretended"):
+        assert cupy.pretended.transfers == before
+    for key, array in model.state_dict().items():
+        np.testing.assert_allclose(array, on_cpu.state_dict()[key], atol=5e-4, err_msg=key)

@@ -12,7 +12,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from helpers import ORDERS, needs
+from helpers import ORDERS, dtype_named, needs
 
 import numbaconv as nc
 from numbaconv import dispatch, formulas
@@ -60,6 +60,9 @@ def launches(dtype, tile=None):
             getattr(nc, f"{name}_backward")(y, x, size, device="emulator")
         if not tile:
             launch_formulas(x)
+            nc.conv2d(
+                np.ones((1, 64, 3, 3), dtype), np.ones((16, 64, 3, 3), dtype), device="emulator"
+            )
     return found
 
 
@@ -67,7 +70,7 @@ def launch_formulas(x):
     ones = np.ones(x.shape[1], np.promote_types(x.dtype, np.float32))
     cellwise.apply(formulas.normalise_add_rectify, [x, x], [ones] * 3, "emulator")
     cellwise.channel_sums(formulas.normalise_sums, 2, [x, x], [ones], "emulator")
-    cellwise.update(formulas.adam, [x] * 4, [ones] * 5, [x.copy("K")] * 3, "emulator")
+    cellwise.update(formulas.adam, [x] * 4, [ones] * 7, [x.copy("K")] * 3, "emulator")
 
 
 def every_launch(dtype):
@@ -76,6 +79,30 @@ def every_launch(dtype):
     found = dict(launches(dtype))
     for tile in {"float16": (), "float32": FLOAT32_TILES, "float64": FLOAT64_TILES}[dtype]:
         found |= launches(dtype, tile)
+    return found
+
+
+@cache
+def tensor_core_launches(dtype):
+    from numbaconv.cuda import emulated, tensor_core
+
+    found = {}
+
+    def record(self, launch, *arrays):
+        if (name := launch.kernel.py_func.__qualname__).startswith("tensor_core"):
+            found[name] = launch.kernel, launch.signature(arrays)
+
+    x, options = (
+        np.ones((16, 16, 3, 3), dtype_named(dtype)),
+        {"device": "emulator", "precision": "tf32"},
+    )
+    for tile in tensor_core.pipeline.TILES:
+        with (
+            mock.patch.object(emulated.Emulated, "launch", record),
+            mock.patch.object(tensor_core, "choose_tile", return_value=tile),
+        ):
+            nc.conv2d_backward(x, x, x, padding=1, **options)
+        dispatch._choose.cache_clear()
     return found
 
 
@@ -97,7 +124,7 @@ def disassemble(binary):
     )
 
 
-def main_loop(listing):
+def main_loop(listing, multiply="FFMA"):
     """The instructions of the outermost loop that has the most multiply-adds, counted by name."""
     names, labels, loops = [], {}, []
     for line in listing.splitlines():
@@ -108,7 +135,7 @@ def main_loop(listing):
             target = re.search(r"BRA.*(\.L\w+)", line)
             if target and target[1] in labels:
                 loops.append(Counter(names[labels[target[1]] :]))
-    return max(loops, key=lambda loop: (loop["FFMA"], loop.total()))
+    return max(loops, key=lambda loop: (loop[multiply], loop.total()))
 
 
 def faults(name, kernel, signature, capability, folder):
@@ -116,7 +143,7 @@ def faults(name, kernel, signature, capability, folder):
 
     report, _ = assemble(kernel, signature, capability, folder)
     local_bytes = re.search(r"(\d+) bytes stack frame, (\d+) bytes spill", report).groups()
-    if name.startswith(TUNED) and local_bytes != ("0", "0"):
+    if name.startswith((*TUNED, "tensor_core")) and local_bytes != ("0", "0"):
         yield f"{name} uses local memory: {local_bytes} bytes of stack and spills"
     if "float64" not in str(signature) and ".f64" in toolchain.ptx(kernel, signature, capability):
         yield f"{name} does float64 arithmetic"
@@ -132,7 +159,8 @@ def test_no_spill_and_no_stray_float64(dtype, capability, tmp_path):
 
 
 def test_no_kernel_is_left_out():
-    compiled = {kernel.py_func.__code__ for kernel, _ in every_launch("float32").values()}
+    launched = every_launch("float32") | tensor_core_launches("float32")
+    compiled = {kernel.py_func.__code__ for kernel, _ in launched.values()}
     dispatcher = type(next(iter(launches("float32").values()))[0])
     declared = {
         each.py_func.__code__
@@ -169,3 +197,15 @@ def test_the_largest_tile_mostly_multiplies(stem, loads, capability, tmp_path):
     loop = main_loop(disassemble(binary))
     assert loop["FFMA"] >= 512
     assert loop["FFMA"] / loop.total() >= 0.8, loop
+
+
+@pytest.mark.parametrize("capability", CAPABILITIES[1:], ids="sm_{0[0]}{0[1]}".format)
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
+def test_the_tensor_cores_are_fed_and_used(dtype, capability, tmp_path):
+    found = tensor_core_launches(dtype)
+    assert len(found) == 6
+    for name, (kernel, signature) in found.items():
+        assert not list(faults(name, kernel, signature, capability, tmp_path))
+        loop = main_loop(disassemble(tmp_path / "kernel.cubin"), "HMMA")
+        load = "LDS" if "weight" in name and dtype == "float32" else "LDSM"
+        assert min(loop["HMMA"] // 16, loop[load], loop["LDGSTS"]) > 0, (name, loop)

@@ -107,3 +107,11 @@ def test_torchvisions_keys():
         *(f"features.{number}" for number in (0, 3, 6, 8, 10)),
         *(f"classifier.{number}" for number in (1, 4, 6)),
     }
+
+
+def test_a_bfloat16_model_trains_and_is_stored_whole(tmp_path):
+    model, other = every_layer().to("bfloat16"), every_layer()
+    assert train_briefly(model) == pytest.approx(train_briefly(other), rel=0.1)
+    nn.save(model, tmp_path / "weights")
+    nn.load(other, tmp_path / "weights")
+    np.testing.assert_array_equal(other[0].weight.data, np.float32(model[0].weight.data))

@@ -13,7 +13,7 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.np.ufunc import parallel as pool
 
 from numbaconv.cpu.jit import OPTIONS, KernelCache, compiled
-from numbaconv.cpu.simd import HALF, bind, has_failed, run_part
+from numbaconv.cpu.simd import SHORT_FLOATS, bind, has_failed, run_part
 
 _pool_in_use = threading.Lock()
 # GNU OpenMP does not survive a fork, whichever library started it in the parent.
@@ -100,7 +100,7 @@ def thread_count() -> int:
 def flat_result(array: np.ndarray) -> np.ndarray:
     """A dense array as kernels take it: one-dimensional, in memory order."""
     flat = array.ravel("K")
-    return flat.view(HALF) if flat.dtype.char == "e" else flat
+    return flat.view(SHORT_FLOATS[flat.dtype.char]) if flat.dtype.char in SHORT_FLOATS else flat
 
 
 def flat_operand(array: np.ndarray) -> np.ndarray:

@@ -4,7 +4,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from numbaconv import arrays
-from numbaconv.algorithm import Plan, Planner, Task
+from numbaconv.algorithm import Epilogue, Plan, Planner, Task
 from numbaconv.device import Device
 
 if TYPE_CHECKING:
@@ -70,6 +70,7 @@ def _first_line(error: Exception) -> str:
 
 
 def _device(name: str, description: str, runtime: "Runtime") -> Device:
+    from numbaconv.cuda import tensor_core
     from numbaconv.cuda.ladder import ALGORITHMS
 
     algorithms = tuple(
@@ -78,6 +79,13 @@ def _device(name: str, description: str, runtime: "Runtime") -> Device:
         )
         for each in ALGORITHMS
     )
+    if runtime.capability < tensor_core.LEAST_CAPABILITY:
+        algorithms = tuple(
+            each._replace(rejects=lambda task: "it needs a GPU of sm_80 or later")
+            if each.name == "tensor_core"
+            else each
+            for each in algorithms
+        )
     return Device(name, description, None, None, algorithms, runtime.multiprocessors)
 
 
@@ -87,19 +95,25 @@ def _on(runtime: "Runtime", planner: Planner) -> Planner:
     def plan(task: Task, multiprocessors: int) -> Plan:
         inner, operands = planner(task, multiprocessors), len(task.operands)
 
-        def run(*given: Any) -> None:
+        def run(*given: Any, **extras: Any) -> None:
+            stays = arrays.on_gpu(given[0])
+
+            def flat(array: Any) -> Any:
+                return arrays.flat(array) if stays else runtime.upload(arrays.flat(array))
+
             with runtime.active():
-                if arrays.on_gpu(given[0]):
-                    inner.run(runtime, *map(arrays.flat, given))
-                else:
-                    run_on_copies([*map(arrays.flat, given)])
+                if "epilogue" in extras:
+                    addend, rectifies, gate = extras["epilogue"]
+                    addend, gate = (each if each is None else flat(each) for each in (addend, gate))
+                    extras["epilogue"] = Epilogue(addend, rectifies, gate)
+                if stays:
+                    inner.run(runtime, *map(flat, given), **extras)
+                    return
+                results = [runtime.empty(array.size, array.dtype) for array in given[operands:]]
+                inner.run(runtime, *map(flat, given[:operands]), *results, **extras)
+                for result, destination in zip(results, given[operands:], strict=True):
+                    runtime.download(result, arrays.flat(destination))
 
-        def run_on_copies(flat: list[Any]) -> None:
-            results = [runtime.empty(array.size, array.dtype) for array in flat[operands:]]
-            inner.run(runtime, *map(runtime.upload, flat[:operands]), *results)
-            for result, destination in zip(results, flat[operands:], strict=True):
-                runtime.download(result, destination)
-
-        return Plan(run, inner.workspace_bytes)
+        return inner._replace(run=run)
 
     return plan

@@ -71,7 +71,7 @@ def correlation_kernel(loads_quads: bool) -> Any:
         source: Any,
         packed: Any,
         bias: Any,
-        target: Any,
+        target: tuple,
         count: int,
         sweep: Sweep,
         order: Order,
@@ -93,7 +93,7 @@ def correlation_kernel(loads_quads: bool) -> Any:
             sums = add_products(
                 sums, values, read_quad(packed, uint32(tap * sweep.padded_columns + channel))
             )
-        store_output(target, sweep, place, 0, channel, sums)
+        store_output(target, sweep, target_offset(sweep, place), 0, channel, sums)
 
     return correlate
 

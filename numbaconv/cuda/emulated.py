@@ -18,6 +18,8 @@ CAPABILITY, MULTIPROCESSORS = (9, 0), 132
 
 
 class Emulated:
+    capability = CAPABILITY
+
     def multiprocessors(self) -> int:
         return MULTIPROCESSORS
 

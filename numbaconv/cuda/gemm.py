@@ -36,6 +36,7 @@ from numbaconv.cuda.sweeps import (
     locate_output,
     source_offset,
     store_output,
+    target_offset,
 )
 from numbaconv.cuda.tile import (
     SLAB,
@@ -50,6 +51,8 @@ from numbaconv.cuda.tile import (
 from numbaconv.cuda.toolchain import cuda, device_function, kernel
 from numbaconv.window import ceil_div
 
+LONGEST_SLAB = 32
+
 
 class Grid(NamedTuple):
     """A block's number counts through the tiles, then the groups, then the slices."""
@@ -61,7 +64,7 @@ class Grid(NamedTuple):
     slice_length: int
 
     @classmethod
-    def of(cls, tile: Tile, rows: int, sweep: Sweep, slice_length: int = 0) -> "Grid":
+    def of(cls, tile: Any, rows: int, sweep: Sweep, slice_length: int = 0) -> "Grid":
         counts = ceil_div(sweep.columns, tile.columns), ceil_div(rows, tile.rows), sweep.groups
         across, down, groups = map(Divisor.of, counts)
         return cls(across, down, groups, sweep.entries, slice_length)
@@ -78,6 +81,23 @@ def locate_block(grid: Grid, rows: int, columns: int) -> tuple[int, int, int, in
     rest, down = divide(rest, grid.tiles_down)
     piece, group = divide(rest, grid.groups)
     return piece, group, int32(down * rows), int32(across * columns)
+
+
+@device_function
+def slice_of(grid: Grid, piece: int, depth: int) -> tuple[int, int]:
+    start = int32(piece * grid.slice_length)
+    return start, int32(start + min(grid.slice_length, int32(depth - start)))
+
+
+def slice_length(depth: int, slices: int) -> int:
+    """In whole slabs, of any kernel."""
+    return ceil_div(depth, slices * LONGEST_SLAB) * LONGEST_SLAB
+
+
+def count_slices(sweep: Sweep, multiprocessors: int) -> int:
+    """So many slices of the depth give every multiprocessor a block of the smallest tile."""
+    blocks = ceil_div(sweep.outputs, 64) * ceil_div(sweep.columns, 64) * sweep.groups
+    return max(min(multiprocessors // blocks, sweep.entries // (SLAB * limits.SHORTEST_SLICE)), 1)
 
 
 @cache
@@ -99,11 +119,14 @@ def window_reader(load: Callable) -> Any:
 
 @device_function
 def store_row(operands: tuple, row: int, column: int, sums: Quad) -> None:
-    _, _, bias, target, sweep, _, (_, group, top, left) = operands
+    _, _, bias, target, sweep, _, (piece, group, top, left) = operands
     output, column, one = int32(top + row), int32(left + column), like(sums[0], 1)
     if output < sweep.outputs:
         quad = add_products(bias_quad(bias, sweep, group, column, like(one, 0)), sums, four(one))
-        store_output(target, sweep, locate_output(sweep, output), group, column, quad)
+        offset = int32(
+            piece * sweep.slice_size + target_offset(sweep, locate_output(sweep, output))
+        )
+        store_output(target, sweep, offset, group, column, quad)
 
 
 @device_function
@@ -136,20 +159,23 @@ def correlation_kernel(tile: Tile, dtype: np.dtype, loads_quads: bool) -> Any:
     @kernel(launch_bounds=(tile.threads, 2))
     @named(f"gemm_{tile}_{dtype}_{'quads' if loads_quads else 'singles'}")
     def correlate(
-        source: Any, packed: Any, bias: Any, target: Any, sweep: Sweep, grid: Grid
+        source: Any, packed: Any, bias: Any, target: tuple, sweep: Sweep, grid: Grid
     ) -> None:
         block = locate_block(grid, rows, columns)
-        multiply((source, packed, bias, target, sweep, grid, block), int32(0), grid.entries)
+        start, stop = slice_of(grid, block[0], grid.entries)
+        multiply((source, packed, bias, target, sweep, grid, block), start, stop)
 
     return correlate
 
 
 def launch_for(sweep: Sweep, task: Task, multiprocessors: int) -> Launch:
     dtype = arrays.sum_dtype(task.results[0].dtype)
-    tile = choose_tile(sweep.outputs, sweep.columns, sweep.groups, dtype, multiprocessors)
-    grid = Grid.of(tile, sweep.outputs, sweep)
+    tile = choose_tile(
+        sweep.outputs, sweep.columns, sweep.groups * sweep.slices, dtype, multiprocessors
+    )
+    grid = Grid.of(tile, sweep.outputs, sweep, slice_length(sweep.entries, sweep.slices))
     function = correlation_kernel(tile, dtype, sweep.loads_quads)
-    return Launch(function, grid.blocks, tile.threads, as_int32((sweep, grid)))
+    return Launch(function, grid.blocks * sweep.slices, tile.threads, as_int32((sweep, grid)))
 
 
 @device_function
@@ -194,29 +220,39 @@ def weight_gradient_kernel(tile: Tile, dtype: np.dtype, loads_quads: bool) -> An
     @named(f"gemm_weight_{tile}_{dtype}_{'quads' if loads_quads else 'singles'}")
     def sum_slices(x: Any, dy: Any, sums: Any, sweep: Sweep, grid: Grid) -> None:
         block = locate_block(grid, rows, columns)
-        start = int32(block[0] * grid.slice_length)
-        stop = int32(start + min(grid.slice_length, int32(sweep.outputs - start)))
+        start, stop = slice_of(grid, block[0], sweep.outputs)
         multiply((x, dy, sums, sweep, grid, block), start, stop)
 
     return sum_slices
 
 
 def plan_weight_gradient(task: Task, multiprocessors: int) -> Plan:
-    """The weights are few and their sums long, so blocks share the outputs out in slices."""
     sweep, dtype = forward_sweep(task), arrays.sum_dtype(task.results[0].dtype)
+    return in_slices(
+        task,
+        sweep,
+        multiprocessors,
+        lambda copies: choose_tile(sweep.entries, sweep.columns, copies, dtype, multiprocessors),
+        lambda tile: weight_gradient_kernel(tile, dtype, sweep.loads_quads and sweep.stores_quads),
+    )
+
+
+def in_slices(
+    task: Task, sweep: Sweep, multiprocessors: int, tile_for: Callable, kernel_for: Callable
+) -> Plan:
+    """The weights are few and their sums long, so blocks share the outputs out in slices."""
+    dtype = arrays.sum_dtype(task.results[0].dtype)
     most_slices = ceil_div(sweep.outputs, SLAB * limits.SHORTEST_SLICE)
-    copies = sweep.groups * min(most_slices, multiprocessors)
-    tile = choose_tile(sweep.entries, sweep.columns, copies, dtype, multiprocessors)
+    tile = tile_for(sweep.groups * min(most_slices, multiprocessors))
     blocks = Grid.of(tile, sweep.entries, sweep).blocks
     slices = min(
         max(multiprocessors * limits.RESIDENT_THREADS // (blocks * tile.threads), 1), most_slices
     )
     size = sweep.groups * sweep.entries * sweep.padded_columns
     slices = min(slices, max(limits.SPARE_BYTES // (2 * size * dtype.itemsize), 1))
-    length = min(ceil_div(sweep.outputs, slices * SLAB) * SLAB, limits.LONGEST_SUM)
+    length = slice_length(min(ceil_div(sweep.outputs, slices), limits.LONGEST_SUM), 1)
     slices, grid = ceil_div(sweep.outputs, length), Grid.of(tile, sweep.entries, sweep, length)
-    function = weight_gradient_kernel(tile, dtype, sweep.loads_quads and sweep.stores_quads)
-    launch = Launch(function, blocks * slices, tile.threads, as_int32((sweep, grid)))
+    launch = Launch(kernel_for(tile), blocks * slices, tile.threads, as_int32((sweep, grid)))
 
     pitch = sweep.padded_columns
     tap_step = sweep.padded_channels.value * pitch

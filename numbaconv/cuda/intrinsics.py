@@ -9,15 +9,16 @@ from numbaconv import formulas
 from numbaconv.cuda.toolchain import intrinsic, lower_builtin, type_callable, types
 
 INT16, INT32, FLOAT32 = ir.IntType(16), ir.IntType(32), ir.FloatType()
+SHORT_FLOATS = types.float16, types.bfloat16
 
 
 def _value_type(array: Any) -> Any:
-    """float16 is only a way of storing numbers: kernels see it as float32."""
-    return types.float32 if array.dtype == types.float16 else array.dtype
+    """A 16-bit float is only a way of storing numbers: kernels see it as float32."""
+    return types.float32 if array.dtype in SHORT_FLOATS else array.dtype
 
 
 def _stored_type(context: Any, array: Any) -> ir.Type:
-    return INT16 if array.dtype == types.float16 else context.get_data_type(array.dtype)
+    return INT16 if array.dtype in SHORT_FLOATS else context.get_data_type(array.dtype)
 
 
 def _address(context: Any, builder: Any, array: Any, args: Any, pointee: ir.Type) -> ir.Value:
@@ -32,6 +33,8 @@ def _unpack(context: Any, builder: Any, array: Any, stored: ir.Value) -> ir.Valu
     if array.dtype == types.float16:
         convert = ir.FunctionType(FLOAT32, [INT16])
         return builder.asm(convert, "cvt.f32.f16 $0, $1;", "=f,h", [stored], side_effect=False)
+    if array.dtype == types.bfloat16:
+        return builder.bitcast(builder.shl(builder.zext(stored, INT32), INT32(16)), FLOAT32)
     return context.data_model_manager[array.dtype].from_data(builder, stored)
 
 
@@ -40,6 +43,12 @@ def _pack(context: Any, builder: Any, array: Any, value: ir.Value, value_type: A
     if array.dtype == types.float16:
         convert = ir.FunctionType(INT16, [FLOAT32])
         return builder.asm(convert, "cvt.rn.f16.f32 $0, $1;", "=h,f", [value], side_effect=False)
+    if array.dtype == types.bfloat16:  # to nearest, ties to even; sm_75 has no instruction for it
+        bits = builder.bitcast(value, INT32)
+        odd = builder.and_(builder.lshr(bits, INT32(16)), INT32(1))
+        rounded = builder.lshr(builder.add(builder.add(bits, INT32(0x7FFF)), odd), INT32(16))
+        is_nan = builder.fcmp_unordered("uno", value, value)
+        return builder.trunc(builder.select(is_nan, INT32(0x7FC0), rounded), INT16)
     return context.data_model_manager[array.dtype].as_data(builder, value)
 
 
@@ -136,11 +145,11 @@ def read_quad(_: Any, array: Any, index: Any) -> Any:
 
 @intrinsic
 def write_quad(_: Any, array: Any, index: Any, quad: Any) -> Any:
-    """Four consecutive values in one store. `index` must be a multiple of four."""
+    """Four consecutive values, or two, in one store. `index` must be a multiple of their count."""
 
     def codegen(context: Any, builder: Any, signature: Any, args: Any) -> ir.Value:
-        stored = ir.VectorType(_stored_type(context, array), 4)(ir.Undefined)
-        for lane in range(4):
+        stored = ir.VectorType(_stored_type(context, array), len(quad))(ir.Undefined)
+        for lane in range(len(quad)):
             value = _pack(context, builder, array, builder.extract_value(args[2], lane), quad.dtype)
             stored = builder.insert_element(stored, value, INT32(lane))
         address = _address(context, builder, array, args, stored.type)

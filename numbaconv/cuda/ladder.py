@@ -4,11 +4,12 @@ from collections.abc import Callable
 from math import gcd, prod
 
 from numbaconv.algorithm import Algorithm, Pass, Planner, Task
-from numbaconv.cuda import cellwise, depthwise, direct, gemm, limits, pooling, tiled
+from numbaconv.cuda import cellwise, depthwise, direct, gemm, limits, pooling, tensor_core, tiled
 from numbaconv.cuda.layout import Layout
 from numbaconv.cuda.padding import with_any_mode, without_padding
 from numbaconv.cuda.pieces import in_pieces, most_images, scratch_allowed
-from numbaconv.cuda.sweeps import by_sweeps, list_sweeps
+from numbaconv.cuda.sweep_plans import by_sweeps, by_tap
+from numbaconv.cuda.sweeps import list_sweeps
 from numbaconv.problem import ConvProblem
 from numbaconv.window import ceil_div
 
@@ -84,13 +85,24 @@ def _has_few_columns(task: Task) -> bool:
 ALGORITHMS = (
     _tuned(
         "depthwise",
-        by_sweeps(depthwise.launch_for, one_group=True),
+        by_sweeps(depthwise.launch_for, by_tap),
         depthwise.plan_weight_gradient,
         _not_depthwise,
         prefers=lambda task: task.problem.groups >= 4 or task.pass_ is Pass.CONV_WEIGHT,
     ),
+    _tuned(
+        "tensor_core",
+        tensor_core.plan_correlation,
+        tensor_core.plan_weight_gradient,
+        tensor_core.rejects,
+        tensor_core.prefers,
+    ),
     _tuned("tiled", by_sweeps(tiled.launch_for), None, _halo_too_large, _has_few_columns),
-    _tuned("gemm", by_sweeps(gemm.launch_for), gemm.plan_weight_gradient),
+    _tuned(
+        "gemm",
+        by_sweeps(gemm.launch_for, count_slices=gemm.count_slices),
+        gemm.plan_weight_gradient,
+    ),
     Algorithm(
         "direct",
         dict.fromkeys(CONVOLUTIONS, direct.plan) | pooling.PLANNERS | cellwise.PLANNERS,

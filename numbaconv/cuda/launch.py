@@ -39,6 +39,8 @@ class Launch:
 class Runtime(Protocol):
     """Arrays on a runtime are flat, start on 16 bytes, and can be sliced."""
 
+    capability: tuple[int, int]
+
     def multiprocessors(self) -> int: ...
 
     def active(self) -> AbstractContextManager: ...

@@ -5,23 +5,23 @@ the source, or zero outside it. The forward pass is one sweep. The input gradien
 phase of the stride, with that phase's taps reversed, so that no zeros are ever inserted.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import product
 from math import gcd, prod
 from typing import Any, NamedTuple
 
-from numbaconv import arrays
-from numbaconv.algorithm import Pass, Plan, Planner, Task
-from numbaconv.cuda.intrinsics import like, read, write, zero_for
-from numbaconv.cuda.launch import Launch, Runtime
-from numbaconv.cuda.layout import Layout, element_at
+from numbaconv.algorithm import Epilogue
+from numbaconv.cuda.intrinsics import like, read
+from numbaconv.cuda.layout import Layout
 from numbaconv.cuda.padding import conv_axes
 from numbaconv.cuda.quads import Divisor, Quad, divide, int32, is_below, load_apart, store
-from numbaconv.cuda.rearrange import Span, rearrangement
-from numbaconv.cuda.toolchain import cuda, device_function, kernel
+from numbaconv.cuda.toolchain import device_function
+from numbaconv.formulas import positive_part, where_positive
 from numbaconv.indexing import ConvAxis
 from numbaconv.problem import ConvProblem
 from numbaconv.window import ceil_div
+
+ADDS, RECTIFIES, MASKS = 1, 2, 4
 
 
 class SweepAxis(NamedTuple):
@@ -47,6 +47,9 @@ class Sweep(NamedTuple):
     target_start: int
     stores_quads: int
     has_bias: int
+    stages: int = 0  # of the epilogue
+    slices: int = 1  # of the depth; each has a target of its own, of `slice_size`
+    slice_size: int = 0
 
     @property
     def loads_quads(self) -> bool:
@@ -169,73 +172,36 @@ def bias_quad(bias: Any, sweep: Sweep, group: int, column: int, zero: Any) -> Qu
     return load_apart(bias, offset, 1, count, sweep.has_bias != 0, zero)
 
 
+def stages_of(epilogue: Epilogue) -> int:
+    """An epilogue as kernels take it: a bit for each of its stages."""
+    adds, masks = epilogue.addend is not None, epilogue.gate is not None
+    return ADDS * adds + RECTIFIES * epilogue.rectifies + MASKS * masks
+
+
+@device_function
+def finished(value: Any, target: tuple, offset: int, stages: int) -> Any:
+    """A result after the epilogue. `target` is the array for it, the addend and the gate."""
+    if stages & ADDS:
+        value += like(value, read(target[1], offset))
+    if stages & RECTIFIES:
+        value = positive_part(value)
+    if stages & MASKS:
+        value = where_positive(value, like(value, read(target[2], offset)))
+    return value
+
+
 @device_function
 def store_output(
-    target: Any, sweep: Sweep, place: tuple[int, int, int, int], group: int, column: int, quad: Quad
+    target: tuple, sweep: Sweep, offset: int, group: int, column: int, quad: Quad
 ) -> None:
-    """Store four channels of one output, or as many of them as the group has."""
-    step = sweep.target.channel_step
-    offset = int32(target_offset(sweep, place) + (group * sweep.columns + column) * step)
-    store(target, offset, step, int32(sweep.columns - column), sweep.stores_quads, quad)
-
-
-@kernel
-def fill(bias: Any, target: Any, count: int, has_bias: int, layout: Layout) -> None:
-    """Cells that no tap reaches belong to no sweep. They get the bias alone."""
-    index, zero = cuda.grid(1), zero_for(target)
-    if index < count:
-        channel = element_at(layout, index)[1]
-        write(target, index, like(zero, read(bias, channel)) if has_bias else zero)
-
-
-def by_sweeps(launch_for: Callable[[Sweep, Task, int], Launch], one_group: bool = False) -> Planner:
-    """Plan a pass as a launch for each sweep: `kernel(source, packed, bias, target)`.
-
-    `packed` is `[group, tap, channel, column]`, the last two padded with zeros to whole quads.
-    With `one_group`, for a weight of one channel per group, it is `[tap, group]`.
-    """
-
-    def plan(task: Task, multiprocessors: int) -> Plan:
-        problem: ConvProblem = task.problem
-        backward, has_bias = task.pass_ is Pass.CONV_INPUT, len(task.operands) > 2
-        shapes = [problem.input_shape, problem.output_shape][:: -1 if backward else 1]
-        source, target = map(Layout.of, shapes, (task.operands[0], task.results[0]))
-        weight = Layout.of(problem.weight_shape, task.operands[1])
-        dtype = arrays.sum_dtype(task.results[0].dtype)
-        steps, covered = [], 0
-        for sweep, taps in list_sweeps(problem, backward, source, target, has_bias):
-            start, spans = _weight_spans(problem, weight, taps, backward, one_group)
-            steps.append((rearrangement(start, spans), launch_for(sweep, task, multiprocessors)))
-            covered += sweep.outputs * target.channels
-        gaps = Launch.for_each(prod(shapes[1]), fill, has_bias, target)
-        size = max((packing.constants[0] for packing, _ in steps), default=1)
-
-        def run(runtime: Runtime, source: Any, weight: Any, *rest: Any) -> None:
-            bias, target = (weight, *rest)[-2:]  # with no bias, the weight stands in
-            if covered < target.size:
-                runtime.launch(gaps, bias, target)
-            packed = runtime.empty(size, dtype)
-            for packing, correlation in steps:
-                runtime.launch(packing, weight, packed)
-                runtime.launch(correlation, source, packed, bias, target)
-
-        return Plan(run, size * dtype.itemsize)
-
-    return plan
-
-
-def _weight_spans(
-    problem: ConvProblem, weight: Layout, taps: tuple[range, ...], backward: bool, one_group: bool
-) -> tuple[int, list[Span]]:
-    _, height, width = (axis.taps for axis in conv_axes(problem))
-    steps = height * width * weight.cell_step, width * weight.cell_step, weight.cell_step
-    pairs = [*zip(taps, steps, strict=True)]
-    start = sum(own.start * step for own, step in pairs)
-    spans = [Span.of(len(own), own.step * step if len(own) > 1 else 0) for own, step in pairs]
-    if one_group:
-        return start, [*spans, Span.of(problem.groups, weight.outer_step, whole_quads)]
-    filters = problem.out_channels // problem.groups
-    outputs = Span.of(filters, weight.outer_step, whole_quads)
-    inputs = Span.of(weight.channels, weight.channel_step, whole_quads)
-    groups = Span.of(problem.groups, filters * weight.outer_step)
-    return start, [groups, *spans, *((outputs, inputs) if backward else (inputs, outputs))]
+    """Store four channels of the output at `offset`, or as many of them as the group has."""
+    step, count = sweep.target.channel_step, int32(sweep.columns - column)
+    offset, stages = int32(offset + (group * sweep.columns + column) * step), sweep.stages
+    if stages:
+        quad = (
+            finished(quad[0], target, offset, stages if count > 0 else 0),
+            finished(quad[1], target, int32(offset + step), stages if count > 1 else 0),
+            finished(quad[2], target, int32(offset + 2 * step), stages if count > 2 else 0),
+            finished(quad[3], target, int32(offset + 3 * step), stages if count > 3 else 0),
+        )
+    store(target[0], offset, step, count, sweep.stores_quads, quad)

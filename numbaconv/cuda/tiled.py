@@ -15,7 +15,7 @@ from numbaconv.algorithm import Task
 from numbaconv.cuda.intrinsics import like, read, read_quad, zero_for
 from numbaconv.cuda.launch import THREADS, Launch, as_int32, named
 from numbaconv.cuda.quads import Divisor, Quad, add_outer, divide, four, int32, is_below, uint32
-from numbaconv.cuda.sweeps import Sweep, bias_quad, store_output
+from numbaconv.cuda.sweeps import Sweep, bias_quad, store_output, target_offset
 from numbaconv.cuda.toolchain import cuda, device_function, kernel
 from numbaconv.window import ceil_div
 
@@ -78,13 +78,15 @@ def window_in_halo(sweep: Sweep, tiling: Tiling, number: int) -> int:
 
 @device_function
 def store_own(
-    target: Any, sweep: Sweep, tiling: Tiling, corner: tuple, number: int, sums: Quad
+    target: tuple, sweep: Sweep, tiling: Tiling, corner: tuple, number: int, sums: Quad
 ) -> None:
     image, layer, top, left, group, first_column = corner
     row, column = divide(cuda.threadIdx.x + number * THREADS, tiling.columns)
     y, x = int32(top + row), int32(left + column)
     if row < tiling.rows and y < sweep.axes[1].outputs.value and x < sweep.axes[2].outputs.value:
-        store_output(target, sweep, (image, layer, y, x), group, first_column, sums)
+        store_output(
+            target, sweep, target_offset(sweep, (image, layer, y, x)), group, first_column, sums
+        )
 
 
 @cache
@@ -94,7 +96,7 @@ def tiled_kernel(dtype: np.dtype) -> Any:
     @kernel
     @named(f"tiled_{dtype}")
     def tiled(
-        source: Any, packed: Any, bias: Any, target: Any, sweep: Sweep, tiling: Tiling
+        source: Any, packed: Any, bias: Any, target: tuple, sweep: Sweep, tiling: Tiling
     ) -> None:
         halo = cuda.shared.array(HALO_CELLS, sum_type)
         depth, height, width = sweep.axes

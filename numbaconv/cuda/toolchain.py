@@ -20,6 +20,7 @@ from numba.cuda.debuginfo import CUDADIBuilder
 from numba.cuda.extending import intrinsic, lower_builtin, type_callable
 from numba.cuda.np.numpy_support import from_dtype
 
+from numbaconv.arrays import is_bfloat16
 from numbaconv.cache import DiskCache
 
 __all__ = ["cuda", "intrinsic", "lower_builtin", "type_callable", "types"]
@@ -90,7 +91,7 @@ def _type_of(value: Any) -> Any:
     if isinstance(value, tuple):
         return types.BaseTuple.from_types([*map(_type_of, value)], type(value))
     if isinstance(value, np.dtype):
-        return types.CPointer(from_dtype(value))
+        return types.CPointer(types.bfloat16 if is_bfloat16(value) else from_dtype(value))
     return types.int32 if isinstance(value, np.int32) else types.int64
 
 

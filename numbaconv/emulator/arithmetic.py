@@ -75,6 +75,11 @@ def _select(if_true: Array, if_false: Array, choice: Array) -> Array:
     return np.where(choice, if_true, if_false)
 
 
+def _round_to_tf32(bits: Array) -> Array:
+    """To ten bits of mantissa: to nearest, ties away from zero."""
+    return np.where(np.isnan(bits.view("f4")), 0x7FFFE000, bits + 0x1000 & 0xFFFFE000).astype(U32)
+
+
 def _convert(target: np.dtype, rounding: Callable | None, value: Array) -> Array:
     value = rounding(value) if rounding else value
     if value.dtype.kind != "f" or target.kind == "f":
@@ -135,6 +140,8 @@ ROUNDINGS = {"": None, "rni": np.rint, "rzi": np.trunc, "rmi": np.floor, "rpi": 
 
 def find_operation(name: str, modifiers: list[str]) -> Operation | None:
     """`None` unless every modifier is understood. Rounding to nearest, `rn`, is NumPy's too."""
+    if [name, *modifiers] == ["cvt", "rna", "tf32", "f32"]:
+        return Operation(_round_to_tf32, [U32])
     types = [TYPES[modifier] for modifier in modifiers if modifier in TYPES]
     rest = [modifier for modifier in modifiers if modifier not in TYPES and modifier != "rn"]
     if name == "cvt" and len(types) == 2 and "".join(rest) in ROUNDINGS:

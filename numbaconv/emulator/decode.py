@@ -5,9 +5,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from numbaconv.emulator.arithmetic import TYPES, find_operation
+from numbaconv.emulator import matrices
+from numbaconv.emulator.arithmetic import TYPES, U32, find_operation
 from numbaconv.emulator.errors import Fault
-from numbaconv.emulator.memory import Access, Region, Shared, bank_conflicts
+from numbaconv.emulator.memory import Access, Region, Shared
 from numbaconv.emulator.ptx import Instruction, Kernel
 from numbaconv.emulator.wave import Wave
 
@@ -26,6 +27,16 @@ def decode(instruction: Instruction, kernel: Kernel) -> Action:
         return (_load if name == "ld" else _store)(instruction, kernel)
     if name == "mov" and "{" in "".join(operands):
         return _split_or_join(instruction, kernel)
+    if str(instruction).removeprefix("mma.sync.aligned.") in matrices.PRODUCTS:
+        return _multiply_matrices(instruction, kernel)
+    if str(instruction).replace(".trans", "") == "ldmatrix.sync.aligned.m8n8.x4.shared.b16":
+        return _load_matrices(instruction, kernel)
+    if str(instruction) == "cp.async.cg.shared.global" and len(operands) == 4:
+        return _start_copy(instruction)
+    if str(instruction) == "cp.async.commit_group":
+        return lambda wave: wave.copies.commit(wave.mask)
+    if str(instruction) == "cp.async.wait_group":
+        return lambda wave: wave.copies.wait(wave.mask, int(operands[0]))
     operation = find_operation(name, modifiers)
     if operation is None or len(operands) != 1 + len(operation.operand_types):
         raise Fault(f"the emulator does not know the instruction {instruction}")
@@ -118,9 +129,20 @@ def _addresser(operand: str) -> Reader:
     return addresses
 
 
-def _count_conflicts(wave: Wave, instruction: Instruction, region: Region, access: Access) -> None:
-    if wave.conflicts is not None and isinstance(region, Shared):
-        wave.conflicts[instruction.source[0]] += bank_conflicts(access)
+def _count(wave: Wave, instruction: Instruction, region: Region, access: Access) -> None:
+    if wave.counts is not None:
+        wave.counts.add(instruction.source[0], region, access)
+
+
+def _read(
+    wave: Wave, instruction: Instruction, addresses: Array, count: int, dtype: np.dtype
+) -> Array:
+    """So many values at each active lane's address, as `[value, lane]`."""
+    values = np.empty((count, len(addresses)), dtype)
+    for region, access, chosen in wave.accesses(addresses, count * dtype.itemsize):
+        values[:, chosen] = region.load(access, dtype)
+        _count(wave, instruction, region, access)
+    return values
 
 
 def _load(instruction: Instruction, kernel: Kernel) -> Action:
@@ -141,11 +163,7 @@ def _load(instruction: Instruction, kernel: Kernel) -> Action:
     find_addresses = _addresser(address)
 
     def load(wave: Wave) -> None:
-        addresses = find_addresses(wave)
-        values = np.empty((len(writers), len(addresses)), dtype)
-        for region, access, chosen in wave.accesses(addresses, len(writers) * dtype.itemsize):
-            values[:, chosen] = region.load(access, dtype)
-            _count_conflicts(wave, instruction, region, access)
+        values = _read(wave, instruction, find_addresses(wave), len(writers), dtype)
         for write, value in zip(writers, values, strict=True):
             write(wave, wave.in_every_lane(value))
 
@@ -161,6 +179,65 @@ def _store(instruction: Instruction, kernel: Kernel) -> Action:
         values = np.array([wave.active(read(wave)) for read in readers])
         for region, access, chosen in wave.accesses(find_addresses(wave), values[:, 0].nbytes):
             region.store(access, values[:, chosen])
-            _count_conflicts(wave, instruction, region, access)
+            _count(wave, instruction, region, access)
 
     return store
+
+
+def _multiply_matrices(instruction: Instruction, kernel: Kernel) -> Action:
+    kind, (targets, *sources) = (
+        ".".join(instruction.modifiers[2:]),
+        map(_listed, instruction.operands),
+    )
+    writers = [_writer(target, kernel) for target in targets]
+    readers = [
+        [reader(source, dtype) for source in listed]
+        for listed, dtype in zip(sources, (U32, U32, TYPES["f32"]), strict=True)
+    ]
+
+    def multiply(wave: Wave) -> None:
+        matrices.check_whole_warps(wave)
+        operands = [np.stack([wave.active(read(wave)) for read in own], axis=1) for own in readers]
+        for write, sums in zip(writers, matrices.multiply_add(kind, *operands).T, strict=True):
+            write(wave, wave.in_every_lane(sums.copy()))
+
+    return multiply
+
+
+def _load_matrices(instruction: Instruction, kernel: Kernel) -> Action:
+    writers = [_writer(target, kernel) for target in _listed(instruction.operands[0])]
+    find_addresses = _addresser(instruction.operands[1])
+
+    def load(wave: Wave) -> None:
+        matrices.check_whole_warps(wave)
+        rows = _read(wave, instruction, find_addresses(wave), 4, U32).T
+        registers = matrices.distribute(rows, "trans" in instruction.modifiers)
+        for write, words in zip(writers, registers.T, strict=True):
+            write(wave, wave.in_every_lane(words.copy()))
+
+    return load
+
+
+def _start_copy(instruction: Instruction) -> Action:
+    """Copy 16 bytes, or write zeros where the last operand is 0."""
+    (find_targets, find_sources), read_size = (
+        map(_addresser, instruction.operands[:2]),
+        reader(instruction.operands[3], U32),
+    )
+
+    def start(wave: Wave) -> None:
+        sizes, mask = wave.active(read_size(wave)), wave.mask
+        if not np.isin(sizes, (0, 16)).all():
+            raise Fault("the emulator knows only copies of 16 bytes or none")
+        values = np.zeros((4, len(sizes)), U32)
+        if sizes.any():
+            wave.activate(mask & wave.in_every_lane(sizes > 0))
+            values[:, sizes > 0] = _read(wave, instruction, find_sources(wave), 4, U32)
+            wave.activate(mask)
+        for region, access, chosen in wave.accesses(find_targets(wave), 16):
+            if not isinstance(region, Shared):
+                raise Fault("the target of a copy is not in shared memory", access.lanes[0])
+            wave.copies.start(region, access, values[:, chosen])
+            _count(wave, instruction, region, access)
+
+    return start

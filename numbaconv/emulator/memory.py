@@ -1,15 +1,18 @@
 """Arrays in global, shared and local memory, and the checks on every access to them."""
 
+from collections import Counter
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from numbaconv.emulator.errors import Fault
+from numbaconv.emulator.ptx import Location
 
 Array = np.ndarray
 
 NOBODY, UNWRITTEN, SEVERAL = -1, -2, -3
-BANKS = 32
+BANKS, SECTOR = 32, 32
 MOST_RECENT_READS = 128
 COUNTING = np.arange(4)[:, None]
 
@@ -136,6 +139,12 @@ class Shared(Region):
         # Most reads never meet a write, so they are entered in `readers` only when one comes near.
         self.recent_reads: list[tuple[Array, Access, int]] = []
 
+    def reserve(self, access: Access, itemsize: int) -> None:
+        """A copy may land on these cells at any time from now: until it has, they hold nothing."""
+        indices = self._indices("write", access, itemsize)
+        self._note_write(indices, access, itemsize)
+        self.writers[self._cells(indices, itemsize)] = UNWRITTEN
+
     def pass_barrier(self) -> None:
         self.recent_reads.clear()
         if self.cell_size:
@@ -188,3 +197,29 @@ def bank_conflicts(access: Access) -> int:
     groups, words = np.divmod(requests, 2**32)
     loads = np.bincount(groups * BANKS + words % BANKS, minlength=(groups[-1] + 1) * BANKS)
     return int(np.maximum(loads.reshape(-1, BANKS).max(axis=1) - 1, 0).sum())
+
+
+def traffic(access: Access) -> tuple[int, int]:
+    """The bytes of global memory that each warp uses, and those of the sectors that hold them."""
+    addresses, lanes, size, start, _ = access
+    places = (
+        lanes - lanes[0] // BANKS * BANKS
+    ) // BANKS << 44 | addresses - start // SECTOR * SECTOR
+    return len(np.unique(places)) * size, len(np.unique(places // SECTOR)) * SECTOR
+
+
+@dataclass
+class Counts:
+    """What a launch did to memory, by line of Python."""
+
+    conflicts: Counter[Location] = field(default_factory=Counter)  # extra passes of shared memory
+    used_bytes: Counter[Location] = field(default_factory=Counter)  # of global memory
+    moved_bytes: Counter[Location] = field(default_factory=Counter)
+
+    def add(self, line: Location, region: Region, access: Access) -> None:
+        if isinstance(region, Shared):
+            self.conflicts[line] += bank_conflicts(access)
+        elif isinstance(region, Global):
+            used, moved = traffic(access)
+            self.used_bytes[line] += used
+            self.moved_bytes[line] += moved

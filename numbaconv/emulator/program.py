@@ -1,6 +1,5 @@
 """Launch a kernel: check its grid, bind its arguments, and run its blocks wave by wave."""
 
-from collections import Counter
 from collections.abc import Sequence
 from math import prod
 from typing import Any
@@ -10,8 +9,7 @@ import numpy as np
 from numbaconv.emulator import ptx
 from numbaconv.emulator.decode import Action
 from numbaconv.emulator.errors import EmulatorError
-from numbaconv.emulator.memory import Global
-from numbaconv.emulator.ptx import Location
+from numbaconv.emulator.memory import Counts, Global
 from numbaconv.emulator.scheduler import Scheduler
 from numbaconv.emulator.wave import Dimensions, Wave, global_address, lanes_per_block
 
@@ -37,11 +35,11 @@ class Program:
         grid: int | Sequence[int],
         block: int | Sequence[int],
         arguments: Sequence[Any],
-        conflicts: Counter[Location] | None = None,
+        counts: Counts | None = None,
     ) -> None:
         """There is an argument for each PTX parameter; a flat array stands for a pointer to it.
 
-        If `conflicts` is given, the extra passes of shared memory are added to it, by source line.
+        If `counts` is given, bank conflicts and global traffic are added to it.
         """
         blocks, threads = _three(grid), _three(block)
         self._check_launch(blocks, threads)
@@ -51,7 +49,7 @@ class Program:
             for start in range(0, prod(blocks), together):
                 numbers = range(start, min(start + together, prod(blocks)))
                 wave = Wave(self.kernel, blocks, threads, numbers, values, arrays)
-                wave.conflicts = conflicts
+                wave.counts = counts
                 Scheduler(self.kernel, self._actions, wave).run()
 
     def _bind(self, arguments: Sequence) -> tuple[dict[str, Array], list[Global]]:

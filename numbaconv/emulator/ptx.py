@@ -70,7 +70,7 @@ class Kernel:
             if position in starts:
                 fresh.clear()
             # A guarded write may keep the old value, and so counts as a use of it.
-            targets = operands[: name != "st" and guard is None]
+            targets = operands[: name not in ("st", "cp") and guard is None]
             sources = " ".join([*operands[len(targets) :], guard or ""])
             lasting.update(set(_REGISTER.findall(sources)) - fresh)
             fresh.update(_REGISTER.findall(" ".join(targets)))

@@ -1,13 +1,13 @@
 """The state of the blocks that run together: their registers and their memory."""
 
-from collections import Counter
 from math import prod
 
 import numpy as np
 
+from numbaconv.emulator.copies import Copies
 from numbaconv.emulator.errors import Fault
-from numbaconv.emulator.memory import Access, Global, Region, Shared
-from numbaconv.emulator.ptx import Kernel, Location
+from numbaconv.emulator.memory import Access, Counts, Global, Region, Shared
+from numbaconv.emulator.ptx import Kernel
 from numbaconv.window import ceil_div
 
 Array = np.ndarray
@@ -44,7 +44,8 @@ class Wave:
         self.every_lane = np.arange(blocks.start * self.block_lanes, blocks.stop * self.block_lanes)
         self.alive = self.every_lane % self.block_lanes < prod(block)
         self.activate(self.alive)
-        self.conflicts: Counter[Location] | None = None
+        self.counts: Counts | None = None
+        self.copies = Copies(self.every_lane)
 
         self.registers = dict(arguments)
         block_number, thread = np.divmod(self.every_lane, self.block_lanes)

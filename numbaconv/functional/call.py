@@ -28,10 +28,11 @@ class Step:
         shape: Shape,
         results: tuple[Format, ...],
         out: Sequence[np.ndarray] = (),
+        precision: str = "full",
     ) -> None:
         self.device, self.operands, self.shape, self.out = device, operands, shape, out
         layouts = tuple([(array.shape, array.strides, array.dtype) for array in operands])
-        self.task, self.is_dense = _describe(pass_, problem, layouts, results)
+        self.task, self.is_dense = _describe(pass_, problem, layouts, results, precision)
         self.choice = dispatch.choose(device, self.task, algorithm)
         self.algorithm = algorithm
         self.extras: dict[str, Any] = {}
@@ -98,14 +99,20 @@ class Step:
 
 @lru_cache(maxsize=1024)
 def _describe(
-    pass_: Pass, problem: Problem, layouts: tuple[Layout, ...], results: tuple[Format, ...]
+    pass_: Pass,
+    problem: Problem,
+    layouts: tuple[Layout, ...],
+    results: tuple[Format, ...],
+    precision: str,
 ) -> tuple[Task, bool]:
     """The task, and whether the operands are already laid out as it says."""
     formats = tuple(map(arrays.format_for, layouts))
     if not isinstance(problem, ConvProblem) and pass_ is not Pass.CHANNEL_SUM:
         # Pools and formulas walk all their arrays in one memory order.
         formats = tuple(Format(form.dtype, results[0].channels_last) for form in formats)
-    return Task(pass_, problem, formats, results), all(map(arrays.is_dense, layouts, formats))
+    return Task(pass_, problem, formats, results, precision), all(
+        map(arrays.is_dense, layouts, formats)
+    )
 
 
 class Call(NamedTuple, Generic[Result]):

@@ -81,7 +81,7 @@ def formula_of(epilogue: Epilogue) -> tuple[Formula, list[Any]]:
 
 def _result_dtype(operands: Sequence[Any], coefficients: Sequence[Any]) -> Any:
     """Coefficients are kept in float32 or more, so they set the type only of integer operands."""
-    dtypes = [array.dtype for array in operands if array.dtype.kind == "f"]
+    dtypes = [array.dtype for array in operands if arrays.is_float(array.dtype)]
     return arrays.result_dtype(*(dtypes or [array.dtype for array in coefficients]))
 
 

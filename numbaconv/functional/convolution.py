@@ -140,7 +140,7 @@ def _forward(
     pass_ = Pass.CONV_INPUT if geometry.transposed else Pass.CONV
     result = Format(dtype, arrays.format_of(x).channels_last)
     target = form.read_out(out, shape, dtype, operands)
-    step = Step(device, algorithm, pass_, problem, operands, shape, (result,), target)
+    step = Step(device, algorithm, pass_, problem, operands, shape, (result,), target, precision)
     return Call([step], lambda: form.finish(step.run()[0], out))
 
 
@@ -164,7 +164,9 @@ def _backward(
 
     def gradient_of(array: np.ndarray, pass_: Pass, *operands: np.ndarray) -> Step:
         result = Format(dtype, arrays.format_of(array).channels_last)
-        return Step(device, algorithm, pass_, problem, operands, array.shape, (result,))
+        return Step(
+            device, algorithm, pass_, problem, operands, array.shape, (result,), (), precision
+        )
 
     steps = {}
     if "input" in needs:

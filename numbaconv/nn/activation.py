@@ -60,18 +60,30 @@ class Dropout(StockLayer):
 
     def __init__(self, p: float = 0.5, inplace: bool = False, *, seed: Seed = None) -> None:
         self.p = options.number("p", p, 1)
-        self.random = np.random.default_rng(seed).spawn(1)[0]
+        start = np.random.default_rng(seed).spawn(1)[0].integers(2**64, size=1, dtype=np.uint64)
+        self._counter: Any = start  # it follows the inputs to their device
 
     def _forward(self, x: Any, then: Epilogue) -> tuple[Any, Any]:
         if not self.is_training or self.p == 0:
             return self.kernels.finish(x, then), None
         factors = arrays.empty_like(x, arrays.result_dtype(x.dtype))
-        if not isinstance(x, arrays.StandIn):
-            survivors = self.random.random(x.shape, np.float32) >= self.p
-            factors[...] = arrays.beside(x, survivors)
-            factors *= 1 / (1 - self.p) if self.p < 1 else 0
+        factors[...] = (self._draw(x) >= np.uint64(round(self.p * 2**32))).reshape(x.shape)
+        factors *= factors.dtype.type(1 / (1 - self.p) if self.p < 1 else 0)
         y = self.kernels.apply(formulas.multiply, [x, factors])
         return self.kernels.finish(y, then), factors
+
+    def _draw(self, x: Any) -> Any:
+        """32 random bits for each cell, by SplitMix64: the same on every device, and made there."""
+        self._counter = arrays.beside(x, self._counter)
+        bits = arrays.arange_beside(x, x.size, np.uint64)
+        bits += self._counter
+        self._counter += np.uint64(x.size)
+        bits *= np.uint64(0x9E3779B97F4A7C15)
+        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+            bits ^= bits >> np.uint64(shift)
+            bits *= np.uint64(factor)
+        bits >>= np.uint64(32)
+        return bits
 
     def _backward(self, kept: Any, dy: Any, needs_input: bool, then: Epilogue) -> Any:
         dx = dy if kept is None else self.kernels.apply(formulas.multiply, [dy, kept])

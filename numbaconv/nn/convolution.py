@@ -38,6 +38,10 @@ class Weighted(StockLayer):
     def _filters(self) -> Any:
         return self.weight.data
 
+    @property
+    def _options(self) -> dict[str, Any]:
+        return {**self.geometry, "precision": self.precision}
+
     def prepare_frozen(self) -> None:
         super().prepare_frozen()
         if is_stock(self, Weighted):  # a subclass might make its weights anew for each call
@@ -46,19 +50,19 @@ class Weighted(StockLayer):
     def _forward(self, x: Any, then: Epilogue) -> tuple[Any, Any]:
         x = arrays.channels_last(x) if x.ndim == self.rank + 2 else x
         operands = x, self._filters, self.bias and self.bias.data
-        return self.kernels.call_then(then, self._function, *operands, **self.geometry), x
+        return self.kernels.call_then(then, self._function, *operands, **self._options), x
 
     def _backward(self, kept: Any, dy: Any, needs_input: bool, then: Epilogue) -> Any:
         call = f"{self._function}_backward", dy, kept, self._filters
         needs = ("weight", "bias") if self.bias else ("weight",)
-        _, dweight, dbias = self.kernels.call(*call, **self.geometry, needs=needs)
+        _, dweight, dbias = self.kernels.call(*call, **self._options, needs=needs)
         self.weight.grad += dweight.reshape(self.weight.data.shape)
         if self.bias:
             self.bias.grad += dbias
         del dweight
         if not needs_input:
             return None
-        return self.kernels.call_then(then, *call, **self.geometry, needs=("input",))
+        return self.kernels.call_then(then, *call, **self._options, needs=("input",))
 
 
 class Convolution(Weighted):
@@ -89,10 +93,12 @@ class Convolution(Weighted):
         """A new layer that also scales and shifts each output channel."""
         state, groups = self.state_dict(), self.geometry["groups"]
         weight = state["weight"]
-        by_group = weight.reshape(groups, len(weight) // groups, weight.shape[1], -1)
+        by_group = weight.astype(np.float64).reshape(
+            groups, len(weight) // groups, weight.shape[1], -1
+        )
         by_group *= scale.reshape((groups, -1, 1, 1) if self.kind == "conv" else (groups, 1, -1, 1))
         bias = (state.get("bias", 0) * scale + shift).astype(weight.dtype)
-        folded = copy(self)
+        weight, folded = by_group.reshape(weight.shape).astype(weight.dtype), copy(self)
         folded.weight, folded.bias = (Parameter(self.kernels.move(each)) for each in (weight, bias))
         return folded
 

@@ -9,8 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors.numpy
-from safetensors import SafetensorError, safe_open
 
 from numbaconv.nn.layer import Layer
 
@@ -19,6 +17,8 @@ VERSION_KEY, VERSION = "numbaconv_format", "1"
 
 def save(model: Layer, path: str | os.PathLike, metadata: Mapping[str, str] | None = None) -> None:
     """Write the model's state. The file is replaced whole, or not at all."""
+    import safetensors.numpy
+
     _check_model(model)
     notes = {**(metadata or {}), VERSION_KEY: VERSION}
     if not all(isinstance(text, str) for pair in notes.items() for text in pair):
@@ -72,6 +72,9 @@ def read_metadata(path: str | os.PathLike) -> dict[str, str]:
 
 @contextmanager
 def _opened(path: str | os.PathLike) -> Iterator[Any]:
+    import ml_dtypes  # noqa: F401  (it teaches NumPy bfloat16)
+    from safetensors import SafetensorError, safe_open
+
     Path(path).open("rb").close()  # Python's errors name the file and the cause
     try:
         with safe_open(path, "numpy") as file:

@@ -14,7 +14,7 @@ from numbaconv.nn.kernels import Kernels
 
 # True inside `model(x)`, so that one `forward` serves both training and inference.
 inferring = ContextVar("inferring", default=False)
-DTYPES = "float16", "float32", "float64"
+DTYPES = "bfloat16", "float16", "float32", "float64"
 
 
 class Parameter:
@@ -46,6 +46,7 @@ class Layer(ABC):
 
     kernels = Kernels()
     training = True
+    precision = "full"
     buffers: tuple[str, ...] = ()  # the names of arrays that are saved but not trained
 
     @abstractmethod
@@ -95,6 +96,12 @@ class Layer(ABC):
         """Make `forward` compute what inference does, to take gradients of that."""
         return self.train(False)
 
+    def set_precision(self, precision: str) -> Self:
+        """`"tf32"` lets a GPU's tensor cores round the float32 factors of every convolution."""
+        for _, layer in self.walk():
+            layer.precision = options.choice("precision", precision, options.PRECISIONS)
+        return self
+
     def to(self, target: Any) -> Self:
         """Move the model to a device, or give it another floating-point type."""
         if isinstance(target, str) and target not in DTYPES:
@@ -103,12 +110,14 @@ class Layer(ABC):
             for holder in (*(layer for _, layer in self.walk()), *self.parameters()):
                 vars(holder)["kernels"] = kernels
             return self
+        if isinstance(target, str) and target == "bfloat16":
+            import ml_dtypes  # noqa: F401  (it teaches NumPy the name)
         if not isinstance(target, str | type | np.dtype) or np.dtype(target).name not in DTYPES:
             raise TypeError(f"to() takes a device's name or one of {DTYPES}, got {target!r}")
 
         def cast(array: Any) -> Any:
             with arrays.device_of(array):
-                return array.astype(target, copy=False) if array.dtype.kind == "f" else array
+                return array.astype(target, copy=False) if arrays.is_float(array.dtype) else array
 
         self.convert(cast)
         return self

@@ -23,7 +23,7 @@ def cross_entropy(logits: Any, labels: Any) -> tuple[Any, Any]:
             f"logits must be (batch, classes, *spatial) and labels (batch, *spatial), "
             f"got {logits.shape} and {labels.shape}"
         )
-    if labels.dtype.kind == "f":
+    if arrays.is_float(labels.dtype):
         raise TypeError(f"labels must be integers, got {labels.dtype}")
     classes = logits.shape[1]
     if not arrays.on_gpu(labels) and not 0 <= labels.min() <= labels.max() < classes:
@@ -32,9 +32,11 @@ def cross_entropy(logits: Any, labels: Any) -> tuple[Any, Any]:
             f"got values from {labels.min()} to {labels.max()}"
         )
     with arrays.device_of(logits):
-        numbers = np.arange(classes).reshape(-1, *[1] * (logits.ndim - 2))
-        is_label = arrays.beside(logits, labels)[:, None] == arrays.beside(logits, numbers)
-        shifted = _widened(logits) - logits.max(axis=1, keepdims=True)
+        numbers = arrays.arange_beside(logits, classes, np.int64).reshape(
+            (-1, *[1] * (logits.ndim - 2))
+        )
+        is_label = arrays.beside(logits, labels)[:, None] == numbers
+        shifted = _widened(logits) - _widened(logits).max(axis=1, keepdims=True)
         weights = np.exp(shifted)
         total = weights.sum(axis=1, keepdims=True)
         losses = np.where(is_label, np.log(total) - shifted, 0).sum(axis=1)

@@ -25,11 +25,12 @@ def relative_error(result: Any, expected: np.ndarray) -> float:
 
 def _precise(array: Any) -> Any:
     array = arrays.to_host(array)
-    return array.astype(np.float64 if array.dtype.kind == "f" else array.dtype)
+    return array.astype(np.float64 if arrays.is_float(array.dtype) else array.dtype)
 
 
 class ReferenceKernels(Kernels):
     def call(self, name: str, *args: Any, **options: Any) -> Any:
+        options.pop("precision", None)
         return getattr(reference, name)(*args, **options)
 
     def call_then(self, then: Epilogue, name: str, *args: Any, **options: Any) -> Any:

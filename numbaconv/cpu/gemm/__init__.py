@@ -36,7 +36,7 @@ def margin_dtype(task: Task) -> type | None:
     dtype = task.results[0].dtype
     if copies > DEPTH_BLOCK and dtype != np.float64:
         return np.float64
-    return np.float32 if copies > 1 and dtype == np.float16 else None
+    return np.float32 if copies > 1 and dtype.itemsize == 2 else None
 
 
 def _plan_input_gradient(task: Task, threads: int) -> Plan:

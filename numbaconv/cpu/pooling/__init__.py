@@ -53,7 +53,9 @@ def plan_maximum(task: Task, threads: int) -> Plan:
 
     def run(x: np.ndarray, y: np.ndarray, indices: np.ndarray | None = None) -> None:
         places = np.empty(0, np.int64) if indices is None else flat_result(indices)
-        best = np.empty(shape, np.float32 if x.dtype == np.float16 else x.dtype)
+        best = np.empty(
+            shape, np.float32 if arrays.is_float(x.dtype) and x.itemsize == 2 else x.dtype
+        )
         scratch = best, np.empty(shape, places.dtype)
         maximum(layout.parts, flat_operand(x), flat_result(y), places, *scratch, *arguments)
 

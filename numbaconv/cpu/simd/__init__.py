@@ -4,7 +4,7 @@ None of them checks its indices, except under `NUMBA_BOUNDSCHECK=1`.
 """
 
 from numbaconv.cpu.simd.jobs import bind, has_failed, keep_small, run_part, take_ticket
-from numbaconv.cpu.simd.memory import HALF, prefetch, read, same_type_or, write
+from numbaconv.cpu.simd.memory import SHORT_FLOATS, prefetch, read, same_type_or, write
 from numbaconv.cpu.simd.moves import (
     clear_vector,
     copy_shifted,
@@ -42,8 +42,8 @@ from numbaconv.cpu.simd.vector import (
 )
 
 __all__ = [
-    "HALF",
     "MAX_VECTORS",
+    "SHORT_FLOATS",
     "TARGET",
     "add_outer",
     "add_patch",

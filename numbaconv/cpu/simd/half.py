@@ -1,4 +1,4 @@
-"""float16 to and from float32 in integer arithmetic, since not every processor has it built in."""
+"""16-bit floats to and from float32, in integer arithmetic: not every processor has them."""
 
 from llvmlite import ir
 
@@ -40,3 +40,21 @@ def narrow(builder: ir.IRBuilder, values: ir.Value) -> ir.Value:
     result = builder.select(builder.icmp_unsigned(">=", size, ints(OVERFLOW)), ints(0x7C00), result)
     result = builder.select(builder.icmp_unsigned(">", size, ints(INFINITY)), ints(0x7E00), result)
     return builder.trunc(builder.or_(result, sign), ir.VectorType(INT16, floats.count))
+
+
+def widen_bfloat(builder: ir.IRBuilder, halves: ir.Value) -> ir.Value:
+    """A bfloat16 is the upper half of a float32."""
+    ints, floats = (ir.VectorType(kind, halves.type.count) for kind in (INT32, FLOAT32))
+    return builder.bitcast(builder.shl(builder.zext(halves, ints), ints(16)), floats)
+
+
+def narrow_bfloat(builder: ir.IRBuilder, values: ir.Value) -> ir.Value:
+    ints = ir.VectorType(INT32, values.type.count)
+    bits = builder.bitcast(values, ints)
+    odd = builder.and_(builder.lshr(bits, ints(16)), ints(1))
+    rounded = builder.lshr(builder.add(builder.add(bits, ints(0x7FFF)), odd), ints(16))
+    result = builder.select(builder.fcmp_unordered("uno", values, values), ints(0x7FC0), rounded)
+    return builder.trunc(result, ir.VectorType(INT16, ints.count))
+
+
+CONVERSIONS = {"float16": (widen, narrow), "bfloat16": (widen_bfloat, narrow_bfloat)}

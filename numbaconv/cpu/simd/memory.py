@@ -14,8 +14,8 @@ from numbaconv.cpu.simd.target import TARGET
 
 INDEX = ir.IntType(64)
 ZERO = INDEX(0)
-# Numba has no float16 on the CPU, so kernels get such arrays as views of this type.
-HALF = np.dtype([("half", np.uint16)])
+# Numba has no 16-bit floats on the CPU, so kernels get such arrays as views, by NumPy's letter.
+SHORT_FLOATS = {"e": np.dtype([("float16", np.uint16)]), "E": np.dtype([("bfloat16", np.uint16)])}
 
 
 def call(builder: ir.IRBuilder, name: str, returns: ir.Type, *args: ir.Value) -> ir.Value:
@@ -51,6 +51,9 @@ class Memory:
         self.context, self.builder, self.dtype = context, builder, array_type.dtype
         self.array = context.make_array(array_type)(context, builder, value)
         self.is_half = isinstance(self.dtype, types.Record)
+        self.widen, self.narrow = half.CONVERSIONS[
+            next(iter(self.dtype.fields)) if self.is_half else "float16"
+        ]
         self.element = INT16 if self.is_half else context.get_data_type(self.dtype)
 
     def pointer(self, index: ir.Value, pointee: ir.Type) -> ir.Value:
@@ -82,7 +85,7 @@ class Memory:
             name = f"llvm.masked.load.{suffix(stored)}.p0"
             values = call(builder, name, stored, pointer, INT32(1), mask, stored(None))
         if self.is_half:
-            values = half.widen(builder, values)
+            values = self.widen(builder, values)
         elif stored != vector and not isinstance(self.dtype, types.Float):
             signed = getattr(self.dtype, "signed", False)
             return (builder.sitofp if signed else builder.uitofp)(values, vector)
@@ -96,7 +99,7 @@ class Memory:
         ):
             values = builder.fptosi(values, ir.VectorType(self.element, lanes))
         values = _resize(builder, values, FLOAT32 if self.is_half else self.element)
-        values = half.narrow(builder, values) if self.is_half else values
+        values = self.narrow(builder, values) if self.is_half else values
         pointer = self.checked(index, INDEX(lanes) if count is None else count, values.type)
         if count is None:
             builder.store(values, pointer, align=1)
@@ -148,7 +151,7 @@ def read(_: Any, array: Any, index: Any) -> Any:
         memory = Memory(context, builder, array, args[0])
         value = memory.scalar(args[1])
         if memory.is_half:
-            widened = half.widen(builder, broadcast(builder, value, 1))
+            widened = memory.widen(builder, broadcast(builder, value, 1))
             return builder.extract_element(widened, INT32(0))
         return context.data_model_manager[array.dtype].from_data(builder, value)
 

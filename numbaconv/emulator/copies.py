@@ -1,0 +1,50 @@
+"""`cp.async`: copies to shared memory that arrive as late as they may, at the wait for them."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from numbaconv.emulator.memory import Access, Shared
+
+Array = np.ndarray
+
+
+class Copy(NamedTuple):
+    region: Shared
+    access: Access
+    values: Array  # [value, lane]
+    groups: Array  # how many groups each lane had committed before
+
+
+class Copies:
+    """Those that a wave has under way."""
+
+    def __init__(self, lanes: Array) -> None:
+        self.first_lane, self.committed = lanes[0], np.zeros(len(lanes), np.int64)
+        self.pending: list[Copy] = []
+
+    def start(self, region: Shared, access: Access, values: Array) -> None:
+        region.reserve(access, values.itemsize)
+        groups = self.committed[access.lanes - self.first_lane]
+        self.pending.append(Copy(region, access, values, groups))
+
+    def commit(self, mask: Array) -> None:
+        self.committed += mask
+
+    def wait(self, mask: Array, allowed: int) -> None:
+        """For these lanes, finish all groups but the last `allowed`."""
+        copies, self.pending = self.pending, []
+        for copy in copies:
+            places = copy.access.lanes - self.first_lane
+            is_due = mask[places] & (copy.groups < self.committed[places] - allowed)
+            if is_due.any():
+                due = _part(copy, is_due)
+                due.region.store(due.access, due.values)
+            if not is_due.all():
+                self.pending.append(_part(copy, ~is_due))
+
+
+def _part(copy: Copy, chosen: Array) -> Copy:
+    addresses, lanes, size, *_ = copy.access
+    access = Access.of(addresses[chosen], lanes[chosen], size)
+    return Copy(copy.region, access, copy.values[:, chosen], copy.groups[chosen])
