@@ -82,8 +82,9 @@ def normalise_gradient(dy: Any, x: Any, mean: Any, scale: Any, mean_dy: Any, slo
     return ((dy - mean_dy - (x - mean) * slope) * scale,)
 
 
+# An infinite parameter times a decay of zero would be NaN, hence each `where_positive`.
 def descend(data: Any, grad: Any, decay: Any, rate: Any) -> tuple:
-    return (data - rate * (grad + decay * data),)
+    return (data - rate * (grad + decay * where_positive(data, decay)),)
 
 
 def descend_with_momentum(
@@ -96,7 +97,7 @@ def descend_with_momentum(
     velocity_rate: Any,
     grad_rate: Any,
 ) -> tuple:
-    grad = grad + decay * data
+    grad = grad + decay * where_positive(data, decay)
     velocity = momentum * velocity + undamped * grad
     return data - (velocity_rate * velocity + grad_rate * grad), velocity
 
@@ -120,7 +121,7 @@ def adam(
     square_share: Any,
 ) -> tuple:
     """The averages start at zero, so each is divided by the share that it has reached."""
-    grad = grad + decay * data
+    grad = grad + decay * where_positive(data, decay)
     mean = mean + mean_weight * (grad - mean)
     mean_square = mean_square + square_weight * (grad * grad - mean_square)
     size = (square_root(mean_square / square_share) + epsilon) * mean_share

@@ -16,6 +16,7 @@ class Conv(NamedTuple):
     groups: int = 1
     transposed: bool = False
     dtype: str = "float32"
+    precision: str = "full"
 
     @property
     def function(self) -> str:
@@ -45,6 +46,7 @@ class Pool(NamedTuple):
     function: str
     options: dict[str, int]
     dtype: str = "float32"
+    precision: str = "full"
 
 
 class Network(NamedTuple):

@@ -36,12 +36,20 @@ def checks(rehearsal: bool) -> dict[str, list[str]]:
         ]
         return [sys.executable, "-m", "pytest", *options, f"tests/{file}.py", "-k", selection]
 
-    contracts = [*product(ALGORITHMS, ("float32", "float64"))][: 1 if rehearsal else None]
+    contracts = [
+        *product(ALGORITHMS, ("float32", "float64")),
+        ("tensor_core", "16"),
+        ("tensor_core", "tf32"),
+    ]
+    contracts = contracts[: 1 if rehearsal else None]
     commands = {
         f"contract, {name}, {dtype}": pytest("test_contract", f"cuda:0 and {name} and {dtype}")
         for name, dtype in contracts
     }
     commands["tiles and pieces"] = pytest("test_cuda", "cuda:0" + " and 128x32" * rehearsal)
+    commands["tensor cores"] = pytest(
+        "test_tensor_core", "cuda:0" + " and (mma or 64x64)" * rehearsal
+    )
     commands["CuPy arrays"] = pytest("test_gpu", "not every_kernel")
     commands["against the emulator"] = pytest("test_gpu", "like_the_emulator")
     for tool in ("memcheck", "racecheck"):

@@ -4,7 +4,7 @@ import argparse
 import json
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
@@ -12,67 +12,25 @@ from tempfile import TemporaryDirectory
 from time import time
 from typing import Any
 
-import numpy as np
+import gpu_extras
 import report
 import torch
-from cases import FAMILIES, Conv, Pool
+from cases import FAMILIES, Conv, Network, Pool
+from gpu_hosts import Hardware, Rehearsal
 from trials import ORDERS, arranged, checked_error, expected, facts, operands, trials
 
-BATCH_FACTOR = 16
+DENSE = "3x3", "other dense"
+PRECISIONS = {
+    "float16": {"dtype": "float16"},
+    "TF32": {"precision": "tf32"},
+    "bfloat16": {"dtype": "bfloat16"},
+}
+GPU_FAMILIES = FAMILIES | {
+    f"dense, {name}": [case._replace(**change) for family in DENSE for case in FAMILIES[family]]
+    for name, change in PRECISIONS.items()
+}
 ROUNDS, RUNS = 3, 4
 CACHE_BYTES = 2**27  # rotating through this much input keeps it out of the second-level cache
-
-
-class Hardware:
-    device = "cuda"
-
-    def __init__(self) -> None:
-        import cupy
-
-        self.random, self.to_host = cupy.random.default_rng(0), cupy.asnumpy
-        self.pool = cupy.get_default_memory_pool()
-
-    def release(self) -> None:
-        self.pool.free_all_blocks()
-        torch.cuda.empty_cache()
-
-    def resize(self, case: Conv | Pool) -> Conv | Pool:
-        return case._replace(x_shape=(case.x_shape[0] * BATCH_FACTOR, *case.x_shape[1:]))
-
-    def seconds(self, run: Callable[[], Any]) -> float:
-        """Both libraries are on the default stream."""
-        start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        start.record()
-        run()
-        stop.record()
-        stop.synchronize()
-        return start.elapsed_time(stop) / 1e3
-
-    def description(self) -> dict[str, Any]:
-        return {"processor": torch.cuda.get_device_name(), "cudnn": torch.backends.cudnn.version()}
-
-
-class Rehearsal:
-    """The same steps on the emulator, with tiny shapes. Nothing is timed."""
-
-    device, random, to_host = "emulator", np.random.default_rng(0), np.asarray
-
-    def release(self) -> None:
-        pass
-
-    def resize(self, case: Conv | Pool) -> Conv | Pool:
-        channels, *lengths = (min(size, 8) for size in case.x_shape[1:])
-        case = case._replace(x_shape=(3, channels, *lengths))
-        if isinstance(case, Pool):
-            return case
-        return case._replace(out_channels=8, groups=min(case.groups, 8), kernel=min(case.kernel, 3))
-
-    def seconds(self, run: Callable[[], Any]) -> float:
-        run()
-        return 1.0
-
-    def description(self) -> dict[str, Any]:
-        return {"processor": "a rehearsal: every time is a placeholder"}
 
 
 def errors(case: Conv | Pool, arrays: list[Any], host: Any) -> dict[str, list[float]]:
@@ -86,11 +44,14 @@ def errors(case: Conv | Pool, arrays: list[Any], host: Any) -> dict[str, list[fl
         own = trials(case, arranged([dy, *arrays[1:]], order), host.device)
         for trial, answer in zip(own, right, strict=True):
             result = host.to_host(trial.ours()[-len(answer) :])
-            found[order].append(checked_error(result, answer, f"{case}, {trial.pass_}, {order}"))
+            found[order].append(
+                checked_error(result, answer, f"{case}, {trial.pass_}, {order}", case.precision)
+            )
     return found
 
 
 def measure(case: Conv | Pool, host: Any) -> Iterator[dict[str, Any]]:
+    torch.backends.cudnn.allow_tf32 = case.precision == "tf32"
     arrays = operands(case, host.random)
     known, checked = facts(case, arrays), errors(case, arrays, host)
     copies = min(CACHE_BYTES // known["bytes"] + 1, RUNS)
@@ -104,15 +65,21 @@ def measure(case: Conv | Pool, host: Any) -> Iterator[dict[str, Any]]:
                 )
                 times[side] += timed
             best = {"seconds": min(times["ours"]), "peer_seconds": min(times["peer"])}
-            yield (known | same[0].facts | {"order": order, "tf32": "off", "error": error} | best)
+            yield (
+                known
+                | same[0].facts
+                | {"order": order, "tf32": case.precision == "tf32", "error": error}
+                | best
+            )
 
 
 def limits(host: Any) -> dict[str, float]:
     """PyTorch's own matrix products and copy, as stand-ins for the most that the GPU can do."""
     place, size = ("cuda", 8192) if host.device == "cuda" else ("cpu", 8)
     found = {}
-    for name in ("float32", "float64"):
-        matrix = torch.randn(size, size, dtype=getattr(torch, name), device=place)
+    for name in ("tf32", "float16", "bfloat16", "float32", "float64"):
+        torch.backends.cuda.matmul.allow_tf32 = name == "tf32"
+        matrix = torch.randn(size, size, dtype=getattr(torch, name, torch.float32), device=place)
         found[f"{name}_flops"] = (
             2 * size**3 / min(host.seconds(partial(torch.mm, matrix, matrix)) for _ in range(3))
         )
@@ -131,24 +98,39 @@ def main() -> None:
     options = parser.parse_intermixed_args()
     failures, host = 0, Rehearsal() if options.rehearse else Hardware()
     torch.backends.cudnn.benchmark = True
-    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
-    machine = host.description() | {"torch": torch.__version__, "TF32": "off"}
-    results = {"machine": machine, "limits": limits(host), "rows": [], "not_measured": []}
+    machine = host.description() | {"torch": torch.__version__, "TF32": "off unless named"}
+    results = {
+        "machine": machine,
+        "limits": limits(host),
+        "rows": [],
+        "not_measured": [],
+        "notes": [],
+    }
+
+    for extra in (gpu_extras.launch_cost, gpu_extras.tile_sweep):
+        try:
+            results["notes"] += extra(host)
+        except Exception:
+            traceback.print_exc()
+            failures += 1
 
     # The families take turns, so that if time runs out each has been sampled.
     turns = [
         (place, name, case)
-        for name in options.family or [name for name in FAMILIES if name != "networks"]
-        for place, case in enumerate(FAMILIES[name])
+        for name in options.family or GPU_FAMILIES
+        for place, case in enumerate(GPU_FAMILIES[name])
     ]
     for place, name, case in sorted(turns, key=lambda turn: turn[0]):
         if time() > options.deadline or (
-            options.rehearse and place not in (0, len(FAMILIES[name]) - 1)
+            options.rehearse and place not in (0, len(GPU_FAMILIES[name]) - 1)
         ):
             results["not_measured"].append(f"{name}: {case}")
             continue
         try:
-            results["rows"] += [{"family": name} | row for row in measure(host.resize(case), host)]
+            measuring = gpu_extras.network if isinstance(case, Network) else measure
+            results["rows"] += [
+                {"family": name} | row for row in measuring(host.resize(case), host)
+            ]
         except Exception as error:  # one case must not cost the others
             traceback.print_exc()
             results["not_measured"].append(f"{name}: {case} failed: {error}")

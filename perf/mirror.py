@@ -32,9 +32,9 @@ def mirror(layer: nn.Layer) -> torch.nn.Module:
         case nn.Dropout():
             return torch.nn.Dropout(layer.p)
         case nn.MaxPool2d():
-            return torch.nn.MaxPool2d(*layer.geometry[:4], ceil_mode=layer.geometry[4])
+            return torch.nn.MaxPool2d(**layer.geometry)
         case nn.AdaptiveAvgPool2d():
-            return torch.nn.AdaptiveAvgPool2d(*layer.geometry)
+            return torch.nn.AdaptiveAvgPool2d(**layer.geometry)
         case nn.Conv2d():
             sizes = layer.in_channels, layer.out_channels, layer.weight.data.shape[2:]
             module = torch.nn.Conv2d(*sizes, bias=bool(layer.bias), **layer.geometry)

@@ -3,10 +3,12 @@
 import io
 import warnings
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 import onnxruntime
+import steps
 import torch
 from cases import Network
 from mirror import mirror
@@ -51,27 +53,12 @@ def measure(case: Network) -> Iterator[dict[str, Any]]:
 
 
 def _training(model: nn.Layer, images: np.ndarray) -> tuple[Callable, dict[str, Callable]]:
-    """Forward, loss, backward and an update. Each returns its logits."""
     x, labels = nc.channels_last(images), np.arange(len(images)) % 10
     module = mirror(model).to(memory_format=torch.channels_last)
     optimizer = nn.SGD(model.parameters(), **SGD)
     peer_optimizer = torch.optim.SGD(module.parameters(), **SGD, fused=True)
-
-    def ours() -> np.ndarray:
-        logits, saved = model.forward(x)
-        optimizer.zero_grad()
-        model.backward(saved, nn.cross_entropy(logits, labels)[1], needs_input=False)
-        optimizer.step()
-        return logits
-
-    def peer() -> torch.Tensor:
-        logits = module(torch.from_numpy(x))
-        peer_optimizer.zero_grad()
-        torch.nn.functional.cross_entropy(logits, torch.from_numpy(labels)).backward()
-        peer_optimizer.step()
-        return logits.detach()
-
-    return ours, {"PyTorch": peer}
+    peer = partial(steps.peer, module, peer_optimizer, *map(torch.from_numpy, (x, labels)))
+    return partial(steps.ours, model, optimizer, x, labels), {"PyTorch": peer}
 
 
 def _inference(model: nn.Layer, images: np.ndarray) -> tuple[Callable, dict[str, Callable]]:

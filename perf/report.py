@@ -72,6 +72,7 @@ def summary(results: dict[str, Any]) -> str:
         f"{limits['bytes_per_second'] / 1e9:.0f} GB/s from memory.\n\n"
         f"{table(header, families)}"
         + (_fixed_costs(results["startup"]) if "startup" in results else "")
+        + "".join(f"\n{note}\n" for note in results.get("notes", []))
         + "".join(f"\nNot measured: {case}\n" for case in results.get("not_measured", []))
     )
 

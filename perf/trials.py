@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from importlib import import_module
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ from cases import Conv, Pool
 import numbaconv as nc
 from numbaconv.profiling.checking import relative_error
 
-TOLERANCES = {"float32": 1e-5, "float64": 1e-12}
+TOLERANCES = {"bfloat16": 2e-2, "float16": 2e-3, "tf32": 2e-3, "float32": 1e-5, "float64": 1e-12}
 ORDERS = {"C-contiguous": False, "channels-last": True}
 
 
@@ -28,16 +29,26 @@ class Trial(NamedTuple):
 
 def function_of(case: Conv | Pool, library: Any = nc, suffix: str = "") -> Callable[..., Any]:
     """The case's function with its options filled in. It takes the arrays."""
-    return partial(getattr(library, case.function + suffix), **case.options)
+    precision = {"precision": case.precision} if library is nc and isinstance(case, Conv) else {}
+    return partial(getattr(library, case.function + suffix), **case.options, **precision)
+
+
+def dtype_of(case: Conv | Pool) -> Any:
+    return import_module("ml_dtypes").bfloat16 if case.dtype == "bfloat16" else case.dtype
 
 
 def operands(case: Conv | Pool, random: Any) -> list[Any]:
     """Random `dy` and `x` and, for a convolution, a weight and a bias; from NumPy or CuPy."""
+
+    def noise(shape: Any) -> Any:
+        drawn = "float64" if case.dtype == "float64" else "float32"
+        return random.standard_normal(shape, drawn).astype(dtype_of(case), copy=False)
+
     shapes = [case.x_shape, case.weight_shape] if isinstance(case, Conv) else [case.x_shape]
-    inputs = [random.standard_normal(shape, case.dtype) for shape in shapes]
+    inputs = [noise(shape) for shape in shapes]
     (step,) = getattr(nc, case.function).prepare(*inputs, **case.options).steps
-    bias = [random.standard_normal(step.shape[1], case.dtype)] if isinstance(case, Conv) else []
-    return [random.standard_normal(step.shape, case.dtype), *inputs, *bias]
+    bias = [noise(step.shape[1])] if isinstance(case, Conv) else []
+    return [noise(step.shape), *inputs, *bias]
 
 
 def arranged(arrays: list[Any], order: str) -> list[Any]:
@@ -58,9 +69,11 @@ def expected(case: Conv | Pool, arrays: list[np.ndarray]) -> list[np.ndarray]:
     return [y, *gradients[:2]] if isinstance(case, Conv) else [y, gradients]
 
 
-def checked_error(result: np.ndarray, right: np.ndarray, label: str) -> float:
+def checked_error(
+    result: np.ndarray, right: np.ndarray, label: str, precision: str = "full"
+) -> float:
     error = relative_error(result, right)
-    if error > TOLERANCES[result.dtype.name]:
+    if error > TOLERANCES["tf32" if precision == "tf32" else result.dtype.name]:
         raise ArithmeticError(f"{label}: the error is {error:.1e}")
     return float(f"{error:.1e}")
 
@@ -70,7 +83,7 @@ def facts(case: Conv | Pool, arrays: list[Any]) -> dict[str, Any]:
     return {
         "network": case.network,
         "problem": nc.explain(getattr(nc, case.function), *arrays[1:], **case.options).problem,
-        "dtype": case.dtype,
+        "dtype": "tf32" if case.precision == "tf32" else case.dtype,
         "bytes": sum(array.nbytes for array in arrays[:3]),
     }
 
@@ -90,7 +103,8 @@ def _tensor(array: Any) -> torch.Tensor:
     if array.ndim == 3:
         steps.insert(2, shape[2] * steps[2])
         shape.insert(2, 1)
-    return torch.from_dlpack(nc.arrays.flat(array)).as_strided(shape, steps)
+    memory = torch.from_dlpack(nc.arrays.flat(array).view(f"i{array.itemsize}"))
+    return memory.view(getattr(torch, array.dtype.name)).as_strided(shape, steps)
 
 
 def _executed_flops(call: partial, **more: Any) -> int:

@@ -1,5 +1,6 @@
 import json
 import sys
+from textwrap import dedent
 
 import numpy as np
 import pytest
@@ -91,3 +92,19 @@ def test_devices(command):
         0,
         ["cpu", "cuda", "emulator"],
     )
+
+
+def test_json_stays_valid_whatever_the_model_does(command, tmp_path, monkeypatch):
+    source = """
+        from numbaconv import nn
+        class Chatty(nn.Conv2d):
+            def forward(self, x):
+                print("hello")
+                return super().forward(x)
+        def build():
+            return Chatty(3, 2, 3).to("float16")
+    """
+    (tmp_path / "chatty.py").write_text(dedent(source))
+    monkeypatch.syspath_prepend(tmp_path)
+    status, text = command("profile", "chatty:build", "--json", "--check", "--size", 8)
+    assert (status, json.loads(text)["total"]["parameters"]) == (0, 56)

@@ -175,7 +175,7 @@ def test_a_stray_label_on_the_gpu_makes_the_loss_nan():
 
 @pytest.mark.parametrize("name", ["SGD", "Adam"])
 def test_a_warm_training_step_needs_no_host(name):
-    """A real GPU replays the step from a graph. A pretended one counts copies in either direction."""
+    """A real GPU replays the step from a graph. A pretended one counts its transfers."""
 
     def stepper(model, x, labels):
         optimizer = getattr(nc.nn, name)(

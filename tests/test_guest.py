@@ -166,6 +166,19 @@ def test_cuda_kernels_are_cached_on_disk():
     assert run_python(code.format("")) == run_python(code.format("del toolchain.cuda.compile_ptx"))
 
 
+def test_kernels_cached_by_different_processes_work_together(tmp_path):
+    """Both come from one factory, and each is the first that its process compiles."""
+    code = """
+        import numpy as np, numbaconv as nc
+        x = nc.channels_last(np.ones((1, 16, 20, 20), "f4"))
+        for taps in {}:
+            y = nc.conv2d(x, np.ones((16, 1, taps, taps), "f4"), groups=16, algorithm="depthwise")
+            print(*np.unique(y))
+    """
+    runs = [run_python(code.format(taps), NUMBA_CACHE_DIR=tmp_path) for taps in ([3], [5], [3, 5])]
+    assert runs == ["9.0", "25.0", "9.0\n25.0"]
+
+
 def test_no_writable_folder(tmp_path):
     (tmp_path / "file").touch()
     code = "import numbaconv as nc; print(nc.avg_pool1d([1.0, 2.0], 2))"

@@ -60,9 +60,7 @@ def launches(dtype, tile=None):
             getattr(nc, f"{name}_backward")(y, x, size, device="emulator")
         if not tile:
             launch_formulas(x)
-            nc.conv2d(
-                np.ones((1, 64, 3, 3), dtype), np.ones((16, 64, 3, 3), dtype), device="emulator"
-            )
+            nc.conv2d(*np.ones((2, 8, 64, 3, 3), dtype), device="emulator", algorithm="gemm")
     return found
 
 

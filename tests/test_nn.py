@@ -254,3 +254,49 @@ def ones(*shape):
 def test_mistakes_are_named(mistake, message):
     with pytest.raises((TypeError, ValueError), match=message):
         mistake()
+
+
+def test_freezing_leaves_layers_that_are_called_alone(random):
+    class Both(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x)[0] + self[0](x), None
+
+    unbatched = nn.Sequential(nn.Conv1d(3, 4, 1), nn.BatchNorm1d(4))
+    for model, shape in (Both(conv(), nn.BatchNorm2d(2)), (1, 2, 4, 4)), (unbatched, (3, 4)):
+        x = random.random(shape, np.float32)
+        model[1].running_mean += np.arange(model[1].num_features)
+        assert_close(model.freeze()(x), model(x))
+
+
+def test_a_layer_of_ones_own_can_tell_inference():
+    class Telltale(nn.Layer):
+        def forward(self, x):
+            return self.is_training, None
+
+        def backward(self, saved, dy, needs_input=True):
+            raise NotImplementedError
+
+    layer = Telltale()
+    assert [layer.forward(0)[0], layer(0), layer.eval().forward(0)[0]] == [True, False, False]
+
+
+def test_edits_to_a_model_take_effect(random):
+    model, x = nn.Sequential(conv(), nn.BatchNorm2d(2)), random.random((2, 2, 8, 8), np.float32)
+    model[0].stride, model[1].bias, model.pool = 2, None, nn.MaxPool2d(4)
+    model.pool.kernel_size = 2
+    y, saved = model.forward(x)
+    model.backward(saved, np.ones_like(y))
+    assert y.shape == (2, 2, 2, 2)
+    assert model[1].weight.grad.all()
+
+
+def test_a_skip_needs_a_batch():
+    with pytest.raises(ValueError, match="needs a batch"):
+        nn.SkipConcat(conv())(np.ones((2, 4, 4)))
+
+
+@pytest.mark.parametrize("optimizer", [nn.SGD, nn.Adam])
+def test_an_infinite_parameter_stays_so(optimizer):
+    mask = nn.Parameter(np.float32([-np.inf, 1]))
+    optimizer([mask]).step()
+    assert mask.data.tolist() == [-np.inf, 1]

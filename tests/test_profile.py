@@ -256,3 +256,26 @@ def test_a_missing_batch_axis_is_not_miscounted():
 def test_an_input_that_does_not_fit_names_the_layer():
     with pytest.raises(ValueError, match=r"layer 14 \(MaxPool2d\) cannot take .*\(1, 128, 1, 1\)"):
         count(nc.models.simple_cnn(), (1, 3, 4, 4))
+
+
+def test_a_layer_that_writes_its_weights_writes_a_copy():
+    class Masked(nn.Conv2d):
+        def forward(self, x):
+            self.weight.data[:, :, 2] = 0
+            np.clip(self.weight.data, -0.1, 0.1, out=self.weight.data)
+            return super().forward(x.clip(0, 6) - x.mean(dtype=np.float32))
+
+    layer = Masked(2, 2, 3)
+    before = layer.weight.data.copy()
+    nc.profile(layer, (1, 2, 4, 4), check=True)
+    assert np.array_equal(layer.weight.data, before)
+
+
+@pytest.mark.parametrize("fault", [lambda x: x.shape[9], lambda x: (x, x), lambda x: np.ones(1)])
+def test_any_failure_names_its_layer(fault):
+    class Faulty(nn.Identity):
+        def forward(self, x):
+            return fault(x), None
+
+    with pytest.raises(ValueError, match=r"layer 1 \(Faulty\)"):
+        nc.profile(nn.Sequential(nn.Tanh(), Faulty()), (1, 2), measure=False)

@@ -152,3 +152,28 @@ def test_explain_accounts_for_all_scratch(dtype):
         announced = nc.explain(function, *arguments).workspace_bytes
         assert peak - kept <= announced + 50_000
         assert announced <= x.nbytes + dy.nbytes + 2**20
+
+
+@pytest.mark.parametrize(
+    ("x_shape", "taps", "outputs", "options", "need"),
+    [
+        ((1, 8, 8, 10**5), (63, 1), (4, 50_000), {"stride": 2, "padding": "same"}, "input"),
+        (
+            (4, 8, 1, 10**7),
+            (3, 31),
+            (1, 10**7),
+            {"padding": "same", "algorithm": "direct"},
+            "input",
+        ),
+        ((1, 256, 8, 8), (3, 3), (406, 406), {"padding": 200, "padding_mode": "reflect"}, "weight"),
+    ],
+)
+def test_odd_depthwise_gradients_keep_the_memory_promise(
+    x_shape, taps, outputs, options, need, replan
+):
+    replan(64)
+    x, weight = np.empty(x_shape, "f4"), np.empty((x_shape[1], 1, *taps), "f4")
+    x = nc.channels_last(x) if need == "weight" else x
+    options, dy = {**options, "groups": x_shape[1]}, np.empty((*x_shape[:2], *outputs), "f4")
+    plan = nc.explain(nc.conv2d_backward, dy, x, weight, **options, needs=[need])
+    assert plan.workspace_bytes <= x.nbytes + dy.nbytes + 64 * 2**20

@@ -27,5 +27,5 @@ def devices() -> None:
 def main() -> None:
     try:
         app()
-    except (ValueError, TypeError, OSError, MemoryError) as error:
+    except (ValueError, TypeError, OSError, MemoryError, RuntimeError) as error:
         sys.exit(f"Error: {error}")

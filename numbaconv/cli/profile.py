@@ -17,6 +17,7 @@ from numbaconv.models import CATALOGUE
 from numbaconv.nn.convolution import Convolution
 
 TOLERANCE = 1e-5
+SHORT_TOLERANCES = {"float16": 2e-3, "bfloat16": 2e-2}
 OWN_SIZE = 32
 EMULATOR_NOTE = "The emulator checks results. Its speed says nothing of a GPU, so nothing is timed."
 MODELS = f"{', '.join(CATALOGUE)}, or package.module:function"
@@ -42,18 +43,21 @@ def profile(
     x = _input_for(network, batch, size, image)
     console = Console(stderr=True, markup=False)
     notes = event.install_listener("numba:compile", _CompileNotes(console))
-    with notes, console.status("Profiling", refresh_per_second=4):
+    with notes, console.status("Profiling", refresh_per_second=4), redirect_stdout(sys.stderr):
         report = profiling.profile(network, x, check=check, device=device)
     figures = report.to_dict()
     heading = f"{model} on {device}; input {'x'.join(map(str, x.shape))} from {image.name}"
     if device == "emulator":
         heading += f"\n{EMULATOR_NOTE}"
-    print(json.dumps(figures, indent=2) if as_json else f"{heading}\n\n{report}")
+    finite = json.loads(json.dumps(figures), parse_constant=lambda _: None)  # JSON has no NaN
+    print(json.dumps(finite, indent=2) if as_json else f"{heading}\n\n{report}")
     if plot is not None:
         report.plot(plot)
-    wrong = [layer["name"] for layer in figures["layers"] if layer.get("error", 0) > TOLERANCE]
+    dtypes = (parameter.data.dtype.name for parameter in network.parameters())
+    tolerance = max((SHORT_TOLERANCES.get(name, TOLERANCE) for name in dtypes), default=TOLERANCE)
+    wrong = [layer["name"] for layer in figures["layers"] if layer.get("error", 0) > tolerance]
     if wrong:
-        raise ValueError(f"the error is over {TOLERANCE} in layer {', '.join(wrong)}")
+        raise ValueError(f"the error is over {tolerance} in layer {', '.join(wrong)}")
 
 
 def _own_model(name: str) -> nn.Layer:

@@ -123,6 +123,10 @@ def plan(task: Task, threads: int) -> Plan:
     problem: ConvProblem = task.problem
     x_shape, weight_shape, y_shape = problem.input_shape, problem.weight_shape, problem.output_shape
     parts = limits.parts_for(problem.macs * limits.MOVE_COST, threads)
+    plane = prod(problem.lengths) if task.pass_ is Pass.CONV_INPUT else 0
+    if plane:  # each part sums a plane in float64; together they take no more than the result
+        planes = prod(x_shape[:2]) * task.results[0].dtype.itemsize // 8
+        parts = min(parts, max(planes, limits.affordable(8 * plane)))
     sizes = {
         "parts": parts,
         "batch": problem.batch,
@@ -144,7 +148,7 @@ def plan(task: Task, threads: int) -> Plan:
         dense_steps(shape, form.channels_last) for shape, form in zip(shapes, formats, strict=True)
     ]
     tables = records(sizes), records(*axes), np.array([(*step[:2], step[-1]) for step in steps])
-    scratch_shape = parts, prod(problem.lengths) if task.pass_ is Pass.CONV_INPUT else 0
+    scratch_shape = parts, plane
 
     def run(first: np.ndarray, second: np.ndarray, *bias_and_result: np.ndarray) -> None:
         *given_bias, result = bias_and_result

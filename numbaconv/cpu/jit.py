@@ -2,6 +2,7 @@
 
 from functools import partial
 from typing import Any
+from uuid import uuid4
 
 from numba import config, njit
 from numba.core.caching import NullCache
@@ -31,6 +32,9 @@ class _StopAtIR(Compiler):
     """
 
     def compile_extra(self, function: Any) -> Any:
+        # Numba tells a factory's closures apart by a counter that each process starts afresh. Two
+        # cached kernels could then define one symbol, and both would call the first one loaded.
+        function.__qualname__ = f"{function.__name__}_{uuid4().hex}"
         self.state.flags.no_compile = True
         self.state.library = _Unfinished(self.state.targetctx.codegen(), function.__qualname__)
         result = super().compile_extra(function)

@@ -41,7 +41,10 @@ def rejects(task: Task) -> str | None:
         prod(without_modes(task).problem.input_shape),
         task.operands[0].dtype.itemsize,
     )
-    if (copied - prod(problem.input_shape) - prod(problem.output_shape)) * itemsize > SPARE_BYTES:
+    room = prod(problem.input_shape)
+    if task.pass_ is Pass.CONV or task.operands[0] == task.operands[1]:  # or dy may be copied too
+        room += prod(problem.output_shape)
+    if (copied - room) * itemsize > SPARE_BYTES:
         return "a padded copy would be too large"
     return None
 

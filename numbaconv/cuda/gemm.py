@@ -52,6 +52,7 @@ from numbaconv.cuda.toolchain import cuda, device_function, kernel
 from numbaconv.window import ceil_div
 
 LONGEST_SLAB = 32
+SLICED_TILE = Tile(64, 64, 2, 1)
 
 
 class Grid(NamedTuple):
@@ -96,7 +97,7 @@ def slice_length(depth: int, slices: int) -> int:
 
 def count_slices(sweep: Sweep, multiprocessors: int) -> int:
     """So many slices of the depth give every multiprocessor a block of the smallest tile."""
-    blocks = ceil_div(sweep.outputs, 64) * ceil_div(sweep.columns, 64) * sweep.groups
+    blocks = Grid.of(SLICED_TILE, sweep.outputs, sweep).blocks
     return max(min(multiprocessors // blocks, sweep.entries // (SLAB * limits.SHORTEST_SLICE)), 1)
 
 
@@ -141,6 +142,7 @@ def store_patch(operands: tuple, row: int, column: int, patch: Patch) -> None:
 def correlation_kernel(tile: Tile, dtype: np.dtype, loads_quads: bool) -> Any:
     read_window = window_reader(load_together if loads_quads else load_apart)
     rows, columns, all_fetch_b = tile.rows, tile.columns, tile.is_square
+    is_sliced = tile == SLICED_TILE
 
     @device_function
     def fetch(operands: tuple, depth: int, zero: Any) -> tuple[Quad, Quad]:
@@ -163,6 +165,8 @@ def correlation_kernel(tile: Tile, dtype: np.dtype, loads_quads: bool) -> Any:
     ) -> None:
         block = locate_block(grid, rows, columns)
         start, stop = slice_of(grid, block[0], grid.entries)
+        if not is_sliced:  # the larger tiles have no register to spare for that
+            start, stop, block = int32(0), grid.entries, (int32(0), block[1], block[2], block[3])
         multiply((source, packed, bias, target, sweep, grid, block), start, stop)
 
     return correlate
@@ -170,9 +174,8 @@ def correlation_kernel(tile: Tile, dtype: np.dtype, loads_quads: bool) -> Any:
 
 def launch_for(sweep: Sweep, task: Task, multiprocessors: int) -> Launch:
     dtype = arrays.sum_dtype(task.results[0].dtype)
-    tile = choose_tile(
-        sweep.outputs, sweep.columns, sweep.groups * sweep.slices, dtype, multiprocessors
-    )
+    tile = choose_tile(sweep.outputs, sweep.columns, sweep.groups, dtype, multiprocessors)
+    tile = SLICED_TILE if sweep.slices > 1 else tile
     grid = Grid.of(tile, sweep.outputs, sweep, slice_length(sweep.entries, sweep.slices))
     function = correlation_kernel(tile, dtype, sweep.loads_quads)
     return Launch(function, grid.blocks * sweep.slices, tile.threads, as_int32((sweep, grid)))

@@ -78,7 +78,7 @@ def by_sweeps(
 
         @cache
         def launches(stages: int) -> tuple[list[Launch], Launch]:
-            own = (
+            own: dict[str, Any] = (
                 {"slices": slices, "slice_size": count, "has_bias": False}
                 if slices > 1
                 else {"stages": stages}

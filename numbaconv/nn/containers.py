@@ -1,7 +1,7 @@
 """Layers made of layers."""
 
 from collections.abc import Iterator, Mapping
-from itertools import pairwise
+from functools import cached_property
 from typing import Any
 
 from numbaconv import arrays
@@ -11,6 +11,7 @@ from numbaconv.nn.activation import Identity, ReLU
 from numbaconv.nn.convolution import Convolution
 from numbaconv.nn.layer import Layer, inferring
 from numbaconv.nn.normalization import BatchNorm
+from numbaconv.nn.pooling import Pool
 from numbaconv.nn.stock import StockLayer, backward_then, forward_then, is_stock
 
 
@@ -22,7 +23,7 @@ class Sequential(StockLayer):
     """
 
     kind = "sequential"
-    _frozen_stages: tuple = ()
+    _is_frozen = False
 
     def __init__(self, *layers: Layer | Mapping[str, Layer]) -> None:
         is_named = len(layers) == 1 and isinstance(layers[0], Mapping)
@@ -44,8 +45,9 @@ class Sequential(StockLayer):
         raise AttributeError(f"{type(self).__name__} has no attribute or layer {name!r}")
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """`model.fc = Linear(...)` replaces a named layer."""
-        if name in vars(self).get("layers", ()) and isinstance(value, Layer):
+        """`model.fc = Linear(...)` replaces or appends a layer. Subclasses may keep some aside."""
+        is_in_sequence = type(self) is Sequential or name in vars(self).get("layers", ())
+        if is_in_sequence and isinstance(value, Layer):
             self.layers[name] = value
         else:
             super().__setattr__(name, value)
@@ -82,7 +84,8 @@ class Sequential(StockLayer):
         return stages
 
     def _forward(self, x: Any, then: Epilogue) -> tuple[Any, Any]:
-        stages, kept, keeps = self._frozen_stages or self._stages(), [], not inferring.get()
+        stages = self._frozen_stages if self._is_frozen else self._stages()
+        kept, keeps = [], not inferring.get()
         for number, (layer, rectifies) in enumerate(stages, 1):
             epilogue = RECTIFY if rectifies else NOTHING
             if number == len(stages) and not rectifies:
@@ -102,15 +105,36 @@ class Sequential(StockLayer):
         return dy
 
     def prepare_frozen(self) -> None:
-        """Fold each batch norm into the convolution before it."""
-        for (first, conv), (second, norm) in pairwise(list(self.layers.items())):
-            if is_stock(conv, Convolution) and is_stock(norm, BatchNorm) and norm.buffers:
-                fits = norm.num_features == conv.out_channels and conv.rank + 2 in norm.ndims
-                if fits:
-                    self.layers[first] = conv.followed_by(*norm.as_scale_and_shift())
-                    self.layers[second] = Identity()
         super().prepare_frozen()
-        self._frozen_stages = tuple(self._stages())
+        self._is_frozen = True
+
+    @cached_property
+    def _frozen_stages(self) -> list[tuple[Layer, bool]]:
+        """Batch norms are folded here alone: other code may still call a layer on its own."""
+        stages: list[tuple[Layer, bool]] = []
+        for layer, rectifies in self._stages():
+            before, is_rectified = stages[-1] if stages else (layer, True)
+            if is_stock(before, Convolution) and is_stock(layer, BatchNorm) and not is_rectified:
+                fits = layer.num_features == before.out_channels and before.rank + 2 in layer.ndims
+                if fits and layer.buffers:
+                    stages[-1] = Folded(before, layer), rectifies
+                    continue
+            stages.append((layer, rectifies))
+        return stages
+
+
+class Folded(Sequential):
+    """A frozen convolution and its batch norm, as one convolution."""
+
+    def __init__(self, conv: Convolution, norm: BatchNorm) -> None:
+        super().__init__(conv, norm)
+        self._both = conv.followed_by(*norm.as_scale_and_shift())
+        self._both.prepare_frozen()
+
+    def _forward(self, x: Any, then: Epilogue) -> tuple[Any, Any]:
+        # Without a batch axis, the two layers disagree on which axis has the channels.
+        is_batch = x.ndim == self._both.rank + 2
+        return self._both._forward(x, then) if is_batch else super()._forward(x, then)
 
 
 class Residual(StockLayer):
@@ -155,14 +179,12 @@ class SkipConcat(StockLayer):
         return (("" if name == "body" else name, child) for name, child in super().children())
 
     def _forward(self, x: Any, then: Epilogue) -> tuple[Any, Any]:
+        ranks = (layer.rank for _, layer in self.walk() if isinstance(layer, Convolution | Pool))
+        if x.ndim < next(ranks, 0) + 2:
+            raise ValueError(f"SkipConcat needs a batch, (batch, channels, ...), got {x.shape}")
         inner, saved = self.body.forward(x)
         sizes = list(zip(x.shape[2:], inner.shape[2:], strict=False))
-        if (
-            x.ndim != inner.ndim
-            or x.ndim < 2
-            or len(x) != len(inner)
-            or any(a < b for a, b in sizes)
-        ):
+        if x.ndim != inner.ndim or len(x) != len(inner) or any(a < b for a, b in sizes):
             raise ValueError(
                 f"a batch of shape {x.shape} cannot be cropped to join the body's result, of "
                 f"shape {inner.shape}"

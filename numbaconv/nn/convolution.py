@@ -28,7 +28,7 @@ class Weighted(StockLayer):
         noise *= sqrt(2 / fan_in)
         self.weight = Parameter(noise)
         self.bias = Parameter(np.zeros(biases, np.float32)) if biases else None
-        self.geometry = geometry
+        self._keep(**geometry)
 
     @property
     def _function(self) -> str:
@@ -75,7 +75,7 @@ class Convolution(Weighted):
         for name, count in zip(("in_channels", "out_channels"), channels, strict=True):
             if options.integer(name, count, 1) % groups:
                 raise ValueError(f"{name} must be a multiple of groups={groups}, got {count}")
-        taps = options.integers("kernel_size", kernel_size, self.rank)
+        self.kernel_size = taps = options.integers("kernel_size", kernel_size, self.rank)
         strides = options.integers("stride", geometry["stride"], self.rank)
         options.integers("dilation", geometry["dilation"], self.rank)
         options.integers("output_padding", geometry.get("output_padding", 0), self.rank, 0)

@@ -65,6 +65,11 @@ class Layer(ABC):
         finally:
             inferring.reset(previous)
 
+    @property
+    def is_training(self) -> bool:
+        """False inside `model(x)`, and after `eval()`."""
+        return self.training and not inferring.get()
+
     def children(self) -> Iterator[tuple[str, "Layer"]]:
         """The layers directly inside. One with an empty name adds nothing to its keys."""
         return _find(Layer, vars(self))

@@ -84,8 +84,9 @@ class BatchNorm(StockLayer):
     def _backward(self, kept: Any, dy: Any, needs_input: bool, then: Epilogue) -> Any:
         x, mean, inverse, scale, uses_batch = kept
         total, product = self.kernels.channel_sums(formulas.normalise_sums, 2, [dy, x], [mean])
-        if self.weight and self.bias:
+        if self.weight:
             self.weight.grad += product * inverse
+        if self.bias:
             self.bias.grad += total
         if not needs_input:
             return None

@@ -152,7 +152,7 @@ class Adam(Optimizer):
 
 def _check(parameter: Parameter) -> None:
     data, grad = parameter.data, parameter.grad
-    if data.dtype.kind != "f" or not (arrays.on_gpu(data) or data.flags.writeable):
+    if not arrays.is_float(data.dtype) or not (arrays.on_gpu(data) or data.flags.writeable):
         raise ValueError("a parameter's data must be a writable array of floats")
     if grad.shape != data.shape:
         raise ValueError(f"a parameter has shape {data.shape}, but its grad has {grad.shape}")

@@ -13,17 +13,16 @@ class Pool(StockLayer):
 
     rank: int
     family = ""  # what the kernel's name starts with
-    geometry: tuple = ()
 
     @property
     def _function(self) -> str:
         return f"{self.family}{self.kind}{self.rank}d"
 
     def _forward(self, x: Any, then: Epilogue) -> tuple[Any, Any]:
-        return self.kernels.call_then(then, self._function, x, *self.geometry), x
+        return self.kernels.call_then(then, self._function, x, **self.geometry), x
 
     def _backward(self, kept: Any, dy: Any, needs_input: bool, then: Epilogue) -> Any:
-        return self.kernels.call_then(then, f"{self._function}_backward", dy, kept, *self.geometry)
+        return self.kernels.call_then(then, f"{self._function}_backward", dy, kept, **self.geometry)
 
     def _check_window(self, kernel_size: Ints, stride: Ints | None, padding: Padding) -> None:
         options.integers("kernel_size", kernel_size, self.rank)
@@ -50,7 +49,13 @@ class MaxPool(Pool):
     ) -> None:
         _refuse(return_indices)
         self._check_window(kernel_size, stride, padding)
-        self.geometry = kernel_size, stride, padding, dilation, ceil_mode
+        self._keep(
+            kernel_size=kernel_size,
+            stride=stride,
+            padding=padding,
+            dilation=dilation,
+            ceil_mode=ceil_mode,
+        )
 
 
 class AvgPool(Pool):
@@ -66,7 +71,14 @@ class AvgPool(Pool):
         divisor_override: int | None = None,
     ) -> None:
         self._check_window(kernel_size, stride, padding)
-        self.geometry = kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
+        self._keep(
+            kernel_size=kernel_size,
+            stride=stride,
+            padding=padding,
+            ceil_mode=ceil_mode,
+            count_include_pad=count_include_pad,
+            divisor_override=divisor_override,
+        )
 
 
 class AdaptiveMaxPool(Pool):
@@ -74,14 +86,14 @@ class AdaptiveMaxPool(Pool):
 
     def __init__(self, output_size: OutputSize, return_indices: bool = False) -> None:
         _refuse(return_indices)
-        self.geometry = (output_size,)
+        self._keep(output_size=output_size)
 
 
 class AdaptiveAvgPool(Pool):
     family, kind = "adaptive_", "avg_pool"
 
     def __init__(self, output_size: OutputSize) -> None:
-        self.geometry = (output_size,)
+        self._keep(output_size=output_size)
 
 
 class GlobalMaxPool(Pool):

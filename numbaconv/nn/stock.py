@@ -20,6 +20,7 @@ class Saved(NamedTuple):
 
 class StockLayer(Layer):
     kind: str  # its name in a profile
+    _geometry_names: tuple[str, ...] = ()
 
     @abstractmethod
     def _forward(self, x: Any, then: Epilogue) -> tuple[Any, Any]: ...
@@ -27,9 +28,13 @@ class StockLayer(Layer):
     @abstractmethod
     def _backward(self, kept: Any, dy: Any, needs_input: bool, then: Epilogue) -> Any: ...
 
+    def _keep(self, **geometry: Any) -> None:
+        """Make a kernel's options attributes, which each call reads afresh."""
+        vars(self).update(geometry, _geometry_names=tuple(geometry))
+
     @property
-    def is_training(self) -> bool:
-        return self.training and not inferring.get()
+    def geometry(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self._geometry_names}
 
     def forward(self, x: Any, then: Epilogue = NOTHING) -> tuple[Any, Any]:
         x = self.kernels.read("x", x)

@@ -65,6 +65,8 @@ class Counter(Watcher):
             if isinstance(layer, Convolution | Pool) and x.ndim < layer.rank + 2:
                 raise ValueError("it is profiled on batches, (batch, channels, *spatial)")
             y, saved = run(x)
+            if not isinstance(y, Shadow):
+                raise TypeError("its result must be one array that is computed from its input")
         parameters = [parameter.data for parameter in own_parameters(layer)]
         if not inferring.get():
             kept = set(_allocations(saved))
@@ -96,12 +98,13 @@ class Counter(Watcher):
         outer, self.ledger.work = self.ledger.work, Work()
         try:
             yield self.ledger.work
-        except (ValueError, TypeError, AttributeError) as error:
+        except Exception as error:  # a user's layer can raise anything
             if self._blamed:  # a layer further inside is already named
                 raise
             self._blamed, kind = True, type(layer).__name__
             where = f"layer {visit.name} ({kind})" if visit.name else kind
-            raise ValueError(f"{where} cannot take shape {array.shape}: {error}") from error
+            cause = str(error) or type(error).__name__
+            raise ValueError(f"{where} cannot take shape {array.shape}: {cause}") from error
         finally:
             self.ledger.work = outer
 

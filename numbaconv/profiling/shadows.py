@@ -94,11 +94,16 @@ class Shadow(arrays.StandIn, NDArrayOperatorsMixin):
     def copy(self) -> "Shadow":
         return self.astype(self.dtype)
 
-    def _reduce(self, name: str, axis: Any = None, *, keepdims: bool = False) -> "Shadow":
+    def clip(self, *limits: Any, **options: Any) -> Any:
+        return np.clip(self, *limits, **options)
+
+    def _reduce(
+        self, name: str, axis: Any = None, dtype: Any = None, *, keepdims: bool = False
+    ) -> "Shadow":
         axes = normalize_axis_tuple(range(self.ndim) if axis is None else axis, self.ndim)
         kept = (1 if number in axes else size for number, size in enumerate(self.shape))
         shape = tuple(size for number, size in enumerate(kept) if keepdims or number not in axes)
-        dtype = getattr(np.zeros(1, self.dtype), name)().dtype
+        dtype = np.dtype(dtype or getattr(np.zeros(1, self.dtype), name)().dtype)
         result: Any = arrays.empty_beside(self, shape, arrays.Format(dtype))
         result.fields = _fields_as(self, shape)
         self.memory.ledger.add_operation(self.size, [self, result])
@@ -126,7 +131,10 @@ class Shadow(arrays.StandIn, NDArrayOperatorsMixin):
         if name not in ("where", "clip"):
             _refuse(f"numpy.{name}")
         comparisons = 2 if name == "clip" else 0
-        return self._compute(comparisons, function(*map(_sample, args), **kwargs).dtype, args)
+        out = kwargs.pop("out", None)
+        samples = {key: _sample(value) for key, value in kwargs.items()}
+        dtype = function(*map(_sample, args), **samples).dtype
+        return self._compute(comparisons, dtype, [*args, *kwargs.values()], out)
 
     def __array__(self, *_: Any, **__: Any) -> NoReturn:
         _refuse("a conversion to a plain array")

@@ -46,14 +46,13 @@ def twin_of(
 
 
 def running_twin(model: Layer, device: str | None) -> Any:
-    """A twin that shares the model's weights, but not the statistics that training writes to."""
-    weights = {id(parameter.data) for parameter in model.parameters()}
+    """A twin with arrays of its own: a pass may write to statistics, and even to weights."""
 
-    def copy_if_buffer(array: Any) -> Any:
+    def copy(array: Any) -> Any:
         with arrays.device_of(array):
-            return array if id(array) in weights else array.copy()
+            return array.copy(order="K")
 
-    twin = twin_of(model, copy_if_buffer)
+    twin = twin_of(model, copy)
     return twin if device is None else twin.to(device)
 
 

@@ -36,16 +36,19 @@ class Runs:
         self.images = ceil_div(self.planes, self.pitch)
         self.inputs, self.outputs = zip(*(axis[:2] for axis in axes), strict=True)
         self.lengths = self.outputs if is_forward else self.inputs
+        # Going backward, a stride may leave some cells out of every window. They need no buffer.
+        period = tuple(1 if is_forward else min(axis.stride, axis.length) for axis in axes)
+        self._least_bytes = self._buffer_bytes(period)
 
     def rejection(self) -> str | None:
-        if self.is_planar and self._buffer_bytes((1, 1, 1)) > LARGEST_BUFFER:
+        if self.is_planar and self._least_bytes > LARGEST_BUFFER:
             return "a window's cells lie too far apart for its buffers"
         return None
 
     def cut(self, parts: int, visits: Shape) -> np.ndarray:
         """One image's items, as `table[item, box]`. A kernel's loops cover the shape `visits`."""
         # A box holds at least a few windows, so that little is fetched twice.
-        room = max(limits.BLOCK_BYTES // 3, 3 * self._buffer_bytes((1, 1, 1)))
+        room = max(limits.BLOCK_BYTES // 3, 3 * self._least_bytes)
         share = prod(self.lengths) * self.images // (4 * parts if parts > 1 else 1)
         sizes = largest_box(
             self.lengths, lambda box: prod(box) <= share and self._buffer_bytes(box) <= room

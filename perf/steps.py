@@ -1,0 +1,25 @@
+"""A training step on each side: forward, loss, backward and update. Each returns its logits."""
+
+from typing import Any
+
+import torch
+
+from numbaconv import nn
+
+
+def ours(model: nn.Layer, optimizer: nn.SGD, x: Any, labels: Any) -> Any:
+    logits, saved = model.forward(x)
+    optimizer.zero_grad()
+    model.backward(saved, nn.cross_entropy(logits, labels)[1], needs_input=False)
+    optimizer.step()
+    return logits
+
+
+def peer(
+    module: torch.nn.Module, optimizer: torch.optim.SGD, x: torch.Tensor, labels: torch.Tensor
+) -> torch.Tensor:
+    logits = module(x)
+    optimizer.zero_grad()
+    torch.nn.functional.cross_entropy(logits, labels).backward()
+    optimizer.step()
+    return logits.detach()
