@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numbaconv import options
-from numbaconv.arrays import as_array, check_out
+from numbaconv.arrays import as_array, check_dask, check_out, is_dask
 from numbaconv.options import Ints, Modes, OutputSize, Padding, ParsedPadding
 from numbaconv.problem import STRAY_INDICES, ConvProblem, PoolProblem, Shape
 from numbaconv.window import AdaptiveWindow, Window
@@ -84,9 +84,9 @@ class Form(NamedTuple):
 FULL, UNBATCHED, BARE = FORMS = Form(0), Form(1), Form(2)
 
 
-def read_input(rank: int, value: Any) -> tuple[np.ndarray, Form]:
+def read_input(rank: int, value: Any, takes_dask: bool = False) -> tuple[np.ndarray, Form]:
     """Return `x` shaped `(batch, channels, *spatial)`, and the form that it came in."""
-    x = as_array("x", value)
+    x = check_dask("x", value) if takes_dask and is_dask(value) else as_array("x", value)
     omitted = rank + 2 - x.ndim
     if not 0 <= omitted <= (2 if rank < 3 else 1):
         spatial = ("length", "height, width", "depth, height, width")[rank - 1]
@@ -148,10 +148,10 @@ def check_windows(indices: np.ndarray, problem: PoolProblem) -> None:
 
 
 def read_conv(
-    rank: int, x: Any, weight: Any, geometry: Geometry
+    rank: int, x: Any, weight: Any, geometry: Geometry, takes_dask: bool = False
 ) -> tuple[np.ndarray, np.ndarray, Form, ConvProblem, Shape]:
     """Return `x` and `weight` in full, the form of `x`, the problem and the result's full shape."""
-    x, form = read_input(rank, x)
+    x, form = read_input(rank, x, takes_dask)
     weight = read_weight(rank, weight, form)
     problem = conv_problem(x.shape, weight.shape, *geometry)
     shape = problem.input_shape if geometry.transposed else problem.output_shape
@@ -197,8 +197,10 @@ def conv_problem(
     )
 
 
-def read_pool(rank: int, x: Any, *window_options: Any) -> tuple[np.ndarray, Form, PoolProblem]:
-    x, form = read_input(rank, x)
+def read_pool(
+    rank: int, x: Any, *window_options: Any, takes_dask: bool = False
+) -> tuple[np.ndarray, Form, PoolProblem]:
+    x, form = read_input(rank, x, takes_dask)
     return x, form, pool_problem(x.shape, *window_options)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from ctypes import addressof, c_char
 from functools import lru_cache
-from math import prod
+from math import isnan, prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,6 +38,13 @@ def on_gpu(value: Any) -> bool:
     )
 
 
+def is_dask(value: Any) -> bool:
+    """Whether this is a Dask array. Whoever has one has imported Dask."""
+    return type(value) is not np.ndarray and isinstance(
+        value, getattr(sys.modules.get("dask.array"), "Array", ())
+    )
+
+
 def is_bfloat16(dtype: np.dtype) -> bool:
     """Whether this is the type from `ml_dtypes`, which to NumPy is no kind of float."""
     return dtype.kind == "V" and dtype.name == "bfloat16"
@@ -54,6 +61,12 @@ def as_array(name: str, value: Any) -> np.ndarray:
             raise TypeError(f"{name} is on a GPU but is no CuPy array; pass cupy.asarray({name})")
         if isinstance(value, np.ma.MaskedArray):
             raise TypeError(f"{name} is a masked array; pass {name}.filled(value) instead")
+        if hasattr(value, "__dask_graph__") and value.__dask_graph__() is not None:
+            raise TypeError(
+                f"{name} is backed by Dask, and would be loaded whole; pass {name}.compute() if it "
+                "fits in memory. Only conv, max_pool and avg_pool work chunk by chunk, on an x "
+                "that is a dask.array.Array"
+            )
         try:
             value = np.asarray(value)
         except (ValueError, TypeError, RuntimeError) as error:
@@ -61,6 +74,24 @@ def as_array(name: str, value: Any) -> np.ndarray:
     if (value.dtype.kind not in "fiub" or value.itemsize > 8) and not is_bfloat16(value.dtype):
         raise TypeError(
             f"{name} must hold booleans, integers or floats of up to 64 bits, got {value.dtype}"
+        )
+    return value
+
+
+def check_dask(name: str, value: Any) -> Any:
+    """Check that a Dask array can be worked on chunk by chunk. Nothing is computed."""
+    if not hasattr(value, "__dask_layers__"):
+        raise TypeError(f"{name} is an array expression; turn off Dask's array.query-planning")
+    if not isinstance(value._meta, np.ndarray) or isinstance(value._meta, np.ma.MaskedArray):
+        raise TypeError(
+            f"{name} must have plain NumPy chunks, got {type(value._meta).__name__}; "
+            f"convert them with {name}.map_blocks"
+        )
+    as_array(name, value._meta)
+    if any(map(isnan, value.shape)):
+        raise ValueError(
+            f"{name} has chunks of unknown size (shape {value.shape}); "
+            f"call {name}.compute_chunk_sizes() first"
         )
     return value
 
@@ -73,6 +104,11 @@ def result_dtype(*dtypes: np.dtype) -> np.dtype:
         return floats.pop()
     sizes = [4 if is_bfloat16(dtype) else dtype.itemsize for dtype in floats]
     return np.dtype(f"f{max(sizes, default=8)}")
+
+
+def native_dtype(dtype: np.dtype) -> np.dtype:
+    """The same type in this machine's byte order."""
+    return dtype if is_bfloat16(dtype) else np.dtype(f"{dtype.kind}{dtype.itemsize}")
 
 
 def sum_dtype(result: np.dtype) -> np.dtype:
@@ -216,6 +252,8 @@ def beside(neighbour: Any, array: Any) -> Any:
 def check_out(out: Any, shape: tuple[int, ...], dtype: np.dtype, *inputs: np.ndarray) -> np.ndarray:
     """Check that a result of this shape and type can be written to `out`."""
     is_numpy = isinstance(out, np.ndarray) and not isinstance(out, np.ma.MaskedArray)
+    if is_dask(out):
+        raise TypeError("out is a Dask array, which cannot be written to; leave it out")
     if not is_numpy and not on_gpu(out):
         raise TypeError(f"out must be a NumPy or CuPy array, got {type(out).__name__}")
     if out.shape != shape:
@@ -263,7 +301,7 @@ def _innermost_first(ndim: int, channels_last: bool) -> list[int]:
 @lru_cache(maxsize=1024)
 def format_for(layout: Layout) -> Format:
     shape, strides, dtype = layout
-    native = dtype if is_bfloat16(dtype) else np.dtype(f"{dtype.kind}{dtype.itemsize}")
+    native = native_dtype(dtype)
     if len(shape) < 3 or strides[1] == 0:
         return Format(native)
     spatial = [axis for axis in range(2, len(shape)) if shape[axis] > 1 and strides[axis]]

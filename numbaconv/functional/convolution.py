@@ -10,6 +10,7 @@ from numbaconv.algorithm import Pass
 from numbaconv.arguments import GRADIENTS, ConvGradients, Geometry
 from numbaconv.arrays import Format
 from numbaconv.dispatch import find_device
+from numbaconv.functional import lazy
 from numbaconv.functional.call import Call, Step, kernel
 from numbaconv.options import Ints, Modes, Padding
 from numbaconv.problem import CellProblem
@@ -36,7 +37,8 @@ def conv(
     `x` is `(batch, in_channels, *spatial)`, batch optional, and `weight` is
     `(out_channels, in_channels / groups, *kernel)`. `padding` is an int, an int or a
     `(before, after)` pair per axis, "valid", "same" or "causal". `padding_mode` is "zeros",
-    "reflect", "replicate", "circular" or "symmetric", once or per axis.
+    "reflect", "replicate", "circular" or "symmetric", once or per axis. A Dask array `x` gives a
+    lazy Dask array.
     """
     geometry = Geometry(stride, padding, dilation, groups, padding_mode)
     return _forward(rank, x, weight, bias, geometry, precision, out, device, algorithm)
@@ -130,7 +132,8 @@ def _forward(
 ) -> Call[np.ndarray]:
     device = find_device(device_name, x, weight, bias, out)
     options.choice("precision", precision, options.PRECISIONS)
-    x, weight, form, problem, shape = arguments.read_conv(rank, x, weight, geometry)
+    takes_dask = not geometry.transposed
+    x, weight, form, problem, shape = arguments.read_conv(rank, x, weight, geometry, takes_dask)
     operands = [x, weight]
     dtype = arrays.result_dtype(x.dtype, weight.dtype)
     if bias is not None:
@@ -138,6 +141,9 @@ def _forward(
         if type(bias) is not float:  # as in NumPy, a Python number takes the arrays' type
             dtype = arrays.result_dtype(x.dtype, weight.dtype, operands[2].dtype)
     pass_ = Pass.CONV_INPUT if geometry.transposed else Pass.CONV
+    if arrays.is_dask(x):
+        job = lazy.Job(device.name, algorithm, pass_, problem, (dtype,), precision)
+        return lazy.call(job, operands, form, out)
     result = Format(dtype, arrays.format_of(x).channels_last)
     target = form.read_out(out, shape, dtype, operands)
     step = Step(device, algorithm, pass_, problem, operands, shape, (result,), target, precision)

@@ -18,6 +18,7 @@ from numbaconv.arguments import (
 from numbaconv.arrays import Format
 from numbaconv.device import Device
 from numbaconv.dispatch import CPU, find_device
+from numbaconv.functional import lazy
 from numbaconv.functional.call import Call, Step, kernel
 from numbaconv.options import Ints, OutputSize, Padding
 from numbaconv.problem import PoolProblem
@@ -33,7 +34,11 @@ def _average(
     form: Form,
     problem: PoolProblem,
 ) -> Call[np.ndarray]:
-    result = Format(arrays.result_dtype(x.dtype), arrays.format_of(x).channels_last)
+    dtype = arrays.result_dtype(x.dtype)
+    if arrays.is_dask(x):
+        job = lazy.Job(device.name, algorithm, Pass.AVERAGE, problem, (dtype,))
+        return lazy.call(job, [x], form, out)
+    result = Format(dtype, arrays.format_of(x).channels_last)
     shape = problem.output_shape
     target = form.read_out(out, shape, result.dtype, [x])
     step = Step(device, algorithm, Pass.AVERAGE, problem, [x], shape, (result,), target)
@@ -49,8 +54,12 @@ def _maximum(
     form: Form,
     problem: PoolProblem,
 ) -> Call[Any]:
-    result, shape = arrays.format_of(x), problem.output_shape
     with_indices = options.flag("return_indices", return_indices)
+    if arrays.is_dask(x):
+        dtypes = (arrays.native_dtype(x.dtype), INDEX)[: 1 + with_indices]
+        job = lazy.Job(device.name, algorithm, Pass.MAX, problem, dtypes)
+        return lazy.call(job, [x], form, out)
+    result, shape = arrays.format_of(x), problem.output_shape
     results = (result, result._replace(dtype=INDEX)) if with_indices else (result,)
     target = form.read_out(out, shape, result.dtype, [x])
     step = Step(device, algorithm, Pass.MAX, problem, [x], shape, results, target)
@@ -120,10 +129,11 @@ def max_pool(
     """{N}-D max pooling. `stride` defaults to `kernel_size`.
 
     The first of equal maxima wins, and a NaN beats every number. With `return_indices`, also
-    returns where each maximum lies, as a flat index into the spatial axes.
+    returns where each maximum lies, as a flat index into the spatial axes. A Dask array `x` gives
+    lazy Dask arrays.
     """
     place = find_device(device, x, out)
-    pool = read_pool(rank, x, kernel_size, stride, padding, dilation, ceil_mode)
+    pool = read_pool(rank, x, kernel_size, stride, padding, dilation, ceil_mode, takes_dask=True)
     return _maximum(place, algorithm, out, return_indices, *pool)
 
 
@@ -162,7 +172,10 @@ def avg_pool(
     device: str | None = None,
     algorithm: str = "auto",
 ) -> Call[np.ndarray]:
-    """{N}-D average pooling. `stride` defaults to `kernel_size`."""
+    """{N}-D average pooling. `stride` defaults to `kernel_size`.
+
+    A Dask array `x` gives a lazy Dask array.
+    """
     place = find_device(device, x, out)
     pool = read_pool(
         rank,
@@ -174,6 +187,7 @@ def avg_pool(
         ceil_mode,
         count_include_pad,
         divisor_override,
+        takes_dask=True,
     )
     return _average(place, algorithm, out, *pool)
 
