@@ -1,0 +1,78 @@
+"""Show PyTorch's memory to the kernels, and run them where PyTorch would run its own."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import ml_dtypes
+import torch
+from numba.np.ufunc import parallel as pool
+from torch import Tensor
+from torch._prims_common import suggest_memory_format
+
+from numbaconv.arrays import dense_steps
+from numbaconv.cpu.threads import thread_count
+from numbaconv.dispatch import find_device
+
+DTYPES = torch.float32, torch.float64, torch.float16, torch.bfloat16
+
+
+def as_array(tensor: Tensor) -> Any:
+    """A NumPy or CuPy array on the same memory. Call this inside `working_on`."""
+    if tensor.dtype is torch.bfloat16:  # NumPy has no such type of its own
+        return as_array(tensor.view(torch.int16)).view(ml_dtypes.bfloat16)
+    tensor = tensor.detach()
+    return sys.modules["cupy"].from_dlpack(tensor) if tensor.is_cuda else tensor.numpy()
+
+
+def order_of(*tensors: Tensor) -> torch.memory_format:
+    """The order that PyTorch gives a result of these: channels-last, if any of them is."""
+    orders = map(suggest_memory_format, tensors)
+    plain = torch.contiguous_format
+    return next((order for order in orders if order != plain), plain)
+
+
+def in_order(tensor: Tensor, order: torch.memory_format) -> Tensor:
+    """A dense `tensor` that shows this order even in the strides of its axes of length one."""
+    steps = dense_steps(tuple(tensor.shape), order != torch.contiguous_format)
+    if tensor.stride() == steps:
+        return tensor
+    return tensor.contiguous(memory_format=order).as_strided(tensor.shape, steps)
+
+
+def working_on(device: torch.device) -> AbstractContextManager[None]:
+    return _pytorchs_stream(device) if device.type == "cuda" else _pytorchs_thread_count()
+
+
+@contextmanager
+def _pytorchs_thread_count() -> Iterator[None]:
+    """`torchrun` and `DataLoader` share out the cores by lowering PyTorch's count, so obey it."""
+    threads = thread_count()
+    # `numba.set_num_threads` would take a lock that it shares with every forked process.
+    pool._set_num_threads(min(threads, torch.get_num_threads()))
+    try:
+        yield
+    finally:
+        pool._set_num_threads(threads)
+
+
+@contextmanager
+def _pytorchs_stream(device: torch.device) -> Iterator[None]:
+    """With one stream in both libraries, DLPack adds no wait, and freed memory is safe to reuse."""
+    find_device(str(device))  # says why, if CuPy or the compiler is missing
+    cuda = sys.modules["cupy"].cuda
+
+    def allocate(size: int) -> Any:
+        """Scratch comes from PyTorch, whose cache may hold all the GPU's free memory."""
+        owner = torch.empty(size, dtype=torch.uint8, device=device)
+        memory = cuda.UnownedMemory(owner.data_ptr(), size, owner, device.index)
+        return cuda.MemoryPointer(memory, 0)
+
+    with (
+        torch.cuda.device(device),
+        cuda.Device(device.index),
+        cuda.Stream.from_external(torch.cuda.current_stream(device)),
+        cuda.using_allocator(allocate),
+    ):
+        yield

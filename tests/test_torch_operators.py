@@ -1,0 +1,151 @@
+"""The operators of `numbaconv.torch` under PyTorch's own checks, its compiler and its processes."""
+
+import copy
+import sys
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+import numba  # noqa: E402
+from test_accelerate import assert_close, network, outcome, with_twin  # noqa: E402
+from torch import distributed, nn  # noqa: E402
+
+from numbaconv import dispatch  # noqa: E402
+from numbaconv.cpu.threads import thread_count  # noqa: E402
+from numbaconv.functional.call import Step  # noqa: E402
+from numbaconv.torch import accelerate  # noqa: E402
+
+operators = torch.ops.numbaconv
+X = (1, 2, 4, 3)
+CALLS = {
+    "conv": ([X, (3, 2, 2, 2), (3,)], [[2, 1], [1, 0, 1, 2], [1], 1, "reflect"]),
+    "conv_transpose": ([X, (2, 3, 2, 2), (3,)], [[2], [1], [1, 0], 1, [1], "zeros"]),
+    "max_pool": ([X], [[3, 2], [2], [1, 0], [1], True, True]),
+    "avg_pool": ([X], [[2], [2, 1], [1], True, False, None]),
+    "adaptive_max_pool": ([X], [[3, 2], False]),
+    "adaptive_avg_pool": ([X], [[2]]),
+}
+each_operator = pytest.mark.parametrize("name", CALLS)
+
+
+def leaves(shapes, dtype=torch.float64):
+    torch.manual_seed(0)
+    return [torch.randn(shape, dtype=dtype, requires_grad=True) for shape in shapes]
+
+
+def values(name, *tensors):
+    results = getattr(operators, name)(*tensors, *CALLS[name][1])
+    return results[0] if "max" in name else results
+
+
+@each_operator
+def test_first_and_second_derivatives(name):
+    tensors = leaves(CALLS[name][0])
+    assert torch.autograd.gradcheck(lambda *given: values(name, *given), tensors)
+    assert torch.autograd.gradgradcheck(lambda *given: values(name, *given), tensors)
+
+
+@each_operator
+def test_opcheck(name):
+    shapes, options = CALLS[name]
+    x, *rest = leaves(shapes)
+    x = x.detach().to(memory_format=torch.channels_last).requires_grad_()
+    torch.library.opcheck(getattr(operators, name), (x, *rest, *options))
+    (dy,) = leaves([values(name, x, *rest).shape])
+    middle = [rest[0], [True, True, name == "conv"]] if rest else []
+    options = options[:-1] if "max" in name else options
+    torch.library.opcheck(getattr(operators, f"{name}_backward"), (dy, x, *middle, *options))
+
+
+@pytest.mark.parametrize("order", [torch.contiguous_format, torch.channels_last])
+def test_kernels_read_and_write_the_tensors_themselves(order, monkeypatch):
+    addresses, run = set(), Step._run
+
+    def watched(step):
+        results = run(step)
+        assert step.is_dense
+        addresses.update(array.ctypes.data for array in [*step.operands, *results])
+        return results
+
+    monkeypatch.setattr(Step, "_run", watched)
+    conv = accelerate(nn.Conv2d(4, 6, 3, bias=False)).to(memory_format=order)
+    x = torch.randn(2, 4, 9, 8).to(memory_format=order).requires_grad_()
+    dy = torch.ones_like(y := conv(x))
+    y.backward(dy)
+    tensors = x, conv.weight, y, dy, x.grad, conv.weight.grad
+    assert addresses == {tensor.data_ptr() for tensor in tensors}
+
+
+def test_compiled_as_one_graph_for_any_size():
+    torch.manual_seed(0)
+    ours, theirs = with_twin(network())
+    compiled = torch.compile(ours, backend="aot_eager", fullgraph=True, dynamic=True)
+    outcome(compiled, torch.randn(2, 4, 9, 8))
+    x = torch.randn(3, 4, 10, 13)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_close(outcome(compiled, x), outcome(theirs, x))
+
+
+def test_kernels_follow_pytorchs_thread_count_and_leave_both_counts(monkeypatch):
+    if thread_count() < 2:
+        pytest.skip("Numba has one thread")
+    asked, choose = [], dispatch._choose
+    monkeypatch.setattr(
+        dispatch, "_choose", lambda *given: asked.append(given[-1]) or choose(*given)
+    )
+    pool, before = accelerate(nn.MaxPool2d(2)), (torch.get_num_threads(), thread_count())
+    try:
+        for threads in 1, 2:
+            torch.set_num_threads(threads)
+            pool(torch.randn(2, 4, 9, 8))
+            assert (torch.get_num_threads(), numba.get_num_threads()) == (threads, before[1])
+    finally:
+        torch.set_num_threads(before[0])
+    assert asked == [1, 2]
+
+
+@pytest.mark.filterwarnings("ignore:.*(multi-threaded|worker processes)")
+def test_forked_loader_workers():
+    torch.manual_seed(0)
+    ours, theirs = with_twin(network().requires_grad_(False))
+    images = torch.randn(16, 4, 64, 64)
+    ours(images)  # the parent's threads are running before it forks
+    loader = torch.utils.data.DataLoader(
+        images,
+        batch_size=8,
+        num_workers=2,
+        collate_fn=lambda batch: ours(torch.stack(batch)),
+        multiprocessing_context="fork",
+        timeout=120,
+    )
+    assert_close(torch.cat([*loader]), theirs(images))
+
+
+def train(model, x):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    for _ in range(3):
+        optimizer.zero_grad()
+        model(x).square().mean().backward()
+        optimizer.step()
+
+
+def train_on_half(rank, model, x, folder):
+    torch.set_num_threads(1)
+    model = copy.deepcopy(model)  # it arrives in shared memory
+    store = distributed.FileStore(str(folder / "store"), 2)
+    distributed.init_process_group("gloo", store=store, rank=rank, world_size=2)
+    train(nn.parallel.DistributedDataParallel(model), x.chunk(2)[rank])
+    torch.save(model.state_dict(), folder / f"{rank}.pt")
+    distributed.destroy_process_group()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it names Linux's loopback")
+def test_two_processes_train_as_one(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.manual_seed(0)
+    model, x = accelerate(network()), torch.randn(4, 4, 9, 8)
+    train(alone := copy.deepcopy(model), x)
+    torch.multiprocessing.spawn(train_on_half, (model, x, tmp_path), nprocs=2)
+    for rank in 0, 1:
+        assert_close(torch.load(tmp_path / f"{rank}.pt"), alone.state_dict())
