@@ -58,6 +58,19 @@ def test_opcheck(name):
     torch.library.opcheck(getattr(operators, f"{name}_backward"), (dy, x, *middle, *options))
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")  # from inside `jvp`
+def test_what_an_operator_refuses():
+    x = torch.ones(X)
+    with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
+        torch.func.jvp(lambda x: values("avg_pool", x), (x,), (x,))
+    with pytest.raises(ValueError, match="1 to 3 spatial axes"):
+        values("avg_pool", x[0, 0])
+    with pytest.raises(TypeError, match="takes floats"):
+        values("avg_pool", x.long())
+    with pytest.raises(ValueError, match="stride must be between 1 and"):
+        operators.avg_pool(x, [2], [0], [0], False, True, None)
+
+
 @pytest.mark.parametrize("order", [torch.contiguous_format, torch.channels_last])
 def test_kernels_read_and_write_the_tensors_themselves(order, monkeypatch):
     addresses, run = set(), Step._run

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd import forward_ad
 
 from numbaconv.torch.convolution import conv, conv_transpose
+from numbaconv.torch.operators import in_forward_mode
 from numbaconv.torch.pooling import adaptive_avg_pool, adaptive_max_pool, avg_pool, max_pool
 from numbaconv.torch.tensors import DTYPES
 
@@ -32,8 +32,7 @@ class Accelerated(nn.Module):
     def _serves(self, x: Any) -> bool:
         """If not, the caller gets a warning, and PyTorch's own result."""
         reason = unsupported(x)
-        # Custom operators have no forward-mode rule, and PyTorch would drop the tangents unasked.
-        if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        if torch._C._are_functorch_transforms_active() or in_forward_mode():
             reason = "torch.func or forward-mode derivatives"
         if reason is not None:
             message = f"numbaconv cannot take {reason}: {type(self).__name__} runs on PyTorch"

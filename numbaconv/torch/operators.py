@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from numbaconv import functional
 from numbaconv.functional.call import Call
@@ -82,11 +83,18 @@ def windows(x: Tensor, kernel_size: Sequence[int], options: dict[str, Any]) -> l
     ]
 
 
+def in_forward_mode() -> bool:
+    """PyTorch has no such rule for custom operators, and would take their tangents for zero."""
+    return forward_ad._current_level >= 0
+
+
 def names_in(schema: str) -> list[str]:
     return [argument.split()[-1] for argument in schema.split(",")]
 
 
 def _check(name: str, tensors: list[Tensor]) -> None:
+    if in_forward_mode():
+        raise NotImplementedError(f"{name} has no forward-mode derivative")
     first = tensors[0]
     if first.dim() not in (3, 4, 5):
         raise ValueError(
