@@ -6,6 +6,7 @@ from numbaconv.dispatch import devices
 from numbaconv.functional import *  # noqa: F403
 from numbaconv.functional.explain import explain
 from numbaconv.profiling import profile
+from numbaconv.tracing import trace
 
-__all__ = ["channels_last", "devices", "explain", "models", "nn", "profile", "reference"]
+__all__ = ["channels_last", "devices", "explain", "models", "nn", "profile", "reference", "trace"]
 __all__ += functional.__all__

@@ -8,7 +8,7 @@ from helpers import ORDERS, assert_close, needs, stand_in
 
 import numbaconv as nc
 from numbaconv.emulator import Program
-from numbaconv.emulator.memory import Counts
+from numbaconv.emulator.counts import Counts
 
 pytest.importorskip("numba_cuda")
 from numbaconv.cuda import emulated, gemm
@@ -94,15 +94,17 @@ def test_each_tile_is_right_and_free_of_bank_conflicts(
     tile, order, device, random, replan, monkeypatch
 ):
     counts = Counts()
-    monkeypatch.setattr(Program, "run", partialmethod(Program.run, counts=counts))
+    monkeypatch.setattr(Program, "run", partialmethod(Program.run, observer=counts))
     monkeypatch.setattr(gemm, "choose_tile", lambda *_: tile)
     replan(1)
     x = order(random.standard_normal((2, 36, 9, 8), np.float32))
     check_all_passes(
         x, random.standard_normal((132, 36, 2, 2), np.float32), device, random, padding=1
     )
-    assert counts.conflicts.total() == 0
-    assert len(counts.conflicts) >= 4 or device != "emulator"  # lines that use shared memory
+    assert counts.total.bank_conflicts == 0
+    assert (
+        sum(line.shared_requests > 0 for line in counts.lines.values()) >= 4 or device != "emulator"
+    )
 
 
 @on_cuda

@@ -9,7 +9,7 @@ from helpers import needs
 
 from numbaconv import arrays
 from numbaconv.emulator import EmulatorError, Program, program, scheduler
-from numbaconv.emulator.memory import Counts
+from numbaconv.emulator.counts import Counts
 
 pytest.importorskip("numba_cuda")
 from numbaconv.cuda import emulated, toolchain
@@ -80,13 +80,13 @@ def test_the_sound_kernel_passes():
     [
         (PAST_INPUT, "out-of-bounds read of 4 bytes at byte 1024 of argument 0", 1, 63, "load"),
         (BEFORE_INPUT, "out-of-bounds read of 4 bytes at byte -4 of argument 0", 0, 0, "load"),
-        (PAST_SLOTS, "out-of-bounds write of 4 bytes at byte 256 of a shared", 0, 63, "stash"),
+        (PAST_SLOTS, "out-of-bounds write of 4 bytes at slots\\[64\\], which", 0, 63, "stash"),
         (MISALIGNED, "misaligned read of 16 bytes at byte 8", 0, 1, "wide load"),
         (WRITES_INPUT, "write to argument 0, which is read-only", 0, 0, "overwrite"),
-        (NO_FIRST_BARRIER, "race: read of byte 252 .* since its write", 0, 0, "pass on"),
-        (NO_SECOND_BARRIER, "race: write to byte 0 .* since it was read", 0, 0, "stash"),
-        (SAME_SLOT, "race: two threads write byte 0 of a shared array", 0, 0, "stash"),
-        (SHORT_FILL, "uninitialised read at byte 20 of a shared array", 0, 58, "pass on"),
+        (NO_FIRST_BARRIER, "race: read of slots\\[63\\] .* since its write", 0, 0, "pass on"),
+        (NO_SECOND_BARRIER, "race: write to slots\\[0\\] .* since it was read", 0, 0, "stash"),
+        (SAME_SLOT, "race: two threads write slots\\[0\\]", 0, 0, "stash"),
+        (SHORT_FILL, "uninitialised read at slots\\[5\\]", 0, 58, "pass on"),
         (SAME_RESULT, "two threads write byte 0 of argument 1", 1, 0, "pass on"),
         (EARLY_RETURN, "divergent barrier", 1, 40, "first barrier"),
         (FOREVER, "stopped after 5,000 instructions", 0, 0, "spin"),
@@ -123,8 +123,8 @@ def too_much_shared_memory(y):
 
 
 @kernel
-def counts_bits(y):
-    y[cuda.threadIdx.x] = cuda.popc(cuda.threadIdx.x)
+def sleeps(y):
+    cuda.nanosleep(cuda.threadIdx.x)
 
 
 @pytest.mark.parametrize(
@@ -132,10 +132,10 @@ def counts_bits(y):
     [
         (two_barriers, 1, 64, r"divergent barrier(?s:.*)cuda.syncthreads\(\)"),
         (
-            counts_bits,
+            sleeps,
             1,
             4,
-            r"not know the instruction popc(?s:.*)thread \(0, 0, 0\)(?s:.*)cuda.popc",
+            r"not know the instruction nanosleep(?s:.*)thread \(0, 0, 0\)(?s:.*)cuda.nanosleep",
         ),
         (too_much_shared_memory, 1, 4, "shared memory is 49156, but must be from 1 to 49152"),
         (two_barriers, (1, 65536), 1, "the grid is 1x65536x1(?s:.*)test_emulator.py"),
@@ -268,4 +268,4 @@ def strided(y, stride, wide):
 def test_bank_conflicts(stride, wide, extra_passes):
     counts = Counts()
     run(strided, 1, 32, numbers(32), stride, wide, counts=counts)
-    assert counts.conflicts.total() == extra_passes
+    assert counts.total.bank_conflicts == extra_passes

@@ -7,7 +7,7 @@ from helpers import assert_close, dtype_named, needs, stand_in
 import numbaconv as nc
 from numbaconv import dispatch
 from numbaconv.emulator import EmulatorError, Program
-from numbaconv.emulator.memory import Counts
+from numbaconv.emulator.counts import Counts
 
 pytest.importorskip("numba_cuda")
 from numbaconv.cuda import _device, emulated, tensor_core
@@ -140,7 +140,7 @@ def test_each_tile_is_right_and_wastes_no_memory_traffic(
     counts, run = Counts(), Program.run
 
     def counted(program, *arguments):
-        run(program, *arguments, counts=counts if "tensor_core" in program.kernel.name else None)
+        run(program, *arguments, counts if "tensor_core" in program.kernel.name else None)
 
     monkeypatch.setattr(Program, "run", counted)
     monkeypatch.setattr(tensor_core, "choose_tile", lambda *_: tile)
@@ -164,12 +164,11 @@ def test_each_tile_is_right_and_wastes_no_memory_traffic(
     for result, right in zip(results, expected, strict=True):
         assert_close(result, right, tolerance=1e-3)
     if device == "emulator":
-        assert len(counts.conflicts) >= 3
-        assert counts.conflicts.total() == 0
-        assert len(counts.moved_bytes) >= 3  # the copies, and each kernel's stores
-        assert all(
-            counts.used_bytes[line] >= 0.9 * moved for line, moved in counts.moved_bytes.items()
-        )
+        assert sum(line.shared_requests > 0 for line in counts.lines.values()) >= 3
+        assert counts.total.bank_conflicts == 0
+        moving = [line for line in counts.lines.values() if line.sectors]
+        assert len(moving) >= 3  # the copies, and each kernel's stores
+        assert all(line.used_bytes >= 0.9 * line.moved_bytes for line in moving)
 
 
 @on_cuda

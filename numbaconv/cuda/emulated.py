@@ -1,7 +1,8 @@
 """The runtime that executes kernels' PTX on the CPU."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
+from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
@@ -41,10 +42,16 @@ class Emulated:
         destination[:] = array
 
     def launch(self, launch: Launch, *arrays: Any) -> None:
-        arguments = [*flatten(arrays + launch.constants)]
-        program(launch.kernel, launch.signature(arrays)).run(
-            launch.blocks, launch.threads, arguments
-        )
+        launcher.get()(launch, arrays)
+
+
+def _run(launch: Launch, arrays: tuple) -> None:
+    arguments = [*flatten(arrays + launch.constants)]
+    program(launch.kernel, launch.signature(arrays)).run(launch.blocks, launch.threads, arguments)
+
+
+# The tracer puts its own in its place.
+launcher: ContextVar[Callable[[Launch, tuple], None]] = ContextVar("launcher", default=_run)
 
 
 @cache

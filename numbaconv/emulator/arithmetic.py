@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from numbaconv.emulator.rounding import DIRECTIONS, flushing, fused_multiply_add, toward
+
 Array = np.ndarray
 
 TYPES = {
@@ -39,11 +41,6 @@ def _multiply_high(left: Array, right: Array) -> Array:
     return (left.astype(object) * right.astype(object) >> 64).astype(left.dtype)
 
 
-def _fused_multiply_add(left: Array, right: Array, addend: Array) -> Array:
-    """A float32 product is exact in float64. A float64 one is rounded, unlike on a GPU."""
-    return (left.astype(np.float64) * right + addend).astype(left.dtype)
-
-
 def _divide(left: Array, right: Array) -> Array:
     """Integers round toward zero."""
     return left / right if left.dtype.kind == "f" else (left - np.fmod(left, right)) // right
@@ -69,6 +66,34 @@ def _insert_field(field: Array, value: Array, start: Array, length: Array) -> Ar
     ones = ~_shift(np.left_shift, ~np.zeros(1, value.dtype), length & 0xFF)
     mask = _shift(np.left_shift, ones, start & 0xFF)
     return value & ~mask | _shift(np.left_shift, field, start & 0xFF) & mask
+
+
+def _bit_by_bit(value: Array) -> Array:
+    """As `[lane, bit]`, the lowest bit first."""
+    as_bytes = np.ascontiguousarray(value).view(np.uint8).reshape(len(value), -1)
+    return np.unpackbits(as_bytes, axis=1, bitorder="little")
+
+
+def _leading_zeros(value: Array) -> Array:
+    return (_bit_by_bit(value)[:, ::-1].cumsum(axis=1) == 0).sum(axis=1, dtype=U32)
+
+
+def _reverse_bits(value: Array) -> Array:
+    return np.packbits(_bit_by_bit(value), axis=1)[:, ::-1].copy().view(value.dtype)[:, 0]
+
+
+def _funnel(is_left: bool, low: Array, high: Array, count: Array) -> Array:
+    both = high.astype(np.uint64) << 32 | low
+    return (both << (count & 31) >> 32 if is_left else both >> (count & 31)).astype(U32)
+
+
+def _permute_bytes(low: Array, high: Array, choices: Array) -> Array:
+    both, result = high.astype(np.uint64) << 32 | low, np.zeros(1, np.uint64)
+    for place in range(4):
+        choice = choices >> 4 * place
+        byte = both >> 8 * (choice & 7) & 0xFF
+        result = result | np.where(choice & 8, (byte >> 7) * 0xFF, byte) << 8 * place
+    return result.astype(U32)
 
 
 def _select(if_true: Array, if_false: Array, choice: Array) -> Array:
@@ -101,11 +126,18 @@ FUNCTIONS: dict[str, tuple[str, Callable[..., Array]]] = {
     "mad.lo": ("ttt", lambda left, right, addend: left * right + addend),
     "mad.hi": ("ttt", lambda left, right, addend: _multiply_high(left, right) + addend),
     "mad.wide": ("ttw", lambda left, right, addend: _multiply_wide(left, right) + addend),
-    "fma": ("ttt", _fused_multiply_add),
+    "fma": ("ttt", fused_multiply_add),
     "div": ("tt", _divide),
     "rem": ("tt", np.fmod),
     "rcp": ("t", np.reciprocal),
     "sqrt": ("t", np.sqrt),
+    "rsqrt": ("t", lambda value: 1 / np.sqrt(value)),
+    "ex2": ("t", np.exp2),
+    "lg2": ("t", np.log2),
+    "sin": ("t", np.sin),
+    "cos": ("t", np.cos),
+    "tanh": ("t", np.tanh),
+    "copysign": ("tt", lambda sign, value: np.copysign(value, sign)),
     "neg": ("t", np.negative),
     "abs": ("t", np.absolute),
     "min": ("tt", np.fmin),
@@ -118,6 +150,14 @@ FUNCTIONS: dict[str, tuple[str, Callable[..., Array]]] = {
     "shr": ("tu", partial(_shift, np.right_shift)),
     "bfe": ("tuu", _extract_field),
     "bfi": ("ttuu", _insert_field),
+    "shf.l.wrap": ("ttu", partial(_funnel, True)),
+    "shf.r.wrap": ("ttu", partial(_funnel, False)),
+    "prmt": ("ttt", _permute_bytes),
+    "popc": ("t", lambda value: np.bitwise_count(value).astype(U32)),
+    "clz": ("t", _leading_zeros),
+    "bfind.shiftamt": ("t", lambda value: np.where(value, _leading_zeros(value), ~U32.type(0))),
+    "brev": ("t", _reverse_bits),
+    "cvt.sat": ("t", lambda value: np.nan_to_num(value).clip(0, 1)),
     "selp": ("ttp", _select),
     "setp.eq": ("tt", np.equal),
     "setp.ne": ("tt", lambda left, right: (left < right) | (left > right)),
@@ -136,14 +176,26 @@ FUNCTIONS: dict[str, tuple[str, Callable[..., Array]]] = {
     "setp.num": ("tt", lambda left, right: ~(np.isnan(left) | np.isnan(right))),
 }
 ROUNDINGS = {"": None, "rni": np.rint, "rzi": np.trunc, "rmi": np.floor, "rpi": np.ceil}
+# Rounding to nearest; and leave to be inexact, which the emulator does not take.
+AS_NUMPY_DOES = "rn", "approx", "full"
 
 
 def find_operation(name: str, modifiers: list[str]) -> Operation | None:
-    """`None` unless every modifier is understood. Rounding to nearest, `rn`, is NumPy's too."""
+    """`None` unless every modifier is understood."""
+    special = next((each for each in modifiers if each == "ftz" or each in DIRECTIONS), None)
+    if special:
+        plain = find_operation(name, [each for each in modifiers if each != special])
+        if plain and special == "ftz":
+            return plain._replace(function=partial(flushing, plain.function))
+        if plain and name != "cvt" and modifiers[-1] == "f32":
+            return plain._replace(function=partial(toward, DIRECTIONS[special], plain.function))
+        return None
+    if [name, *modifiers] == ["cvt", "sat", "f32", "f32"]:
+        modifiers = modifiers[:-1]
     if [name, *modifiers] == ["cvt", "rna", "tf32", "f32"]:
         return Operation(_round_to_tf32, [U32])
     types = [TYPES[modifier] for modifier in modifiers if modifier in TYPES]
-    rest = [modifier for modifier in modifiers if modifier not in TYPES and modifier != "rn"]
+    rest = [modifier for modifier in modifiers if modifier not in (*TYPES, *AS_NUMPY_DOES)]
     if name == "cvt" and len(types) == 2 and "".join(rest) in ROUNDINGS:
         return Operation(partial(_convert, types[0], ROUNDINGS["".join(rest)]), types[1:])
     if name == "cvta":  # every state space has addresses of its own, so all are generic

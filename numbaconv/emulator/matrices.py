@@ -9,7 +9,8 @@ from collections.abc import Callable
 import numpy as np
 
 from numbaconv.emulator.errors import Fault
-from numbaconv.emulator.wave import WARP, Wave
+from numbaconv.emulator.races import WARP
+from numbaconv.emulator.wave import Wave
 
 Array = np.ndarray
 GROUP, MEMBER = np.divmod(np.arange(WARP)[:, None], 4)

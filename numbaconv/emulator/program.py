@@ -1,17 +1,25 @@
 """Launch a kernel: check its grid, bind its arguments, and run its blocks wave by wave."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from math import prod
 from typing import Any
 
 import numpy as np
 
 from numbaconv.emulator import ptx
-from numbaconv.emulator.decode import Action
 from numbaconv.emulator.errors import EmulatorError
-from numbaconv.emulator.memory import Counts, Global
+from numbaconv.emulator.memory import Global, Label
+from numbaconv.emulator.operands import Action
+from numbaconv.emulator.races import Clock
 from numbaconv.emulator.scheduler import Scheduler
-from numbaconv.emulator.wave import Dimensions, Wave, global_address, lanes_per_block
+from numbaconv.emulator.wave import (
+    Dimensions,
+    Observer,
+    Setting,
+    Wave,
+    global_address,
+    lanes_per_block,
+)
 
 Array = np.ndarray
 
@@ -27,7 +35,7 @@ class Program:
     """A kernel's PTX, ready to run."""
 
     def __init__(self, text: str) -> None:
-        self.kernel = ptx.parse(text)
+        self.text, self.kernel = text, ptx.parse(text)
         self._actions: dict[int, Action | None] = {}  # decoded when first reached
 
     def run(
@@ -35,24 +43,32 @@ class Program:
         grid: int | Sequence[int],
         block: int | Sequence[int],
         arguments: Sequence[Any],
-        counts: Counts | None = None,
+        observer: Observer | None = None,
+        *,
+        dynamic_bytes: int = 0,
+        labels: Mapping[int, Label] | None = None,
+        only: range | None = None,
     ) -> None:
         """There is an argument for each PTX parameter; a flat array stands for a pointer to it.
 
-        If `counts` is given, bank conflicts and global traffic are added to it.
+        `labels` names arrays by their place among the arguments, and `only` picks some blocks.
+        An observed launch is slower, and also notices a write to global memory after a read.
         """
-        blocks, threads = _three(grid), _three(block)
-        self._check_launch(blocks, threads)
-        values, arrays = self._bind(arguments)
-        together = max(WAVE_LANES // lanes_per_block(threads), 1)
+        blocks, threads = three(grid), three(block)
+        self._check_launch(blocks, threads, dynamic_bytes)
+        clock = Clock(lanes_per_block(threads))
+        values, arrays = self._bind(arguments, labels or {}, clock, observer is not None)
+        observer = observer or Observer()
+        setting = Setting(blocks, threads, dynamic_bytes, values, arrays, clock, observer)
+        numbers, together = only or range(prod(blocks)), max(WAVE_LANES // clock.block_lanes, 1)
         with np.errstate(all="ignore"):
-            for start in range(0, prod(blocks), together):
-                numbers = range(start, min(start + together, prod(blocks)))
-                wave = Wave(self.kernel, blocks, threads, numbers, values, arrays)
-                wave.counts = counts
+            for start in range(0, len(numbers), together):
+                wave = Wave(self.kernel, setting, numbers[start : start + together])
                 Scheduler(self.kernel, self._actions, wave).run()
 
-    def _bind(self, arguments: Sequence) -> tuple[dict[str, Array], list[Global]]:
+    def _bind(
+        self, arguments: Sequence, labels: Mapping[int, Label], clock: Clock, remembers_reads: bool
+    ) -> tuple[dict[str, Array], list[Global]]:
         parameters = self.kernel.parameters
         values: dict[str, Array] = {}
         arrays: list[tuple[Global, Array]] = []
@@ -70,9 +86,9 @@ class Program:
                         raise EmulatorError(
                             f"argument {len(values)} must be a contiguous array of its own"
                         )
-                    known = Global(
-                        f"argument {len(values)}", global_address(len(arrays), value), value
-                    )
+                    label = labels.get(len(values), Label(f"argument {len(values)}"))
+                    address = global_address(len(arrays), value)
+                    known = Global(clock, label, address, value, remembers_reads)
                     arrays.append((known, value))
                 value = known.address
             values[name] = np.array([value]).view(np.uint8)
@@ -82,8 +98,8 @@ class Program:
                 )
         return values, [region for region, _ in arrays]
 
-    def _check_launch(self, grid: Dimensions, block: Dimensions) -> None:
-        shared = sum(each.size for each in self.kernel.variables if each.space == "shared")
+    def _check_launch(self, grid: Dimensions, block: Dimensions, dynamic_bytes: int) -> None:
+        shared = self.kernel.shared_bytes + dynamic_bytes
         for what, sizes, limits in (
             ("the grid", grid, LARGEST_GRID),
             ("the block", block, LARGEST_BLOCK),
@@ -102,6 +118,6 @@ class Program:
                 )
 
 
-def _three(sizes: int | Sequence[int]) -> Dimensions:
+def three(sizes: int | Sequence[int]) -> Dimensions:
     x, y, z, *_ = [sizes, 1, 1] if isinstance(sizes, int | np.integer) else [*sizes, 1, 1]
     return int(x), int(y), int(z)

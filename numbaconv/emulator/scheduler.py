@@ -5,10 +5,12 @@ from math import prod
 import numpy as np
 
 from numbaconv.emulator.arithmetic import PREDICATE
-from numbaconv.emulator.decode import Action, decode, reader
+from numbaconv.emulator.decode import decode
 from numbaconv.emulator.errors import EmulatorError, Fault
-from numbaconv.emulator.memory import Shared
-from numbaconv.emulator.ptx import Instruction, Kernel
+from numbaconv.emulator.flow import EXITS
+from numbaconv.emulator.kernel import Instruction, Kernel
+from numbaconv.emulator.operands import Action, reader
+from numbaconv.emulator.warps import MEETINGS, Meeting, Meetings
 from numbaconv.emulator.wave import Wave
 
 Array = np.ndarray
@@ -17,7 +19,6 @@ Paths = dict[int, Array]  # where some lanes are, and which
 # A wave that executes more instructions than this is taken never to end.
 MOST_INSTRUCTIONS = 20_000_000
 
-EXITS = "ret", "exit"
 BARRIERS = "bar.sync", "barrier.sync", "barrier.sync.aligned"
 
 
@@ -28,20 +29,26 @@ class Scheduler:
         self.kernel, self.actions, self.wave = kernel, actions, wave
         self.ready: Paths = {0: wave.alive}
         self.at_barriers: Paths = {}
+        self.meetings = Meetings(wave)
         self.position = self.executed = 0
 
     def run(self) -> None:
         wave = self.wave
         try:
-            while self.ready or self.at_barriers:
+            while self.ready or self.at_barriers or self.meetings.waiting:
                 if not self.ready:
                     self._release_barriers()
                 self._run_straight()
                 self._jump()
+                while self.meetings.waiting and (held := list(self.meetings.hold())):
+                    for position, mask in held:
+                        self._go_to(position + 1, mask)
         except Fault as fault:
             threads = wave.name_of(wave.lanes[0] if fault.lane is None else fault.lane)
-            if fault.other_lane is not None:
+            if fault.lane is not None and fault.other_lane is not None:
                 threads += f", against {wave.name_of(fault.other_lane)}"
+                if fault.lane // wave.block_lanes != fault.other_lane // wave.block_lanes:
+                    threads += " (no barrier can order two blocks)"
             lines = self.kernel.instructions[self.position].traceback
             raise EmulatorError(f"{fault}\n  in {threads}{lines}") from None
 
@@ -51,6 +58,7 @@ class Scheduler:
         self.position = start = min(ready)
         wave.activate(ready.pop(start))
         while action := actions.get(self.position) or self._decode():
+            wave.observer.executed(self.kernel.instructions[self.position], wave.mask)
             action(wave)
             self.position += 1
             if self.position in ready:
@@ -60,11 +68,12 @@ class Scheduler:
             raise Fault(f"stopped after {MOST_INSTRUCTIONS:,} instructions: it may never end")
 
     def _decode(self) -> Action | None:
-        """The action of the current instruction; `None` for a branch, a barrier or an exit."""
+        """The action of the current instruction; `None` for a branch, a wait or an exit."""
         if self.position not in self.actions:
             instruction, action = self.kernel.instructions[self.position], None
             is_barrier = str(instruction) in BARRIERS and instruction.operands == ["0"]
-            if instruction.name not in ("bra", *EXITS) and not is_barrier:
+            waits = is_barrier or str(instruction) in MEETINGS
+            if instruction.name not in ("bra", *EXITS) and not waits:
                 action = decode(instruction, self.kernel)
                 action = _guarded(action, instruction) if instruction.guard else action
             self.actions[self.position] = action
@@ -73,6 +82,9 @@ class Scheduler:
     def _jump(self) -> None:
         instruction = self.kernel.instructions[self.position]
         taken, passed = _split(self.wave, instruction)
+        if instruction.guard:
+            self.wave.observer.executed(instruction, self.wave.mask)
+            self.wave.observer.branched(taken, passed)
         if passed is not None:
             self._go_to(self.position + 1, passed)
         if taken is None:
@@ -81,6 +93,10 @@ class Scheduler:
             self._go_to(self.kernel.labels[instruction.operands[0]], taken)
         elif instruction.name in EXITS:
             self.wave.alive = self.wave.alive & ~taken
+        elif str(instruction) in MEETINGS:
+            self.wave.activate(taken)
+            self.wave.observer.executed(instruction, taken)
+            self.meetings.arrive(self.position, Meeting.of(instruction, self.kernel))
         else:
             self.at_barriers[self.position] = taken | self.at_barriers.get(self.position, False)
 
@@ -93,14 +109,15 @@ class Scheduler:
             self.ready[position] = mask | self.ready.get(position, False)
 
     def _release_barriers(self) -> None:
+        if self.meetings.waiting:
+            self.position = min(self.meetings.waiting)
+            raise self.meetings.deadlock(self.position)
         while self.at_barriers:
             self.position = min(self.at_barriers)
             mask = self.at_barriers.pop(self.position)
             _check_arrival(self.wave, mask)
             self.ready[self.position + 1] = mask
-        for region in self.wave.variables:
-            if isinstance(region, Shared):
-                region.pass_barrier()
+        self.wave.pass_barrier()
 
 
 def _guarded(action: Action, instruction: Instruction) -> Action:

@@ -1,19 +1,21 @@
 """The state of the blocks that run together: their registers and their memory."""
 
+import re
 from math import prod
+from typing import NamedTuple
 
 import numpy as np
 
 from numbaconv.emulator.copies import Copies
 from numbaconv.emulator.errors import Fault
-from numbaconv.emulator.memory import Access, Counts, Global, Region, Shared
-from numbaconv.emulator.ptx import Kernel
+from numbaconv.emulator.kernel import Instruction, Kernel, Variable
+from numbaconv.emulator.memory import Access, Global, Label, Region, Shared
+from numbaconv.emulator.races import WARP, Clock
 from numbaconv.window import ceil_div
 
 Array = np.ndarray
 Dimensions = tuple[int, int, int]
 
-WARP = 32
 # Every array sits alone in the middle of a window of addresses, so that a stray index cannot land
 # in a neighbour. Shared and local addresses must fit 32 bits.
 SMALL_WINDOW, GLOBAL_WINDOW = 2**24, 2**44
@@ -28,49 +30,78 @@ def lanes_per_block(block: Dimensions) -> int:
     return ceil_div(prod(block), WARP) * WARP
 
 
+class Observer:
+    """Hears of each instruction, and then of what it does."""
+
+    def executed(self, instruction: Instruction, mask: Array) -> None: ...
+
+    def branched(self, taken: Array | None, passed: Array | None) -> None: ...
+
+    def accessed(self, region: Region, access: Access, kind: str) -> None: ...
+
+    def printed(self, text: str) -> None:
+        print(text, end="")
+
+
+class Setting(NamedTuple):
+    """What the waves of a launch have in common."""
+
+    grid: Dimensions
+    block: Dimensions
+    dynamic_bytes: int
+    arguments: dict[str, Array]
+    arrays: list[Global]
+    clock: Clock
+    observer: Observer
+
+
 class Wave:
     """A value that all threads have in common is kept as an array of length one."""
 
-    def __init__(
-        self,
-        kernel: Kernel,
-        grid: Dimensions,
-        block: Dimensions,
-        blocks: range,
-        arguments: dict[str, Array],
-        arrays: list[Global],
-    ) -> None:
-        self.grid, self.block, self.block_lanes = grid, block, lanes_per_block(block)
+    def __init__(self, kernel: Kernel, setting: Setting, blocks: range) -> None:
+        self.grid, self.block, dynamic_bytes, arguments, arrays, self.clock, self.observer = setting
+        self.block_lanes = lanes_per_block(self.block)
         self.every_lane = np.arange(blocks.start * self.block_lanes, blocks.stop * self.block_lanes)
-        self.alive = self.every_lane % self.block_lanes < prod(block)
+        self.alive = self.every_lane % self.block_lanes < prod(self.block)
         self.activate(self.alive)
-        self.counts: Counts | None = None
+        self.clock.start_wave(self.every_lane)
         self.copies = Copies(self.every_lane)
+        self.registers = arguments | self._special_registers(dynamic_bytes)
 
-        self.registers = dict(arguments)
-        block_number, thread = np.divmod(self.every_lane, self.block_lanes)
-        for name, numbers, sizes in (("tid", thread, block), ("ctaid", block_number, grid)):
+        variables: dict[str, Region] = {}
+        for variable in kernel.variables:
+            key = variable.name if variable.size else "dynamic"  # all of those start at one place
+            if key not in variables:
+                variables[key] = self._allocate(variable, len(variables), dynamic_bytes)
+            self.registers[variable.name] = np.array([variables[key].address], np.uint64)
+        self.shared = [each for each in variables.values() if isinstance(each, Shared)]
+        self.by_window = {_window(each.address): each for each in (*arrays, *variables.values())}
+
+    def _special_registers(self, dynamic_bytes: int) -> dict[str, Array]:
+        lane = self.every_lane % WARP
+        values = {"%laneid": lane, "%lanemask_lt": (1 << lane) - 1}
+        values |= {"WARP_SZ": np.array([WARP]), "%dynamic_smem_size": np.array([dynamic_bytes])}
+        block, thread = np.divmod(self.every_lane, self.block_lanes)
+        for name, numbers, sizes in (("tid", thread, self.block), ("ctaid", block, self.grid)):
             for axis, size in zip("xyz", sizes, strict=True):
                 numbers, coordinate = np.divmod(numbers, size)
                 is_common = (coordinate == coordinate[0]).all()
-                self.registers[f"%{name}.{axis}"] = coordinate[: 1 if is_common else None].astype(
-                    np.uint32
-                )
-                self.registers[f"%n{name}.{axis}"] = np.array([size], np.uint32)
+                values[f"%{name}.{axis}"] = coordinate[:1] if is_common else coordinate
+                values[f"%n{name}.{axis}"] = np.array([size])
+        return {name: value.astype(np.uint32) for name, value in values.items()}
 
-        self.variables: list[Region] = []
-        for number, (space, name, alignment, size) in enumerate(kernel.variables):
-            # No better aligned than it was declared, which is all that a GPU guarantees.
-            address = (2 * number + 1) * SMALL_WINDOW // 2 + alignment
-            kind, sharers = (Shared, self.block_lanes) if space == "shared" else (Region, 1)
-            copies = np.full(
-                (len(self.every_lane) // sharers, ceil_div(size, 16) * 16), 0xFF, np.uint8
-            )
-            self.variables.append(
-                kind(f"a {space} array", address, copies, size, sharers, self.every_lane[0])
-            )
-            self.registers[name] = np.array([address], np.uint64)
-        self.by_window = {_window(each.address): each for each in (*arrays, *self.variables)}
+    def _allocate(self, variable: Variable, number: int, dynamic_bytes: int) -> Region:
+        space, size = variable.space, variable.size or dynamic_bytes
+        # No better aligned than it was declared, which is all that a GPU guarantees.
+        alignment = variable.alignment if variable.size else 16
+        place = space, _label(variable, size), (2 * number + 1) * SMALL_WINDOW // 2 + alignment
+        if space == "constant":
+            contents = np.frombuffer(variable.contents.ljust(size, b"\0"), np.uint8)
+            return Region(*place, contents[None], size)
+        sharers = self.block_lanes if space == "shared" else 1
+        shape = len(self.every_lane) // sharers, ceil_div(size, 16) * 16
+        memory: tuple = np.full(shape, 0xFF, np.uint8), size, sharers, self.every_lane[0]
+        return Shared(self.clock, *place, *memory) if space == "shared" else Region(*place, *memory)
 
     def activate(self, mask: Array) -> None:
         self.mask, self.lanes = mask, self.every_lane[mask]
@@ -96,15 +127,36 @@ class Wave:
         spread[self.mask] = value
         return spread
 
-    def accesses(self, addresses: Array, size: int) -> list[tuple[Region, Access, Array | slice]]:
+    def pass_barrier(self) -> None:
+        self.clock.pass_barrier()
+        for region in self.shared:
+            region.pass_barrier()
+
+    def pass_warp_barrier(self) -> None:
+        for region in self.shared:
+            region.enter_reads()
+        self.clock.pass_warp_barrier(self.mask)
+
+    def accesses(
+        self, addresses: Array, size: int, kind: str
+    ) -> list[tuple[Region, Access, Array | slice]]:
         """Each array that the active lanes address, their access to it, and which they are."""
         whole = Access.of(addresses, self.lanes, size)
-        if _window(whole.start) == _window(whole.stop):
-            return [(self._region(whole), whole, slice(None))]
-        windows = np.array([*map(_window, addresses.tolist())])
-        choices = [np.flatnonzero(windows == window) for window in np.unique(windows)]
-        parts = [Access.of(addresses[chosen], self.lanes[chosen], size) for chosen in choices]
-        return [*zip(map(self._region, parts), parts, choices, strict=True)]
+        parts: list[tuple[Access, Array | slice]] = [(whole, slice(None))]
+        if _window(whole.start) != _window(whole.stop):
+            windows = np.array([*map(_window, addresses.tolist())])
+            choices = [np.flatnonzero(windows == window) for window in np.unique(windows)]
+            parts = [(Access.of(addresses[own], self.lanes[own], size), own) for own in choices]
+        found = [(self._region(access), access, chosen) for access, chosen in parts]
+        for region, access, _ in found:
+            self.observer.accessed(region, access, kind)
+        return found
+
+    def bytes_from(self, address: int, lane: int) -> bytes:
+        """The rest of the array at this address, as one lane sees it."""
+        region = self.by_window[_window(address)]
+        copy = (lane - region.first_lane) // region.sharers if region.sharers else 0
+        return region.bytes.reshape(-1, region.pitch)[copy, address - region.address :].tobytes()
 
     def _region(self, access: Access) -> Region:
         if _window(access.start) not in self.by_window:
@@ -115,6 +167,16 @@ class Wave:
     def name_of(self, lane: int) -> str:
         block, thread = divmod(lane, self.block_lanes)
         return f"block {_coordinates(block, self.grid)}, thread {_coordinates(thread, self.block)}"
+
+
+def _label(variable: Variable, size: int) -> Label:
+    """A symbol such as `tile__16x16_of_4__` gives an array's name, shape and item size."""
+    match = re.match(r"(\w+)__([\dx]+)_of_(\d+)__", variable.name)
+    if match is None:
+        return Label(f"a {variable.space} array")
+    itemsize = int(match[3])
+    shape = tuple(int(length) or size // itemsize for length in match[2].split("x"))
+    return Label(match[1], shape, itemsize)
 
 
 def _coordinates(number: int, sizes: Dimensions) -> tuple[int, ...]:

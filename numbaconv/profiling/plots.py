@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
+from numbaconv.figures import Figure
 from numbaconv.profiling.tables import Row, label, shortened
 from numbaconv.window import ceil_div
 

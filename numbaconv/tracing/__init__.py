@@ -1,0 +1,28 @@
+"""`nc.trace`: run CUDA kernels on the emulator, and report what each line did."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from numbaconv import cuda
+
+if TYPE_CHECKING:
+    from numbaconv.tracing.tracer import Tracer
+
+__all__ = ["trace"]
+
+
+def trace(kernel: Callable[..., Any]) -> "Tracer":
+    """Trace a `@cuda.jit` kernel on NumPy arrays, with no GPU.
+
+    `trace(kernel)[blocks, threads](*arguments)` runs it and returns a `Trace`, which prints as a
+    table and plots. A race, an out-of-bounds access or the like raises `RuntimeError`.
+
+    Given one of the library's functions, `trace(nc.conv2d)(x, weight)` returns a list, with a
+    `Trace` for each kernel that the call launches.
+    """
+    emulator = cuda.emulator_device()
+    if not emulator.available:
+        raise ValueError(f"tracing cannot be used: {emulator.reason}; {emulator.fix}")
+    from numbaconv.tracing.tracer import Tracer
+
+    return Tracer(kernel)
