@@ -76,3 +76,7 @@ def command(monkeypatch, capsys):
         return stop.value.code, capsys.readouterr().out
 
     return run
+
+
+def pytest_addoption(parser):
+    parser.addoption("--fuzz-seconds", type=float, default=0, help="for test_fuzz.py")

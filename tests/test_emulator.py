@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import re
 
 import numpy as np
 import pytest
@@ -269,3 +270,19 @@ def test_bank_conflicts(stride, wide, extra_passes):
     counts = Counts()
     run(strided, 1, 32, numbers(32), stride, wide, counts=counts)
     assert counts.total.bank_conflicts == extra_passes
+
+
+def test_damaged_ptx_runs_or_is_refused(random, monkeypatch):
+    monkeypatch.setattr(scheduler, "MOST_INSTRUCTIONS", 2000)
+    signature = toolchain.signature((np.dtype(np.float32),) * 2, (0,))
+    words = re.findall(r"[\w$%]+|\s+|.", emulated.program(reverse_twice, signature).text)
+    refusals = 0
+    for _ in range(300):
+        damaged, (place, other) = words.copy(), random.integers(len(words), size=2)
+        damage = [[], [words[other]], [words[place]] * 2, ["9" * 30], ["0"], words[other:][:9]]
+        damaged[place : place + random.choice([1, 1, 5])] = damage[random.integers(len(damage))]
+        try:
+            Program("".join(damaged)).run(2, 64, [numbers(256), numbers(256), np.int64(NONE)])
+        except EmulatorError:
+            refusals += 1
+    assert 50 < refusals < 300

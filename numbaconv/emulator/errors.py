@@ -13,3 +13,7 @@ class Fault(Exception):
     ) -> None:
         super().__init__(message)
         self.lane, self.other_lane = lane, other_lane
+
+
+# What text that no compiler wrote can cause, when it is read or run.
+NONSENSE = ArithmeticError, AttributeError, LookupError, MemoryError, TypeError, ValueError

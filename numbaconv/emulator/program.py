@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from numbaconv.emulator import ptx
-from numbaconv.emulator.errors import EmulatorError
+from numbaconv.emulator.errors import NONSENSE, EmulatorError
 from numbaconv.emulator.memory import Global, Label
 from numbaconv.emulator.operands import Action
 from numbaconv.emulator.races import Clock
@@ -35,7 +35,10 @@ class Program:
     """A kernel's PTX, ready to run."""
 
     def __init__(self, text: str) -> None:
-        self.text, self.kernel = text, ptx.parse(text)
+        try:
+            self.text, self.kernel = text, ptx.parse(text)
+        except NONSENSE as error:
+            raise EmulatorError(f"the PTX is damaged: {error!r}") from error
         self._actions: dict[int, Action | None] = {}  # decoded when first reached
 
     def run(

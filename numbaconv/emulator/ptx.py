@@ -26,6 +26,7 @@ _DECLARATION = re.compile(r"\.(reg|param)\s+(?:\.align\s+\d+\s+)?\.[a-z]+(\d*)\s
 _CALL = re.compile(r"(?:\((.*?)\),\s*)?([\w$]+)\s*(?:,\s*\((.*)\))?", re.S)
 _OPERAND = re.compile(r"\{[^}]*\}|\[[^\]]*\]|[^,\s]+")
 _NAME = re.compile(r"[%\w$]+")
+LARGEST_VARIABLE = 2**22
 
 
 class Function(NamedTuple):
@@ -62,6 +63,8 @@ def _variables(text: str) -> list[Variable]:
             # Arrays that are compiled into a kernel are constant, wherever they are kept.
             space = "constant" if space in ("const", "global") else space
             total = None if length == "" else size * int(length or 1)
+            if max(total or 0, int(alignment)) > LARGEST_VARIABLE:
+                raise EmulatorError(f"a {space} array has over {LARGEST_VARIABLE:,} bytes")
             variables.append(Variable(space, name, int(alignment), total, contents))
     return variables
 
@@ -98,7 +101,7 @@ class _Reader:
     def _declare(self, bits: int, listed: str) -> dict[str, str]:
         """`%r<3>` declares `%r0`, `%r1` and `%r2`."""
         names = {}
-        for stem, how_many in re.findall(r"([%\w$]+)(?:<(\d+)>|\[\d+\])?", listed):
+        for stem, how_many in re.findall(r"([%\w$]+)(?:<(\d{1,6})>|\[\d+\])?", listed):
             for suffix in range(int(how_many)) if how_many else [""]:
                 names[f"{stem}{suffix}"] = unique = f"%r{next(self.numbers)}"
                 self.kernel.register_bits[unique] = bits

@@ -6,7 +6,7 @@ import numpy as np
 
 from numbaconv.emulator.arithmetic import PREDICATE
 from numbaconv.emulator.decode import decode
-from numbaconv.emulator.errors import EmulatorError, Fault
+from numbaconv.emulator.errors import NONSENSE, EmulatorError, Fault
 from numbaconv.emulator.flow import EXITS
 from numbaconv.emulator.kernel import Instruction, Kernel
 from numbaconv.emulator.operands import Action, reader
@@ -51,6 +51,10 @@ class Scheduler:
                     threads += " (no barrier can order two blocks)"
             lines = self.kernel.instructions[self.position].traceback
             raise EmulatorError(f"{fault}\n  in {threads}{lines}") from None
+        except NONSENSE as error:
+            instruction = self.kernel.instructions[self.position]
+            message = f"the emulator cannot make sense of {instruction} ({error!r})"
+            raise EmulatorError(message + instruction.traceback) from error
 
     def _run_straight(self) -> None:
         """Run one path up to its next jump, taking along the lanes that wait on the way."""

@@ -171,7 +171,7 @@ class Wave:
 
 def _label(variable: Variable, size: int) -> Label:
     """A symbol such as `tile__16x16_of_4__` gives an array's name, shape and item size."""
-    match = re.match(r"(\w+)__([\dx]+)_of_(\d+)__", variable.name)
+    match = re.match(r"(\w+)__(\d+(?:x\d+)*)_of_([1-9]\d*)__", variable.name)
     if match is None:
         return Label(f"a {variable.space} array")
     itemsize = int(match[3])

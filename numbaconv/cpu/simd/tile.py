@@ -8,8 +8,10 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 
+from numbaconv.cpu.simd import target
 from numbaconv.cpu.simd.memory import INDEX, Memory, broadcast, call, minimum, suffix
 from numbaconv.cpu.simd.target import lanes, tile_height
 
@@ -39,6 +41,16 @@ def _slots(tile: Tile, builder: ir.IRBuilder, starts: list[ir.Value]) -> list[ir
     """The index in memory of each vector of the rows that begin at `starts`."""
     columns = range(0, tile.vectors * tile.lanes, tile.lanes)
     return [builder.add(start, INDEX(column)) for start in starts for column in columns]
+
+
+def _multiply_add(builder: ir.IRBuilder, left: ir.Value, right: ir.Value, sums: ir.Value) -> Any:
+    result = call(builder, f"llvm.fmuladd.{suffix(sums.type)}", sums.type, left, right, sums)
+    if target.TARGET.registers < 32:
+        # Pin it here. LLVM would rather load every factor first, and then runs out of registers.
+        signature = ir.FunctionType(ir.VoidType(), [], var_arg=True)
+        use = cgutils.get_or_insert_function(builder.module, signature, "llvm.fake.use")
+        builder.call(use, [result])
+    return result
 
 
 def add_terms(builder: ir.IRBuilder, sums: ir.Value, terms: list[ir.Value]) -> ir.Value:
@@ -77,8 +89,7 @@ def add_outer(
         for row, offset in enumerate(offsets):
             factor = broadcast(builder, a_memory.scalar(offset, args[4]), tile.lanes)
             for slot, b_vector in enumerate(b_row, row * tile.vectors):
-                operands = factor, b_vector, builder.extract_value(sums, slot)
-                total = call(builder, f"llvm.fmuladd.{suffix(vector)}", vector, *operands)
+                total = _multiply_add(builder, factor, b_vector, builder.extract_value(sums, slot))
                 sums = builder.insert_value(sums, total, slot)
         return sums
 
@@ -96,8 +107,7 @@ def add_products(
         starts = _row_offsets(tile, Memory(context, builder, rows, args[2]), args[3])
         for row, start in enumerate(starts):
             values = memory.load(builder.add(start, args[4]), vector, args[6])
-            operands = values, args[5], builder.extract_value(sums, row)
-            total = call(builder, f"llvm.fmuladd.{suffix(vector)}", vector, *operands)
+            total = _multiply_add(builder, values, args[5], builder.extract_value(sums, row))
             sums = builder.insert_value(sums, total, row)
         return sums
 
