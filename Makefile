@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench emulator
+LESSONS ?= notebooks/*.ipynb
+
+.PHONY: demo test lint bench emulator lessons
 .PRECIOUS: $(BIN)/python
 
 demo: .venv/has-base
@@ -18,6 +20,10 @@ lint: .venv/has-lint
 
 # NVIDIA's compiler, so that `make test` also covers the CUDA kernels. It needs no GPU.
 emulator: .venv/has-sass
+
+# Runs the notebooks, and leaves their files as they are. ARGS=--inplace saves the new outputs.
+lessons: .venv/has-notebooks
+	PATH="$(CURDIR)/$(BIN):$$PATH" jupyter execute --timeout 180 $(ARGS) $(LESSONS)
 
 # Without these allocator settings, page faults slow PyTorch down several times over.
 bench: .venv/has-peers
