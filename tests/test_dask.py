@@ -169,6 +169,8 @@ def test_the_result_keeps_the_chunks():
         assert y.chunks == x.chunks
     assert nc.conv2d(x, np.ones((5, 4, 3, 3))).chunks == ((2, 1), (5,), (12, 11), (6, 12))
     assert nc.max_pool2d(x, 2).chunks == ((2, 1), (1, 3), (6, 6), (3, 7))
+    far = nc.conv1d(unreadable((9,), 3), np.ones(1), padding=20)
+    assert far.chunks == ((23, 3, 23),)
 
 
 def test_a_chunk_reads_only_its_neighbours():
