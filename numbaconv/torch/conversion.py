@@ -97,7 +97,7 @@ def _accelerated(cls: Any) -> type:
         """Pickle cannot look this class up by its name, so tell it how to make the class again."""
         return _blank, (cls,), module.__getstate__()
 
-    members = {"_rank": rank, "__reduce_ex__": reduce}
+    members = {"numbaconv_rank": rank, "__reduce_ex__": reduce}
     if _stock_class(final := getattr(cls, "cls_to_become", None) or object):
         members["cls_to_become"] = _accelerated(final)  # a lazy module changes class when first run
     return type(cls.__name__, (mixin, cls), members)

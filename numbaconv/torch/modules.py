@@ -1,4 +1,7 @@
-"""Mixins that go in front of PyTorch's modules, and replace nothing but their `forward`."""
+"""Mixins that go in front of PyTorch's modules, and replace nothing but their `forward`.
+
+Their helpers are functions, since a method's name could clash with one in a user's subclass.
+"""
 
 import warnings
 from collections.abc import Callable
@@ -13,10 +16,74 @@ from numbaconv.torch.pooling import adaptive_avg_pool, adaptive_max_pool, avg_po
 from numbaconv.torch.tensors import DTYPES
 
 
+class Accelerated(nn.Module):
+    numbaconv_rank: int
+
+    def _get_name(self) -> str:
+        return f"numbaconv.{type(self).__name__}"
+
+
+class Conv(Accelerated):
+    def forward(self, input: Tensor) -> Tensor:
+        if not _serves(self, input):
+            return super().forward(input)
+        x, weight, bias = map(_autocast, (input, self.weight, self.bias))
+        stride, dilation = _each_axis(self, self.stride, self.dilation)
+        options = stride, _padding(self, weight, dilation), dilation, self.groups, self.padding_mode
+        return _run(self, conv, x, weight, bias, *options)
+
+
+class ConvTranspose(Accelerated):
+    def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
+        if not _serves(self, input):
+            return super().forward(input, output_size)
+        x, weight, bias = map(_autocast, (input, self.weight, self.bias))
+        stride, padding, dilation = _each_axis(self, self.stride, self.padding, self.dilation)
+        extra = self._output_padding(
+            x, output_size, stride, padding, self.kernel_size, self.numbaconv_rank, dilation
+        )
+        options = stride, padding, list(extra), self.groups, dilation, self.padding_mode
+        return _run(self, conv_transpose, x, weight, bias, *options)
+
+
+class MaxPool(Accelerated):
+    def forward(self, input: Tensor) -> Any:
+        if not _serves(self, input):
+            return super().forward(input)
+        options = *_window(self), *_each_axis(self, self.dilation), self.ceil_mode
+        results = _pool(self, max_pool, input, *options, self.return_indices)
+        return results if self.return_indices else results[0]
+
+
+class AvgPool(Accelerated):
+    def forward(self, input: Tensor) -> Tensor:
+        if not _serves(self, input):
+            return super().forward(input)
+        divisor = self.divisor_override if self.numbaconv_rank > 1 else None
+        options = *_window(self), self.ceil_mode, self.count_include_pad, divisor
+        return _pool(self, avg_pool, input, *options)
+
+
+class AdaptiveMaxPool(Accelerated):
+    def forward(self, input: Tensor) -> Any:
+        if not _serves(self, input):
+            return super().forward(input)
+        options = _output_size(self, input), self.return_indices
+        results = _pool(self, adaptive_max_pool, input, *options)
+        return results if self.return_indices else results[0]
+
+
+class AdaptiveAvgPool(Accelerated):
+    def forward(self, input: Tensor) -> Tensor:
+        if not _serves(self, input):
+            return super().forward(input)
+        return _pool(self, adaptive_avg_pool, input, _output_size(self, input))
+
+
 def unsupported(tensor: Any) -> str | None:
     """What about this tensor the kernels cannot take, if anything."""
     if not isinstance(tensor, Tensor):
-        return type(tensor).__name__
+        return f"a {type(tensor).__name__}"
     if tensor.dtype not in DTYPES:
         return str(tensor.dtype)
     if tensor.device.type not in ("cpu", "cuda", "meta"):
@@ -26,116 +93,59 @@ def unsupported(tensor: Any) -> str | None:
     return None
 
 
-class Accelerated(nn.Module):
-    _rank: int
-
-    def _serves(self, x: Any) -> bool:
-        """If not, the caller gets a warning, and PyTorch's own result."""
-        reason = unsupported(x)
-        if torch._C._are_functorch_transforms_active() or in_forward_mode():
-            reason = "torch.func or forward-mode derivatives"
-        if reason is not None:
-            message = f"numbaconv cannot take {reason}: {type(self).__name__} runs on PyTorch"
-            warnings.warn(message, stacklevel=2)
-        return reason is None
-
-    def _run(self, operator: Callable[..., Any], x: Tensor, *arguments: Any) -> Any:
-        if x.dim() == self._rank + 2:
-            return operator(x, *arguments)
-        if x.dim() != self._rank + 1:
-            raise ValueError(
-                f"{type(self).__name__} takes {self._rank + 2} axes, or {self._rank + 1} with no "
-                f"batch, got shape {tuple(x.shape)}"
-            )
-        results = operator(x.unsqueeze(0), *arguments)
-        if isinstance(results, Tensor):
-            return results.squeeze(0)
-        return tuple(each.squeeze(0) for each in results)
-
-    def _each_axis(self, value: Any) -> list:
-        values = list(value) if isinstance(value, (tuple, list)) else [value]
-        return values * self._rank if len(values) == 1 else values
-
-    def _get_name(self) -> str:
-        return f"numbaconv.{type(self).__name__}"
-
-
-class Conv(Accelerated):
-    def forward(self, input: Tensor) -> Tensor:
-        if not self._serves(input):
-            return super().forward(input)
-        x, weight, bias = map(_autocast, (input, self.weight, self.bias))
-        stride, dilation = map(self._each_axis, (self.stride, self.dilation))
-        options = stride, self._padding(weight, dilation), dilation, self.groups, self.padding_mode
-        return self._run(conv, x, weight, bias, *options)
-
-    def _padding(self, weight: Tensor, dilations: list[int]) -> list[int]:
-        if self.padding_mode != "zeros":  # PyTorch then reads this, and not `padding`
-            last_first = self._reversed_padding_repeated_twice
-            return [last_first[-2 * axis - side] for axis in range(self._rank) for side in (2, 1)]
-        if not isinstance(self.padding, str):
-            return self._each_axis(self.padding)
-        if self.padding == "valid":
-            return [0]
-        taps = zip(weight.shape[2:], dilations, strict=True)
-        totals = [(size - 1) * dilation for size, dilation in taps]
-        return [side for total in totals for side in (total // 2, total - total // 2)]
-
-
-class ConvTranspose(Accelerated):
-    def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
-        if not self._serves(input):
-            return super().forward(input, output_size)
-        stride, padding, dilation = map(self._each_axis, (self.stride, self.padding, self.dilation))
-        extra = self._output_padding(
-            input, output_size, stride, padding, self.kernel_size, self._rank, dilation
+def _serves(module: Accelerated, x: Any) -> bool:
+    """Whether the kernels take this call. If not, the caller is told that PyTorch does."""
+    reason, name, rank = unsupported(x), type(module).__name__, module.numbaconv_rank
+    if torch._C._are_functorch_transforms_active() or in_forward_mode():
+        reason = "torch.func or forward-mode derivatives"
+    if reason is not None:
+        warnings.warn(f"numbaconv cannot take {reason}: {name} runs on PyTorch", stacklevel=2)
+    elif x.dim() not in (rank + 1, rank + 2):
+        raise ValueError(
+            f"{name} takes {rank + 2} axes, or {rank + 1} with no batch, got shape {tuple(x.shape)}"
         )
-        x, weight, bias = map(_autocast, (input, self.weight, self.bias))
-        options = stride, padding, self._each_axis(extra), self.groups, dilation, self.padding_mode
-        return self._run(conv_transpose, x, weight, bias, *options)
+    return reason is None
 
 
-class Pool(Accelerated):
-    def forward(self, input: Tensor) -> Any:
-        if not self._serves(input):
-            return super().forward(input)
-        # Of all the pools, PyTorch autocasts only the CPU's 3-D ones, and those to float32.
-        widens = self._rank == 3 and input.is_cpu and _is_autocast(input)
-        results = self._pool(input.float() if widens else input)
-        return results if isinstance(results, Tensor) or self.return_indices else results[0]
-
-    def _window(self) -> list[list[int]]:
-        given = self.kernel_size, self.stride or self.kernel_size, self.padding
-        return [self._each_axis(each) for each in given]
-
-    def _output_size(self, x: Tensor) -> list[int]:
-        sizes = self._each_axis(self.output_size)
-        return [
-            x.shape[axis - self._rank] if size is None else size for axis, size in enumerate(sizes)
-        ]
+def _run(module: Accelerated, operator: Callable[..., Any], x: Tensor, *arguments: Any) -> Any:
+    if x.dim() == module.numbaconv_rank + 2:
+        return operator(x, *arguments)
+    results = operator(x.unsqueeze(0), *arguments)
+    if isinstance(results, Tensor):
+        return results.squeeze(0)
+    return tuple(each.squeeze(0) for each in results)
 
 
-class MaxPool(Pool):
-    def _pool(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        options = *self._window(), self._each_axis(self.dilation), self.ceil_mode
-        return self._run(max_pool, x, *options, self.return_indices)
+def _pool(module: Accelerated, operator: Callable[..., Any], x: Tensor, *options: Any) -> Any:
+    """Of all the pools, PyTorch autocasts only the CPU's 3-D ones, and those to float32."""
+    widens = module.numbaconv_rank == 3 and x.is_cpu and _is_autocast(x)
+    return _run(module, operator, x.float() if widens else x, *options)
 
 
-class AvgPool(Pool):
-    def _pool(self, x: Tensor) -> Tensor:
-        divisor = self.divisor_override if self._rank > 1 else None
-        options = *self._window(), self.ceil_mode, self.count_include_pad, divisor
-        return self._run(avg_pool, x, *options)
+def _each_axis(module: Accelerated, *options: Any) -> list[list]:
+    lists = [list(each) if isinstance(each, (tuple, list)) else [each] for each in options]
+    return [each * module.numbaconv_rank if len(each) == 1 else each for each in lists]
 
 
-class AdaptiveMaxPool(Pool):
-    def _pool(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        return self._run(adaptive_max_pool, x, self._output_size(x), self.return_indices)
+def _padding(module: Conv, weight: Tensor, dilations: list[int]) -> list[int]:
+    if module.padding_mode != "zeros":  # PyTorch then reads this, and not `padding`
+        last_axis_first = module._reversed_padding_repeated_twice
+        starts = reversed(range(0, len(last_axis_first), 2))
+        return [side for start in starts for side in last_axis_first[start : start + 2]]
+    if module.padding != "same":
+        return _each_axis(module, 0 if module.padding == "valid" else module.padding)[0]
+    taps = zip(weight.shape[2:], dilations, strict=True)
+    totals = [(size - 1) * dilation for size, dilation in taps]
+    return [side for total in totals for side in (total // 2, total - total // 2)]
 
 
-class AdaptiveAvgPool(Pool):
-    def _pool(self, x: Tensor) -> Tensor:
-        return self._run(adaptive_avg_pool, x, self._output_size(x))
+def _window(pool: Accelerated) -> list[list]:
+    return _each_axis(pool, pool.kernel_size, pool.stride or pool.kernel_size, pool.padding)
+
+
+def _output_size(pool: Accelerated, x: Tensor) -> list[int]:
+    (sizes,) = _each_axis(pool, pool.output_size)
+    return [x.shape[axis - len(sizes)] if size is None else size for axis, size in enumerate(sizes)]
 
 
 def _is_autocast(tensor: Tensor) -> bool:
