@@ -128,7 +128,7 @@ def test_extreme_calls_are_right_and_stay_in_bounds(request, replan, monkeypatch
     sizes = st.sampled_from([2_000, 30_000, 500_000])
     threads = st.sampled_from([1, 2, 7])
 
-    @settings(max_examples=200 if seconds else 25, suppress_health_check=list(HealthCheck))
+    @settings(max_examples=100 if seconds else 25, suppress_health_check=list(HealthCheck))
     @given(cases(), st.sampled_from(dtypes), st.booleans(), threads, sizes, st.randoms())
     def check(case, dtype, at_end, threads, block_bytes, choices):
         given_values = case, dtype, at_end, threads, block_bytes

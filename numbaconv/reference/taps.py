@@ -1,4 +1,7 @@
-"""Padding and sliding windows, by NumPy indexing."""
+"""Padding and sliding windows, by NumPy indexing.
+
+A padded array here holds only the positions that some tap reads, so a huge stride costs nothing.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -9,7 +12,6 @@ from numbaconv.problem import Shape
 from numbaconv.window import Window
 
 NUMPY_MODES: dict[str, Any] = {
-    "zeros": "constant",
     "reflect": "reflect",
     "replicate": "edge",
     "circular": "wrap",
@@ -17,17 +19,24 @@ NUMPY_MODES: dict[str, Any] = {
 }
 
 
+def _positions(window: Window, outputs: int) -> np.ndarray:
+    """Where each tap of each output lies, from the start of the padding."""
+    return np.arange(window.size)[:, None] * window.dilation + np.arange(outputs) * window.stride
+
+
 def cell_numbers(length: int, window: Window, outputs: int) -> np.ndarray:
     """The cell that each position under the windows reads: 1 for the first, 0 for none."""
-    covered = (outputs - 1) * window.stride + window.span
-    after = max(covered - window.before - length, 0)
-    numbers = np.pad(np.arange(1, length + 1), (window.before, after), NUMPY_MODES[window.mode])
-    return numbers[:covered]
+    positions = np.unique(_positions(window, outputs))
+    if window.mode == "zeros":
+        cells = positions - window.before
+        return np.where((cells >= 0) & (cells < length), cells + 1, 0)
+    widths = window.before, max(positions[-1] + 1 - window.before - length, 0)
+    return np.pad(np.arange(1, length + 1), widths, NUMPY_MODES[window.mode])[positions]
 
 
-def pad(x: np.ndarray, windows: Sequence[Window], outputs: Shape, fill: Any = 0) -> np.ndarray:
+def pad(x: np.ndarray, windows: Sequence[Window], outputs: Shape) -> np.ndarray:
     for axis, (window, count) in enumerate(zip(windows, outputs, strict=True), start=2):
-        filler = np.full((*x.shape[:axis], 1, *x.shape[axis + 1 :]), fill, x.dtype)
+        filler = np.zeros((*x.shape[:axis], 1, *x.shape[axis + 1 :]), x.dtype)
         x = np.concatenate([filler, x], axis).take(cell_numbers(x.shape[axis], window, count), axis)
     return x
 
@@ -52,9 +61,7 @@ def padded_shape(shape: Shape, windows: Sequence[Window], outputs: Shape) -> Sha
 
 def taps(windows: Sequence[Window], outputs: Shape) -> Iterator[tuple[tuple, tuple]]:
     """For each tap: its index in a weight, and what it reads of a padded input."""
+    places = [np.unique_inverse(each).inverse_indices for each in map(_positions, windows, outputs)]
     for tap in np.ndindex(*(window.size for window in windows)):
-        reads = []
-        for index, window, count in zip(tap, windows, outputs, strict=True):
-            start = index * window.dilation
-            reads.append(slice(start, start + (count - 1) * window.stride + 1, window.stride))
+        reads = np.ix_(*(axis[index] for axis, index in zip(places, tap, strict=True)))
         yield (..., *tap), (..., *reads)
