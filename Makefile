@@ -21,9 +21,10 @@ lint: .venv/has-lint
 # NVIDIA's compiler, so that `make test` also covers the CUDA kernels. It needs no GPU.
 emulator: .venv/has-sass
 
-# Runs the notebooks, and leaves their files as they are. ARGS=--inplace saves the new outputs.
 lessons: .venv/has-notebooks
-	PATH="$(CURDIR)/$(BIN):$$PATH" jupyter execute --timeout 180 $(ARGS) $(LESSONS)
+	PATH="$(CURDIR)/$(BIN):$$PATH" jupyter nbconvert --to notebook --execute \
+		--ExecutePreprocessor.record_timing=False --CoalesceStreamsPreprocessor.enabled=True \
+		$(or $(ARGS),--output-dir build/lessons) $(LESSONS)
 
 # Without these allocator settings, page faults slow PyTorch down several times over.
 bench: .venv/has-peers
