@@ -118,6 +118,15 @@ def test_kernels_follow_pytorchs_thread_count_and_leave_both_counts(monkeypatch)
     assert asked == [1, 2]
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only there is a remedy known")
+def test_a_warning_when_the_threads_are_not_shared(monkeypatch):
+    if min(thread_count(), torch.get_num_threads()) < 2:
+        pytest.skip("there is one thread")
+    monkeypatch.setattr(numba, "threading_layer", lambda: "workqueue")
+    with pytest.warns(UserWarning, match="will compete with PyTorch's"):
+        accelerate(nn.MaxPool2d(2))
+
+
 @pytest.mark.filterwarnings("ignore:.*(multi-threaded|worker processes)")
 def test_forked_loader_workers():
     torch.manual_seed(0)

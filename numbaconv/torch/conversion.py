@@ -1,5 +1,6 @@
 """Move a model's modules onto the kernels, by giving each a subclass of its own class."""
 
+import sys
 import warnings
 from functools import cache
 from typing import Any, TypeVar
@@ -9,6 +10,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils import parametrize
 
 from numbaconv.torch import modules
+from numbaconv.torch.tensors import threads_compete
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -27,6 +29,10 @@ MIXINS = {
 WITHOUT_KERNELS = (
     *(nn.LPPool1d, nn.LPPool2d, nn.LPPool3d),
     *(nn.FractionalMaxPool2d, nn.FractionalMaxPool3d),
+)
+COMPETING_THREADS = (
+    "Numba's threads will compete with PyTorch's, which can cancel the gain on the CPU; "
+    "install GNU OpenMP (libgomp1) and set NUMBA_THREADING_LAYER=omp"
 )
 
 
@@ -49,6 +55,8 @@ def accelerate(model: Model) -> Model:
             module.__class__ = _new_class(module)
     if left_alone:
         warnings.warn(f"numbaconv left these modules alone:{''.join(left_alone)}", stacklevel=2)
+    if sys.platform == "linux" and threads_compete():  # elsewhere, no remedy is known
+        warnings.warn(COMPETING_THREADS, stacklevel=2)
     return model
 
 

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import ml_dtypes
+import numba
 import torch
 from numba.np.ufunc import parallel as pool
 from torch import Tensor
@@ -39,6 +40,12 @@ def in_order(tensor: Tensor, order: torch.memory_format) -> Tensor:
     if tensor.stride() == steps:
         return tensor
     return tensor.contiguous(memory_format=order).as_strided(tensor.shape, steps)
+
+
+def threads_compete() -> bool:
+    """Only Numba's OpenMP layer shares PyTorch's threads, which spin while they wait for work."""
+    several = min(thread_count(), torch.get_num_threads()) > 1
+    return several and numba.threading_layer() != "omp"
 
 
 def working_on(device: torch.device) -> AbstractContextManager[None]:
