@@ -255,3 +255,11 @@ def test_bfloat16(device, random):
     pairs = np.float32([1, 2**-8, 1 + 2**-7, 2**-8, np.nan, 1, -np.inf, 1]).astype(bfloat16)
     sums = nc.conv1d(pairs, np.ones(2, bfloat16), stride=2, device=device)
     np.testing.assert_array_equal(np.float32(sums), [1, 1 + 2**-6, np.nan, -np.inf])
+
+
+@pytest.mark.parametrize("order", ORDERS.values(), ids=ORDERS)
+def test_integers_beyond_32_bits_among_small_ones(order):
+    x = np.arange(-144, 144).reshape(1, 16, 3, 6)
+    x[0, 5, 1, 2], x[0, 9, 2, 0], x[0, 0, 0, 0] = 2**40 + 1, 2**31, -(2**31) - 1
+    y = nc.conv2d(order(x), np.eye(16)[..., None, None], algorithm="gemm")
+    assert_array_equal(y, x)

@@ -31,7 +31,8 @@ def test_examples_run(page, tmp_path, monkeypatch):
 
 def test_links_lead_somewhere():
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        prose = re.sub(r"(?s)```.*?```|`.*?`", "", page.read_text("utf-8"))
+        for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
             target = page.parent / name if name else page
             assert target.exists(), f"{page.name} links to {name}"
             if anchor:

@@ -20,6 +20,7 @@ VECTOR_ON_STACK = r"%[xyz]mm.*\(%rsp\)|\(%rsp\).*%[xyz]mm|\b[qv]\d+.*\[sp"
 def assembly(triple, cpu, features, dtype, vectors):
     """Numba remembers the tile's types, so this needs a process of its own for each target."""
     target.TARGET = target.find_target(triple, features)
+    multiply_tiles.py_func.__globals__["PREFETCHES"] = target.TARGET.prefetches
     kernel = njit(multiply_tiles.py_func, _nrt=False)
     caller = njit(lambda operands: kernel(vectors, ANY_HEIGHT, operands), _nrt=False)
     values, table = np.empty(0, dtype), np.empty(0, np.int64)

@@ -3,7 +3,8 @@
 import multiprocessing
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -95,6 +96,17 @@ def thread_count() -> int:
     """`numba.get_num_threads()`, less a lock that it shares with every forked process."""
     _start_pool()
     return pool._get_num_threads()
+
+
+@contextmanager
+def at_most(threads: int) -> Iterator[None]:
+    """Lower this thread's count for a while, again without that lock."""
+    before = thread_count()
+    pool._set_num_threads(min(before, threads))
+    try:
+        yield
+    finally:
+        pool._set_num_threads(before)
 
 
 def flat_result(array: np.ndarray) -> np.ndarray:

@@ -8,12 +8,11 @@ from typing import Any
 import ml_dtypes
 import numba
 import torch
-from numba.np.ufunc import parallel as pool
 from torch import Tensor
 from torch._prims_common import suggest_memory_format
 
 from numbaconv.arrays import dense_steps
-from numbaconv.cpu.threads import thread_count
+from numbaconv.cpu.threads import at_most, thread_count
 from numbaconv.dispatch import find_device
 
 DTYPES = torch.float32, torch.float64, torch.float16, torch.bfloat16
@@ -49,19 +48,8 @@ def threads_compete() -> bool:
 
 
 def working_on(device: torch.device) -> AbstractContextManager[None]:
-    return _pytorchs_stream(device) if device.type == "cuda" else _pytorchs_thread_count()
-
-
-@contextmanager
-def _pytorchs_thread_count() -> Iterator[None]:
-    """`torchrun` and `DataLoader` share out the cores by lowering PyTorch's count, so obey it."""
-    threads = thread_count()
-    # `numba.set_num_threads` would take a lock that it shares with every forked process.
-    pool._set_num_threads(min(threads, torch.get_num_threads()))
-    try:
-        yield
-    finally:
-        pool._set_num_threads(threads)
+    # `torchrun` and `DataLoader` share out the cores by lowering PyTorch's count, so obey it.
+    return _pytorchs_stream(device) if device.type == "cuda" else at_most(torch.get_num_threads())
 
 
 @contextmanager

@@ -20,6 +20,7 @@ from numbaconv.window import ceil_div
 # long sum into such blocks also keeps it accurate.
 DEPTH_BLOCK = 1024
 ANY_HEIGHT = 32
+PREFETCHES = simd.TARGET.prefetches
 
 
 class Panels(NamedTuple):
@@ -77,9 +78,9 @@ def multiply_tiles(vectors: int, most_rows: int, operands: tuple) -> None:
     for row in range(0, len(a_rows), height):
         tile = simd.zeros(b, vectors, most_rows)
         for step in range(len(depth)):
-            if ahead < b_size:
+            if PREFETCHES and ahead < b_size:
                 simd.prefetch(b, b_size + ahead)
-            if ahead < len(upcoming):
+            if PREFETCHES and ahead < len(upcoming):
                 simd.prefetch(upcoming, ahead)
             ahead += line
             tile = simd.add_outer(tile, a, a_rows, row, simd.read(depth, step), b, step * width)

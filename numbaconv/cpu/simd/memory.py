@@ -87,8 +87,7 @@ class Memory:
         if self.is_half:
             values = self.widen(builder, values)
         elif stored != vector and not isinstance(self.dtype, types.Float):
-            signed = getattr(self.dtype, "signed", False)
-            return (builder.sitofp if signed else builder.uitofp)(values, vector)
+            return _to_floats(builder, values, vector, getattr(self.dtype, "signed", False))
         return _resize(builder, values, vector.element)
 
     def store(self, index: ir.Value, values: ir.Value, count: ir.Value = None) -> None:
@@ -130,6 +129,19 @@ class Memory:
         self.store(
             index, self.builder.fadd(before, _resize(self.builder, values, self.element)), count
         )
+
+
+def _to_floats(builder: ir.IRBuilder, values: ir.Value, vector: Any, signed: bool) -> ir.Value:
+    if not signed or values.type.element != INDEX or TARGET.name != "AVX2":
+        return (builder.sitofp if signed else builder.uitofp)(values, vector)
+    # AVX2 converts 64-bit integers one at a time. Indices fit in 32 bits, which go together.
+    short = builder.trunc(values, ir.VectorType(INT32, vector.count))
+    fits = builder.icmp_signed("==", builder.sext(short, values.type), values)
+    all_fit = call(builder, f"llvm.vector.reduce.and.{suffix(fits.type)}", ir.IntType(1), fits)
+    result = cgutils.alloca_once_value(builder, builder.sitofp(short, vector))
+    with builder.if_then(builder.not_(all_fit), likely=False):
+        builder.store(builder.sitofp(values, vector), result)
+    return builder.load(result)
 
 
 def _resize(builder: ir.IRBuilder, values: ir.Value, element: ir.Type) -> ir.Value:

@@ -23,6 +23,11 @@ class Target(NamedTuple):
         """The widest tile, which is six rows high."""
         return self.accumulators // 6
 
+    @property
+    def prefetches(self) -> bool:
+        """A step of a small tile is so short that asking ahead costs more than it saves."""
+        return self.registers >= 32
+
 
 def find_target(triple: str, features: str) -> Target:
     enabled = features.split(",")
