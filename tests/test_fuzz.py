@@ -156,7 +156,7 @@ def test_a_step_over_the_fence_is_fatal():
         run_python(code)
 
 
-def test_memory_stays_flat_while_shapes_keep_changing():
+def test_memory_stays_flat_while_shapes_keep_changing(random):
     def call(numbers):
         for number in numbers:
             x = np.ones((1, 4, 3 + number % 101, 3 + number // 101), np.float32)
@@ -167,5 +167,6 @@ def test_memory_stays_flat_while_shapes_keep_changing():
         gc.collect()
         return sys.getallocatedblocks()
 
-    full = call(range(2000))  # by now every cache is as large as it gets
-    assert call(range(2000, 10_000)) - full < 2000  # a leak would be 8,000 or more
+    numbers = random.permutation(10_000).tolist()  # mixed, since larger shapes have larger plans
+    full = call(numbers[:2000])  # by now every cache is as large as it gets
+    assert call(numbers[2000:]) - full < 2000  # either function is called 4,000 times
