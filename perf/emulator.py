@@ -20,8 +20,8 @@ CASES = [
 def row(case: Conv, algorithm: str) -> list[str]:
     arrays = operands(case, np.random.default_rng(0))
     run = partial(function_of(case), *arrays[1:], device="emulator", algorithm=algorithm)
-    known, best = facts(case, arrays), min(seconds(run) for _ in range(4))
-    return [known["problem"], algorithm, f"{known['flops'] / 2 / best / 1e6:.0f}"]
+    macs, best = arrays[0].size * arrays[2][0].size, min(seconds(run) for _ in range(4))
+    return [facts(case, arrays)["problem"], algorithm, f"{macs / best / 1e6:.0f}"]
 
 
 if __name__ == "__main__":

@@ -65,7 +65,9 @@ def check_huge() -> None:
         time = seconds(lambda: results.append(select(nc, x)))
         expected = select(nc.reference, pair)
         if len(results[0]) == len(x):
-            right = all((part == expected).all() for part in np.split(results[0], copies))
+            # The answers are whole numbers or quarters, which Winograd misses by a rounding error.
+            parts = np.split(results[0], copies)
+            right = all(abs(part - expected).max() < 0.01 for part in parts)
         else:
             right = np.allclose(results[0], expected * copies, rtol=1e-5, atol=0)
         print(f"{name}: {'right' if right else 'WRONG'} ({time:.0f} s)")
