@@ -52,7 +52,9 @@ def checks(rehearsal: bool) -> dict[str, list[str]]:
     )
     commands["CuPy arrays"] = pytest("test_gpu", "not every_kernel")
     commands["against the emulator"] = pytest("test_gpu", "like_the_emulator")
-    for tool in ("memcheck", "racecheck"):
+    if not rehearsal:  # PyTorch cannot be given a pretended GPU
+        commands["PyTorch tensors"] = pytest("test_accelerate", "on_a_gpu")
+    for tool in ("memcheck", "racecheck")[: 1 if rehearsal else None]:
         sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
         sanitizer += ["--report-api-errors", "no"]  # libraries probe the driver by trial and error
         name = f"the workload of {tool}, without the sanitizer" if rehearsal else tool

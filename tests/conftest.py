@@ -1,3 +1,5 @@
+import gc
+
 import numpy as np
 import pytest
 from hypothesis import settings
@@ -8,6 +10,7 @@ from numbaconv.cpu import limits as cpu_limits
 from numbaconv.cpu import threads
 from numbaconv.cuda import limits as cuda_limits
 
+gc.set_threshold(50_000)  # compiling makes millions of objects, and few of them are garbage
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
