@@ -1,10 +1,12 @@
 """What a device is asked to do, and the record of one way to do it."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Hashable
 from enum import StrEnum
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from numbaconv.arrays import Format
+
+Kept = TypeVar("Kept")
 
 
 class Pass(StrEnum):
@@ -32,6 +34,7 @@ class Task(NamedTuple):
     results: tuple[Format, ...]
     precision: str = "full"
     is_frozen: bool = False  # whether the weights are packed only once
+    is_literal: bool = False  # whether the edges must have just the definition's terms
 
 
 class Epilogue(NamedTuple):
@@ -62,6 +65,15 @@ class Plan(NamedTuple):
     workspace_bytes: int
     macs: int | None = None  # the multiply-adds executed, if not those of the definition
     extras: Collection[str] = ()
+
+
+def kept(store: dict | None, key: Hashable, derive: Callable[[], Kept]) -> Kept:
+    """Something derived from the weights, such as their packing. With a store, it is made once."""
+    if store is None:
+        return derive()
+    if key not in store:
+        store[key] = derive()
+    return store[key]
 
 
 Planner = Callable[[Task, int], Plan]

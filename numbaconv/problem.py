@@ -57,6 +57,23 @@ class ConvProblem:
     def pads_with_zeros(self) -> bool:
         return all(window.mode == "zeros" for window in self.windows)
 
+    @property
+    def has_taps_on_zeros(self) -> bool:
+        """Whether a window may lie partly on padding that is zero."""
+        return any(
+            each.mode == "zeros" and max(each.before, each.after) > 0 for each in self.windows
+        )
+
+    @property
+    def has_taps_without_output(self) -> bool:
+        """Whether an input may lie under a tap of a window beyond the first or the last."""
+        axes = zip(self.windows, self.lengths, self.output_shape[2:], strict=True)
+        return any(
+            window.span > window.stride
+            or outputs * window.stride < window.before + length + max(window.after, 0)
+            for window, length, outputs in axes
+        )
+
     @cached_property
     def macs(self) -> int:
         """The multiply-adds of one pass, by definition."""

@@ -5,7 +5,7 @@ length one in front.
 """
 
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from math import prod
 from typing import Any, TypeVar
@@ -26,15 +26,17 @@ def four_axes(batch: Item, spatial: Sequence[Item], filler: Item) -> tuple[Item,
     return (batch, *[filler] * (AXES - 1 - len(spatial)), *spatial)
 
 
-def records(*rows: dict[str, int]) -> np.ndarray:
-    """Named integers, in a form that is quick to pass to a kernel: `table[row].name`."""
-    dtype = _record_dtype(tuple(rows[0]))
-    return np.array([tuple(row.values()) for row in rows], dtype)
+def records(*rows: Mapping[str, float]) -> np.ndarray:
+    """Named numbers, in a form that is quick to pass to a kernel: `table[row].name`."""
+    fields = tuple(
+        (name, "f8" if type(value) is float else "i8") for name, value in rows[0].items()
+    )
+    return np.array([tuple(row.values()) for row in rows], _record_dtype(fields))
 
 
 @cache  # Numba remembers every dtype object that it meets
-def _record_dtype(names: tuple[str, ...]) -> np.dtype:
-    return np.dtype([(name, np.int64) for name in names])
+def _record_dtype(fields: tuple[tuple[str, str], ...]) -> np.dtype:
+    return np.dtype(list(fields))
 
 
 def largest_box(lengths: Shape, fits: Callable[[Shape], bool]) -> Shape:

@@ -9,7 +9,7 @@ import numpy as np
 from numbaconv import arrays
 from numbaconv.algorithm import Pass, Plan, Planner, Task
 from numbaconv.cpu import gemm
-from numbaconv.cpu.gemm.correlate_plan import Correlation
+from numbaconv.cpu.gemm import correlate_plan
 from numbaconv.indexing import MODES, source_index
 from numbaconv.problem import ConvProblem
 
@@ -23,7 +23,7 @@ def for_any(planner: Planner) -> Planner:
             return planner(task, threads)
         unaware = planner(without_modes(task), threads)
         if task.pass_ is Pass.CONV_INPUT:
-            return _then_margins(unaware, Correlation(task, threads, only_margins=True))
+            return _then_margins(unaware, correlate_plan.plan(task, threads, only_margins=True))
         return _on_padded_copy(unaware, task)
 
     return plan
@@ -63,7 +63,7 @@ def without_modes(task: Task) -> Task:
     )
 
 
-def _then_margins(inside: Plan, margins: Correlation) -> Plan:
+def _then_margins(inside: Plan, margins: Plan) -> Plan:
     """`gemm` computes the gradient over the padding, and adds it to the cells that were copied."""
 
     def run(*given: np.ndarray) -> None:

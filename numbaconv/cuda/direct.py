@@ -57,10 +57,11 @@ def forward(
     running = like(zero, read(bias, out_channel)) if has_bias else zero, zero
     for tap in range(weight_at.cells):
         cell = cell_under(axes, output, tap)
-        for channel in range(weight_at.channels if cell >= 0 else 0):
-            value = read(x, offset_of(x_at, image, first_channel + channel, cell))
+        for channel in range(weight_at.channels):
+            offset = offset_of(x_at, image, first_channel + channel, cell)
+            value = like(zero, read(x, offset)) if cell >= 0 else zero
             factor = read(weight, offset_of(weight_at, out_channel, channel, tap))
-            running = add(running, like(zero, value) * like(zero, factor))
+            running = add(running, value * like(zero, factor))
     write(y, index, value_of(running))
 
 

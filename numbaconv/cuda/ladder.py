@@ -6,6 +6,7 @@ from math import gcd, prod
 from numbaconv.algorithm import Algorithm, Pass, Planner, Task
 from numbaconv.cuda import cellwise, depthwise, direct, gemm, limits, pooling, tensor_core, tiled
 from numbaconv.cuda.layout import Layout
+from numbaconv.cuda.non_finite import with_any_weights
 from numbaconv.cuda.padding import with_any_mode, without_padding
 from numbaconv.cuda.pieces import in_pieces, most_images, scratch_allowed
 from numbaconv.cuda.sweep_plans import by_sweeps, by_tap
@@ -29,7 +30,11 @@ def _tuned(
 ) -> Algorithm:
     """The tuned kernels all pad with zeros, index in 32 bits, and sum in plain float32."""
     passes = zip(CONVOLUTIONS, (correlation, correlation, weight_gradient), strict=True)
-    planners = {pass_: in_pieces(with_any_mode(planner)) for pass_, planner in passes if planner}
+    planners = {
+        pass_: with_any_weights(in_pieces(with_any_mode(planner)))
+        for pass_, planner in passes
+        if planner
+    }
 
     def rejection(task: Task) -> str | None:
         if not most_images(task.problem):

@@ -7,16 +7,16 @@ from typing import NamedTuple
 import numpy as np
 
 from numbaconv import arrays
-from numbaconv.algorithm import NOTHING, Epilogue, Pass, Plan, Task
+from numbaconv.algorithm import NOTHING, Epilogue, Pass, Plan, Task, kept
 from numbaconv.arrays import Format
-from numbaconv.cpu import limits
+from numbaconv.cpu import limits, non_finite
 from numbaconv.cpu.blocks import Grid, four_axes, largest_box, new_tickets, records
 from numbaconv.cpu.epilogue import unpack
 from numbaconv.cpu.gemm import sweeps
 from numbaconv.cpu.gemm.correlate import TABLES, correlate
 from numbaconv.cpu.gemm.product import Panels
 from numbaconv.cpu.gemm.views import Reach, View, staging_pitch
-from numbaconv.cpu.gemm.weights import Packing, kept
+from numbaconv.cpu.gemm.weights import Packing
 from numbaconv.cpu.threads import flat_operand, flat_result
 from numbaconv.problem import ConvProblem, Shape
 from numbaconv.window import Window
@@ -57,7 +57,7 @@ class Correlation:
             source_shape, source_format, reaches, staging_pitch(source_shape[1], self.dtype)
         )
         lengths = four_axes(problem.batch, target_shape[2:], 1)
-        self.source, self.sweeps = self._choose_sweeps(source, lengths, problem)
+        self.source, self.sweeps = self._choose_sweeps(source, lengths, task)
         tap_places = np.argsort(self.sweeps.tap_order)
         self.packing = Packing(problem, weight_format, self.panels, tap_places, backward, threads)
         self._place_bias()
@@ -119,15 +119,21 @@ class Correlation:
         self.first_zero = 0 if panels.ragged else start
 
     def _choose_sweeps(
-        self, source: View, lengths: Shape, problem: ConvProblem
+        self, source: View, lengths: Shape, task: Task
     ) -> tuple[View, sweeps.Sweeps]:
         """Sweeps that never read padding let the product work on the source itself."""
+        problem: ConvProblem = task.problem
         source_lengths = four_axes(source.shape[0], source.shape[2:], 1)
         useful = self.useful = sweeps.useful_share(source.reaches, source_lengths, lengths)
         can_stay = source.can_stay(self.dtype)
         can_skip = sweeps.can_skip_padding(problem)
         gain = 1 + (STAGING_COST / self.panels.per_group if can_stay else 0)
-        if can_skip and useful < 1 and useful * (1 + SWEEP_COST / self.channels) < gain:
+        is_faster = can_skip and useful < 1 and useful * (1 + SWEEP_COST / self.channels) < gain
+        # The definition multiplies by the padding, but has no term for an output that is missing.
+        is_backward = task.pass_ is Pass.CONV_INPUT
+        skips = is_backward if task.is_literal else is_faster
+        self.is_literal = skips == is_backward or (useful == 1 and problem.pads_with_zeros)
+        if skips:
             by_tap = sweeps.by_tap(source.reaches, self.channels, source_lengths)
             return source._replace(in_place=can_stay), by_tap
         in_place = can_stay and useful == 1 and problem.pads_with_zeros
@@ -195,9 +201,13 @@ class Correlation:
         )
 
 
-def plan(task: Task, threads: int) -> Plan:
-    correlation = Correlation(task, threads)
-    return Plan(correlation.run, correlation.workspace_bytes, correlation.macs, correlation.extras)
+def plan(task: Task, threads: int, only_margins: bool = False) -> Plan:
+    correlation = Correlation(task, threads, only_margins)
+    usual = Plan(correlation.run, correlation.workspace_bytes, correlation.macs, correlation.extras)
+    if correlation.is_literal:
+        return usual
+    literal = task._replace(is_literal=True)
+    return non_finite.checked(usual, lambda: plan(literal, threads, only_margins), threads)
 
 
 def _margins(inside: Sequence[range], windows: Sequence[Window]) -> Iterator[Sequence[range]]:

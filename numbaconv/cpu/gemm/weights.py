@@ -1,6 +1,5 @@
 """Weights, and their gradient, to and from panels."""
 
-from collections.abc import Callable, Hashable
 from typing import Literal
 
 import numpy as np
@@ -15,15 +14,6 @@ from numbaconv.cpu.jit import compiled
 from numbaconv.cpu.simd import keep_small, read, write
 from numbaconv.cpu.threads import flat_operand, flat_result, parallel
 from numbaconv.problem import ConvProblem
-
-
-def kept(store: dict | None, layout: Hashable, pack: Callable[[], np.ndarray]) -> np.ndarray:
-    """Packed weights. With a store, they are packed only once for each layout."""
-    if store is None:
-        return pack()
-    if layout not in store:
-        store[layout] = pack()
-    return store[layout]
 
 
 class Packing:

@@ -3,7 +3,7 @@
 None of them checks its indices, except under `NUMBA_BOUNDSCHECK=1`.
 """
 
-from numbaconv.cpu.simd.jobs import bind, has_failed, keep_small, run_part, take_ticket
+from numbaconv.cpu.simd.jobs import bind, has_failed, keep_small, run_part, take_ticket, unlikely
 from numbaconv.cpu.simd.memory import SHORT_FLOATS, prefetch, read, same_type_or, write
 from numbaconv.cpu.simd.moves import (
     clear_vector,
@@ -13,7 +13,7 @@ from numbaconv.cpu.simd.moves import (
     store_square,
     transpose,
 )
-from numbaconv.cpu.simd.patches import add_patch, mask_patch, rectify_patch, sandwich, store_patch
+from numbaconv.cpu.simd.patches import add_patch, energy_of, peak_of, sandwich, store_patch
 from numbaconv.cpu.simd.sliding import sliding, store_line
 from numbaconv.cpu.simd.target import MAX_VECTORS, TARGET, lanes, lanes_of, tile_height
 from numbaconv.cpu.simd.tile import (
@@ -28,12 +28,15 @@ from numbaconv.cpu.simd.tile import (
 )
 from numbaconv.cpu.simd.vector import (
     add_to,
+    count_bits,
     double_width,
     first_lanes,
-    larger_size,
-    largest_exponent,
+    lane_bits,
+    larger,
+    largest,
     load,
     load_each,
+    lowest_bit,
     splat,
     store,
     store_each,
@@ -56,21 +59,24 @@ __all__ = [
     "clear_vector",
     "copy_shifted",
     "copy_vector",
+    "count_bits",
     "double_width",
+    "energy_of",
     "first_lanes",
     "has_failed",
     "keep_small",
+    "lane_bits",
     "lanes",
     "lanes_of",
-    "larger_size",
-    "largest_exponent",
+    "larger",
+    "largest",
     "load",
     "load_each",
     "load_square",
-    "mask_patch",
+    "lowest_bit",
+    "peak_of",
     "prefetch",
     "read",
-    "rectify_patch",
     "run_part",
     "same_type_or",
     "sandwich",
@@ -87,6 +93,7 @@ __all__ = [
     "take_ticket",
     "tile_height",
     "transpose",
+    "unlikely",
     "where",
     "write",
     "zeros",

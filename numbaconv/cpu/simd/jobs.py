@@ -11,7 +11,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from numbaconv.cpu.simd.memory import INDEX, Memory
+from numbaconv.cpu.simd.memory import INDEX, Memory, call
 
 # The addresses of a runner, of the worker's arguments, and of a flag set if the worker raises.
 JOB = types.UniTuple(types.intp, 3)
@@ -77,6 +77,16 @@ def take_ticket(_: Any, counter: Any) -> Any:
         return builder.atomic_rmw("add", address, INDEX(1), "monotonic")
 
     return types.intp(counter), codegen
+
+
+@intrinsic
+def unlikely(_: Any, condition: Any) -> Any:
+    """The condition. LLVM then keeps the registers for the code that runs when it is false."""
+
+    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        return call(builder, "llvm.expect.i1", args[0].type, args[0], args[0].type(False))
+
+    return types.boolean(types.boolean), codegen
 
 
 @intrinsic

@@ -3,8 +3,8 @@
 In memory, its vector `(i, j)` lies at `start + i * steps[0] + j * steps[1]`.
 """
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
 from typing import Any
 
 from llvmlite import ir
@@ -14,9 +14,10 @@ from numba.extending import intrinsic
 
 from numbaconv.cpu.simd.memory import INDEX, Memory
 from numbaconv.cpu.simd.tile import Tile, add_terms
-from numbaconv.cpu.simd.vector import FUSABLE, positive_part, where_positive
+from numbaconv.cpu.simd.vector import FUSABLE, Vector, absolute, larger_size
 
 Matrix = Sequence[Sequence[Any]]
+Emitter = Callable[..., ir.Value]
 STEPS = types.UniTuple(types.intp, 2)
 
 
@@ -95,6 +96,43 @@ def sandwich(left: Matrix, right: Matrix) -> Any:
     return transform
 
 
+def _measure(rows: int, columns: int, term: Emitter, combine: Emitter) -> Any:
+    """Make `measure(array, start, steps)`, which reduces a patch in memory to one vector."""
+
+    @intrinsic
+    def measure(_: Any, array: Any, start: Any, steps: Any) -> Any:
+        result = Vector.like(array)
+
+        def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+            memory, kind = Memory(context, builder, array, args[0]), context.get_value_type(result)
+            indices = _indices(builder, rows, columns, *args[1:])
+            terms, join = (
+                [term(builder, memory.load(at, kind)) for at in indices],
+                partial(combine, builder),
+            )
+            # A chain for each column, so that no step waits for the one before.
+            return reduce(join, [reduce(join, terms[column::columns]) for column in range(columns)])
+
+        return result(array, types.intp, STEPS), codegen
+
+    return measure
+
+
+def energy_of(rows: int, columns: int) -> Any:
+    """The measure that sums the squares of a patch."""
+    return _measure(
+        rows,
+        columns,
+        lambda builder, vector: builder.fmul(vector, vector, flags=FUSABLE),
+        lambda builder, *pair: builder.fadd(*pair, flags=FUSABLE),
+    )
+
+
+def peak_of(rows: int, columns: int) -> Any:
+    """The measure that finds the largest absolute value of a patch."""
+    return _measure(rows, columns, absolute, larger_size)
+
+
 @intrinsic
 def add_patch(_: Any, patch: Any, array: Any, start: Any, steps: Any) -> Any:
     """The sum of a patch and one in memory."""
@@ -115,28 +153,3 @@ def store_patch(_: Any, patch: Any, array: Any, start: Any, steps: Any) -> Any:
             memory.store(index, builder.extract_value(args[0], slot))
 
     return types.void(patch, array, types.intp, STEPS), codegen
-
-
-@intrinsic
-def mask_patch(_: Any, patch: Any, gate: Any, start: Any, steps: Any) -> Any:
-    """A patch, with zeros wherever the one in memory is zero or less."""
-
-    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
-        memory, vectors = (
-            Memory(context, builder, gate, args[1]),
-            cgutils.unpack_tuple(builder, args[0]),
-        )
-        indices = _indices(builder, patch.rows, patch.vectors, args[2], args[3])
-        gates = [memory.load(index, args[0].type.element) for index in indices]
-        return cgutils.pack_array(builder, [*map(partial(where_positive, builder), vectors, gates)])
-
-    return patch(patch, gate, types.intp, STEPS), codegen
-
-
-@intrinsic
-def rectify_patch(_: Any, patch: Any) -> Any:
-    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
-        vectors = cgutils.unpack_tuple(builder, args[0])
-        return cgutils.pack_array(builder, [positive_part(builder, vector) for vector in vectors])
-
-    return patch(patch), codegen

@@ -1,10 +1,9 @@
-"""A vector as a Python value. `+ - * / > == !=` work on it, also with a number on one side."""
+"""A vector as a Python value. Arithmetic and comparisons work on it, also beside a number."""
 
 import operator
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -81,15 +80,27 @@ def where_positive(builder: ir.IRBuilder, value: ir.Value, gate: ir.Value) -> ir
     return _zero_where(builder, value, gate, "<=")
 
 
+def _differ(builder: ir.IRBuilder, left: ir.Value, right: ir.Value) -> ir.Value:
+    is_integer = isinstance(left.type.element, ir.IntType)
+    return (builder.icmp_unsigned if is_integer else builder.fcmp_unordered)("!=", left, right)
+
+
+def absolute(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
+    return call(builder, f"llvm.fabs.{suffix(x.type)}", x.type, x)
+
+
 for _plus in (operator.add, operator.iadd):
     _define(_plus, lambda builder, *pair: builder.fadd(*pair, flags=FUSABLE))
 _define(operator.sub, lambda builder, *pair: builder.fsub(*pair, flags=FUSABLE))
 _define(operator.mul, lambda builder, *pair: builder.fmul(*pair, flags=FUSABLE))
 _define(operator.truediv, lambda builder, *pair: builder.fdiv(*pair))
+_define(operator.and_, lambda builder, *pair: builder.and_(*pair))
 _define(operator.or_, lambda builder, *pair: builder.or_(*pair))
+_define(operator.lt, lambda builder, *pair: builder.fcmp_ordered("<", *pair), 2, types.boolean)
 _define(operator.gt, lambda builder, *pair: builder.fcmp_ordered(">", *pair), 2, types.boolean)
 _define(operator.eq, lambda builder, *pair: builder.fcmp_ordered("==", *pair), 2, types.boolean)
-_define(operator.ne, lambda builder, *pair: builder.fcmp_unordered("!=", *pair), 2, types.boolean)
+_define(operator.ne, _differ, 2, types.boolean)
+_define(abs, absolute, 1)
 _define(formulas.where_positive, where_positive)
 _define(formulas.positive_part, positive_part, 1)
 _define(
@@ -168,37 +179,58 @@ def add_to(_: Any, vector: Any, totals: Any, start: Any, count: Any) -> Any:
     return types.void(vector, totals, types.intp, types.intp), codegen
 
 
-def _bits(builder: ir.IRBuilder, vector: ir.Value) -> ir.Value:
+def as_integers(builder: ir.IRBuilder, vector: ir.Value) -> ir.Value:
     size = 32 if vector.type.element == ir.FloatType() else 64
     return builder.bitcast(vector, ir.VectorType(ir.IntType(size), vector.type.count))
 
 
-@intrinsic
-def larger_size(_: Any, size: Any, vector: Any) -> Any:
-    """`max(size, abs(vector))` in each lane. Compared as integers, a NaN is the largest of all."""
-
-    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
-        kind = args[0].type
-        absolute = call(builder, f"llvm.fabs.{suffix(kind)}", kind, args[1])
-        old, new = _bits(builder, args[0]), _bits(builder, absolute)
-        return builder.bitcast(
-            call(builder, f"llvm.smax.{suffix(old.type)}", old.type, old, new), kind
-        )
-
-    return vector(size, vector), codegen
+def larger_size(builder: ir.IRBuilder, left: ir.Value, right: ir.Value) -> ir.Value:
+    """The maximum of values that are not negative. As integers, a NaN is the largest of all."""
+    pair = [as_integers(builder, each) for each in (left, right)]
+    larger = call(builder, f"llvm.smax.{suffix(pair[0].type)}", pair[0].type, *pair)
+    return builder.bitcast(larger, left.type)
 
 
 @intrinsic
-def largest_exponent(_: Any, size: Any) -> Any:
-    """The largest exponent, as it is stored, in a vector that has no negative lane."""
-    mantissa = np.finfo(size.dtype.name).nmant
+def larger(_: Any, left: Any, right: Any) -> Any:
+    """The maximum in each lane, of vectors that have no negative lane."""
+    return left(left, left), lambda _, builder, signature, args: larger_size(builder, *args)
+
+
+@intrinsic
+def largest(_: Any, vector: Any) -> Any:
+    """The largest lane of a vector that has no negative one."""
 
     def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
-        bits = _bits(builder, args[0])
+        bits = as_integers(builder, args[0])
         top = call(builder, f"llvm.vector.reduce.smax.{suffix(bits.type)}", bits.type.element, bits)
-        return builder.lshr(builder.zext(top, INDEX), INDEX(mantissa))
+        return builder.bitcast(top, args[0].type.element)
 
-    return types.intp(size), codegen
+    return vector.dtype(vector), codegen
+
+
+@intrinsic
+def lane_bits(_: Any, condition: Any) -> Any:
+    """A comparison's result as an integer, with a bit for each lane."""
+
+    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        return builder.zext(builder.bitcast(args[0], ir.IntType(condition.lanes)), INDEX)
+
+    return types.intp(condition), codegen
+
+
+@intrinsic
+def count_bits(_: Any, bits: Any) -> Any:
+    return types.intp(types.intp), lambda _, builder, signature, args: builder.ctpop(*args)
+
+
+@intrinsic
+def lowest_bit(_: Any, bits: Any) -> Any:
+    """The number of the lowest bit that is set."""
+    undefined_for_zero = ir.IntType(1)(True)
+    return types.intp(types.intp), lambda _, builder, signature, args: builder.cttz(
+        *args, undefined_for_zero
+    )
 
 
 @intrinsic

@@ -10,7 +10,9 @@ from numbaconv.algorithm import Algorithm, Pass, Plan, Task
 from numbaconv.arrays import Format, dense_steps
 from numbaconv.cpu import limits, modes, simd
 from numbaconv.cpu.blocks import Grid, four_axes, largest_box, new_tickets, records
+from numbaconv.cpu.gemm import GEMM
 from numbaconv.cpu.gemm.views import round_up
+from numbaconv.cpu.non_finite import with_any_weights
 from numbaconv.cpu.stencil.kernels import correlating, stencil_weights, tile_width
 from numbaconv.cpu.threads import flat_operand, flat_result
 from numbaconv.indexing import MODES
@@ -190,7 +192,7 @@ STENCIL = Algorithm(
     "stencil",
     {
         Pass.CONV: plan_correlation,
-        Pass.CONV_INPUT: modes.for_any(plan_correlation),
+        Pass.CONV_INPUT: modes.for_any(with_any_weights(plan_correlation, GEMM)),
         Pass.CONV_WEIGHT: plan_weight_gradient,
     },
     _rejects,

@@ -5,12 +5,13 @@ from math import prod
 import numpy as np
 
 from numbaconv import arrays
-from numbaconv.algorithm import NOTHING, Algorithm, Epilogue, Pass, Plan, Planner, Task
+from numbaconv.algorithm import NOTHING, Algorithm, Epilogue, Pass, Plan, Planner, Task, kept
 from numbaconv.arrays import Format
 from numbaconv.cpu import limits, modes, simd
 from numbaconv.cpu.blocks import four_axes
 from numbaconv.cpu.epilogue import unpack
-from numbaconv.cpu.gemm.weights import kept
+from numbaconv.cpu.gemm import GEMM
+from numbaconv.cpu.non_finite import with_any_weights
 from numbaconv.cpu.strips.depthwise_kernels import correlating, summing
 from numbaconv.cpu.strips.runs import Items, Runs
 from numbaconv.cpu.threads import flat_operand, flat_result
@@ -155,8 +156,8 @@ def _prefers(task: Task) -> bool:
 DEPTHWISE = Algorithm(
     "depthwise",
     {
-        Pass.CONV: modes.for_any(_in_one_order(plan_correlation)),
-        Pass.CONV_INPUT: modes.for_any(_in_one_order(plan_correlation)),
+        Pass.CONV: modes.for_any(with_any_weights(_in_one_order(plan_correlation), GEMM)),
+        Pass.CONV_INPUT: modes.for_any(with_any_weights(_in_one_order(plan_correlation), GEMM)),
         Pass.CONV_WEIGHT: modes.for_any(_in_one_order(plan_weight_gradient)),
     },
     _rejects,

@@ -4,7 +4,9 @@ from math import prod
 
 from numbaconv.algorithm import Algorithm, Pass, Plan, Task
 from numbaconv.cpu import limits, modes
+from numbaconv.cpu.gemm import GEMM
 from numbaconv.cpu.winograd import correlate_plan, weight_gradient_plan
+from numbaconv.cpu.winograd.handover import must_be_causal, with_handover
 from numbaconv.cpu.winograd.tiling import MOST_DILATION, Tiling, schemes
 from numbaconv.problem import ConvProblem
 
@@ -43,7 +45,7 @@ def _best_tiling(task: Task) -> Tiling:
 
 def _prefers(task: Task) -> bool:
     problem: ConvProblem = task.problem
-    if problem.macs < LEAST_MACS:
+    if problem.macs < LEAST_MACS or must_be_causal(task):
         return False
     tiling = _best_tiling(task)
     columns, outputs = tiling.panels.total * tiling.panels.width, prod(tiling.outputs)
@@ -53,8 +55,11 @@ def _prefers(task: Task) -> bool:
 
 
 def _plan(task: Task, threads: int) -> Plan:
+    plain = GEMM.planners[task.pass_](task, threads)
+    if must_be_causal(task):
+        return plain
     planner = weight_gradient_plan if task.pass_ is Pass.CONV_WEIGHT else correlate_plan
-    return planner.plan(task, _best_tiling(task), threads)
+    return with_handover(task, planner.plan(task, _best_tiling(task), threads), plain)
 
 
 WINOGRAD = Algorithm(

@@ -1,7 +1,6 @@
 """Group the tiles into blocks, and lay out a block's buffers."""
 
 from itertools import accumulate
-from typing import Any
 
 import numpy as np
 
@@ -17,16 +16,15 @@ from numbaconv.cpu.winograd.tiling import Tiling
 BLOCK_TILES = 64
 MOST_INPUT_BYTES = 8 * 2**20
 
-# Where a tile starts in the two buffers and among the staged cells, and how many of its rows and
-# columns of outputs exist.
-TILE = np.dtype([(name, np.int64) for name in ("source", "target", "cell", "rows", "columns")])
+# Where a tile starts in the two buffers, and how many of its rows and columns of outputs exist.
+TILE = np.dtype([(name, np.int64) for name in ("source", "target", "rows", "columns")])
 
 
 class Blocks:
     """A tiling's blocks, and the tables that a kernel needs to stage them."""
 
     def __init__(self, tiling: Tiling, most_tiles: int) -> None:
-        tile_bytes = tiling.scheme.points * tiling.layers * tiling.channels * tiling.dtype.itemsize
+        tile_bytes = tiling.scheme.planes * tiling.layers * tiling.channels * tiling.dtype.itemsize
         most_tiles = min(most_tiles, BLOCK_TILES, MOST_INPUT_BYTES // tile_bytes)
         box = largest_box(tiling.lengths, lambda box: tiling.tiles(box) <= most_tiles)
         self.tiling = tiling
@@ -37,12 +35,12 @@ class Blocks:
             source = source.for_box(box, tiling.lengths[-1])
         source_table, offsets = source.lay_out(box)
         target_table, _ = target.lay_out(box)
-        self.cells, self.target_cells = source.cells(box), target.cells(box)
+        self.target_cells = target.cells(box)
         # A transform reads whole vectors, even past the channels of the last cell.
         self.stage_size = round_up(source.buffer_size(box) + tiling.lanes)
         self.zeroed = self.stage_size * source.by_lines
         self.target_size = target.buffer_size(box)
-        self.entries = max(self.cells, self.target_cells)
+        self.entries = max(source.cells(box), self.target_cells)
 
         # `taps[layer, i, j]` is the offset in the stage of a tap from its output's first.
         offsets = offsets.reshape([reach.taps for reach in source.reaches])
@@ -60,10 +58,7 @@ class Blocks:
         pattern = np.stack([each.ravel() for each in np.meshgrid(*firsts, indexing="ij")], axis=1)
         source_steps = source_table["buffer_step"]
         target_steps = target_table["array_step" if target.in_place else "buffer_step"]
-        corners = pattern @ source_steps
-        self.pattern = np.column_stack(
-            [pattern, corners, pattern @ target_steps, corners // source.pitch]
-        )
+        self.pattern = np.column_stack([pattern, pattern @ source_steps, pattern @ target_steps])
         axes = records(
             *(
                 {"outputs": outputs, "span": span, "spacing": spacing, "tile": form.outputs}
@@ -79,17 +74,11 @@ class Blocks:
         self.sizes = {
             **tiling.panels.sizes,
             "channels": tiling.channels,
-            "pitch": source.pitch,
-            "cells": self.cells,
             "target_step": target.channel_step,
             "source_row": source_row,
             "source_column": source_column,
             "target_row": target_row,
             "target_column": target_column,
-            "cell_row": source_row // source.pitch,
-            "cell_column": source_column // source.pitch,
-            # A transform can multiply a value by a thousand, and the product by a weight.
-            "safe_exponent": 2 * np.finfo(tiling.dtype).maxexp - 40,
         }
 
 
@@ -142,22 +131,17 @@ def list_tiles(
         entry = pattern[number]
         if entry[0] < images and entry[1] < layers and entry[2] < rows and entry[3] < columns:
             tile = tiles[count]
-            tile.source, tile.target, tile.cell = entry[AXES], entry[AXES + 1], entry[AXES + 2]
+            tile.source, tile.target = entry[AXES], entry[AXES + 1]
             tile.rows = min((rows - entry[2] - 1) // height.spacing + 1, height.tile)
             tile.columns = min((columns - entry[3] - 1) // width.spacing + 1, width.tile)
             count += 1
     return count
 
 
-@compiled
-def list_outputs(
-    tile: Any, sizes: Any, in_source: np.ndarray, in_target: np.ndarray, count: int
-) -> int:
-    """Add a tile's outputs to the `count` that are left to the plain product."""
-    simd.keep_small()
-    for row in range(tile.rows):
-        for column in range(tile.columns):
-            in_source[count] = tile.source + row * sizes.source_row + column * sizes.source_column
-            in_target[count] = tile.target + row * sizes.target_row + column * sizes.target_column
-            count += 1
-    return count
+@compiled(forceinline=True)
+def locate_output(tile: np.record, sizes: np.record, row: int, column: int) -> tuple[int, int]:
+    """Where one of a tile's outputs has its window in the source, and its place in the target."""
+    return (
+        tile.source + row * sizes.source_row + column * sizes.source_column,
+        tile.target + row * sizes.target_row + column * sizes.target_column,
+    )

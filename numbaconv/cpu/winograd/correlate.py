@@ -1,7 +1,8 @@
 """The kernel of the forward pass and of the input gradient.
 
 For each block of tiles: transform the inputs; then for each panel, multiply them by the transformed
-filters, one product for each point, and transform the products back into outputs.
+filters, one product for each point, and transform the products back into outputs. Those
+that `guard` doubts are computed again by the definition.
 """
 
 from collections.abc import Callable
@@ -12,20 +13,43 @@ import numpy as np
 
 from numbaconv.cpu import simd
 from numbaconv.cpu.blocks import take_job
-from numbaconv.cpu.epilogue import finish
+from numbaconv.cpu.epilogue import finish, finished
 from numbaconv.cpu.gemm.product import locate_panel, multiply
 from numbaconv.cpu.gemm.tables import clear_padding, list_cells, stage_block
 from numbaconv.cpu.gemm.transfer import scatter
 from numbaconv.cpu.jit import compiled
 from numbaconv.cpu.threads import parallel
-from numbaconv.cpu.winograd import guard
-from numbaconv.cpu.winograd.blocks import list_outputs, list_tiles
-from numbaconv.cpu.winograd.filters import CHUNK, DIRECT_DEPTH, gather_filters, transformers
+from numbaconv.cpu.winograd import alarms, guard
+from numbaconv.cpu.winograd.blocks import list_tiles, locate_output
+from numbaconv.cpu.winograd.filters import (
+    CHUNK,
+    DIRECT_DEPTH,
+    DIRECT_WEIGHTS,
+    gather_filters,
+    transformers,
+)
 from numbaconv.cpu.winograd.tiling import Scheme
-from numbaconv.cpu.winograd.transforms import transforms_of
+from numbaconv.cpu.winograd.transforms import measures_of, transforms_of
 
-TABLES = 5
-OFFSETS, SLOTS, CELL_SIZES, DIRECT_SOURCE, DIRECT_TARGET = range(TABLES)
+TABLES = 4
+OFFSETS, SLOTS, DIRECT_SOURCE, DIRECT_TARGET = range(TABLES)
+# An item's first few lone doubts get a dot product each, which spares gathering the whole panel.
+MOST_DOTS = 8
+
+
+@compiled
+def dot(window: np.ndarray, weight: np.ndarray, sizes: Any, taps: np.ndarray) -> float:
+    """One output by the definition, from the start of its window and of its filter."""
+    simd.keep_small()
+    in_window, in_filter, total = taps[DIRECT_DEPTH], taps[DIRECT_WEIGHTS], 0.0
+    count, row_step = len(in_window) // sizes.channels, sizes.row_step
+    for channel in range(sizes.channels):
+        share = 0.0
+        for tap in range(count):
+            factor = simd.read(weight, simd.read(in_filter, tap) + channel * row_step)
+            share += simd.read(window, simd.read(in_window, tap) + channel) * factor
+        total += share
+    return total
 
 
 @compiled
@@ -39,7 +63,7 @@ def multiply_directly(
     bias: np.ndarray,
     c: np.ndarray,
 ) -> None:
-    """The plain product, for the outputs of unsafe tiles. `rows` has their places on both sides."""
+    """The plain product. `rows` has the outputs' windows in the stage, and their places in `c`."""
     simd.keep_small()
     chunk = stage[sizes.chunk :]
     for first in range(0, sizes.depth, CHUNK):
@@ -51,70 +75,91 @@ def multiply_directly(
 @cache
 def kernel_for(scheme: Scheme) -> Callable[..., None]:
     (inputs, _, outputs, *_), (transform_filters, _) = transforms_of(scheme), transformers(scheme)
-    (_, tall), (_, wide) = scheme
-    height, width, points = scheme.height.cells, scheme.width.cells, scheme.points
+    energy_of, *_, peak_of = measures_of(scheme)
+    width, points, planes = scheme.width.cells, scheme.points, scheme.planes
+    tile_width = scheme.width.outputs
 
     @compiled
     def transform_inputs(
-        stage: np.ndarray,
-        tables: np.ndarray,
-        sizes: Any,
-        tiles: np.ndarray,
-        layers: np.ndarray,
-        target: np.ndarray,
-    ) -> tuple[int, int]:
-        """Fill `target[slab, point, tile, layer, channel]`.
-
-        Move the safe tiles to the front of the list. Return how many they are,
-        and how many outputs the others have.
-        """
+        stage: np.ndarray, sizes: Any, tiles: np.ndarray, layers: np.ndarray, target: np.ndarray
+    ) -> None:
+        """Fill `target[slab, plane, tile, layer, channel]`."""
         simd.keep_small()
-        safe, direct, lanes = 0, 0, simd.lanes_of(stage)
-        steps = sizes.source_row, sizes.source_column
+        lanes, steps = simd.lanes_of(stage), (sizes.source_row, sizes.source_column)
         point_steps = width * sizes.input_step, sizes.input_step
         for number in range(len(tiles)):
-            tile = tiles[number]
-            places = tile.rows, tile.columns
-            if not guard.is_safe(
-                tables[CELL_SIZES], sizes, tile, layers, (height, width), (tall, wide), places
-            ):
-                direct = list_outputs(
-                    tile, sizes, tables[DIRECT_SOURCE], tables[DIRECT_TARGET], direct
-                )
-                continue
             for layer in range(len(layers)):
-                slot = safe * sizes.tile_pitch + layer * sizes.slab
+                slot = number * sizes.tile_pitch + layer * sizes.slab
                 for first in range(0, sizes.channels, sizes.slab):
-                    start = tile.source + layers[layer] + first
                     for channel in range(0, min(sizes.slab, sizes.channels - first), lanes):
-                        patch = inputs(stage, start + channel, steps)
+                        start = tiles[number].source + layers[layer] + first + channel
+                        patch = inputs(stage, start, steps)
                         simd.store_patch(patch, target, slot + channel, point_steps)
-                    slot += points * sizes.input_step
-            tiles[safe].target = tile.target
-            safe += 1
-        return safe, direct
+                        energy = guard.scaled(energy_of(stage, start, steps), sizes)
+                        simd.store(energy, target, slot + channel + points * point_steps[1], lanes)
+                    slot += planes * sizes.input_step
 
     @compiled
     def transform_products(
-        products: np.ndarray,
+        stage: np.ndarray,
         sizes: Any,
         tiles: np.ndarray,
-        bias: np.ndarray,
+        filters: tuple,
+        columns: int,
         target: np.ndarray,
         epilogue: tuple,
-    ) -> None:
+        doubted: tuple,
+    ) -> int:
+        """Store one panel's outputs. List in `doubted` those left to the plain product; count them.
+
+        `filters` is the panel's weights, the table of their taps, and its bias.
+        """
         simd.keep_small()
-        (addend, gate, rectifies), steps = epilogue, (sizes.target_row, sizes.target_column)
+        (weight, taps, bias), lanes = filters, simd.lanes_of(stage)
+        products, results, estimates = (
+            stage[sizes.products :],
+            stage[sizes.results :],
+            stage[sizes.estimates :],
+        )
         point_steps = width * sizes.product_step, sizes.product_step
+        steps, row_steps = (
+            (sizes.target_row, sizes.target_column),
+            (tile_width * sizes.width, sizes.width),
+        )
+        panel_width, count, dots = sizes.width, 0, MOST_DOTS
         for number in range(len(tiles)):
-            for column in range(0, sizes.width, simd.lanes_of(products)):
-                start = tiles[number].target + column
-                patch = outputs(products, number * sizes.width + column, point_steps)
-                patch = simd.add_patch(patch, bias, column, (0, 0))
-                patch = simd.add_patch(patch, addend, start, steps) if len(addend) else patch
-                patch = simd.rectify_patch(patch) if rectifies else patch
-                patch = simd.mask_patch(patch, gate, start, steps) if len(gate) else patch
-                simd.store_patch(patch, target, start, steps)
+            for column in range(0, panel_width, lanes):
+                start = number * panel_width + column
+                simd.store_patch(outputs(products, start, point_steps), results, column, row_steps)
+                energy = simd.load(stage, products, start + points * point_steps[1], lanes)
+                peak = peak_of(products, start, point_steps)
+                simd.store(guard.estimate_noise(energy, peak, sizes), estimates, column, lanes)
+            noise, tile = guard.summarise(estimates, columns), tiles[number]
+            corner = tile.target
+            ahead = tiles[min(number + 1, len(tiles) - 1)].target - corner
+            for row in range(tile.rows):
+                for column in range(tile.columns):
+                    pixel = row * row_steps[0] + column * row_steps[1]
+                    place = corner + row * steps[0] + column * steps[1]
+                    doubts = guard.doubts(results, pixel, estimates, noise)
+                    if simd.unlikely(doubts != 0):
+                        window, _ = locate_output(tile, sizes, row, column)
+                        if dots and simd.count_bits(doubts) == 1 and not noise.non_finite:
+                            lane, dots = simd.lowest_bit(doubts), dots - 1
+                            own = weight[lane * sizes.column_step :]
+                            results[pixel + lane] = dot(stage[window:], own, sizes, taps)
+                        else:
+                            doubted[0][count], doubted[1][count] = window, place
+                            count += 1
+                    lane = 0
+                    while lane < panel_width:
+                        simd.prefetch(target, place + ahead + lane)
+                        vector = simd.load(stage, results, pixel + lane, lanes)
+                        vector += simd.load(stage, bias, lane, lanes)
+                        vector = finished(vector, epilogue, place + lane, lanes)
+                        simd.store(vector, target, place + lane, lanes)
+                        lane += lanes
+        return count
 
     @compiled
     def multiply_points(
@@ -126,29 +171,30 @@ def kernel_for(scheme: Scheme) -> Callable[..., None]:
         tiles: int,
         stage: np.ndarray,
     ) -> None:
-        """Fill `products[point, tile, column]` for one panel, a slab of channels at a time."""
+        """Fill `products[plane, tile, column]` for one panel, a slab of channels at a time."""
         simd.keep_small()
         (taps, rows, depth), zeros = tables, packed[sizes.bias + sizes.panels * sizes.width :]
         a, products = stage[sizes.transformed :], stage[sizes.products :]
         for first in range(0, sizes.depth, len(depth)):
             last = min(first + len(depth), sizes.depth)
             if sizes.is_packed:
-                b = packed[panel * points * sizes.filter_step :]
+                b = packed[panel * planes * sizes.filter_step :]
             else:
                 b, chunk = stage[sizes.filters :], stage[sizes.chunk :]
                 transform_filters(weight, sizes, taps, panel, (first, last), chunk, b)
-            for point in range(points):
-                multiply(
-                    sizes.vectors,
-                    a,
-                    rows[0][:tiles],
-                    depth[: last - first],
-                    b[point * sizes.filter_step :],
-                    products[point * sizes.product_step :],
-                    rows[1][:tiles],
-                    zeros[:0] if first else zeros,
-                    a[sizes.input_step : 2 * sizes.input_step],
-                )
+            for plane in range(planes):
+                for start in range(0, last - first, guard.LONGEST_SUM):
+                    multiply(
+                        sizes.vectors,
+                        a,
+                        rows[0][:tiles],
+                        depth[start : min(start + guard.LONGEST_SUM, last - first)],
+                        b[plane * sizes.filter_step + start * sizes.width :],
+                        products[plane * sizes.product_step :],
+                        rows[1][:tiles],
+                        zeros[:0] if first or start else zeros,
+                        a[sizes.input_step : (1 if start else 2) * sizes.input_step],
+                    )
                 a = a[sizes.input_step :]
 
     def correlate(
@@ -164,6 +210,8 @@ def kernel_for(scheme: Scheme) -> Callable[..., None]:
         scratch_tables: np.ndarray,
         scratch_tiles: np.ndarray,
         tickets: np.ndarray,
+        alarm_counts: np.ndarray,
+        pilots: np.ndarray,
         table: np.ndarray,
         bounds: np.ndarray,
         grid: np.ndarray,
@@ -184,14 +232,9 @@ def kernel_for(scheme: Scheme) -> Callable[..., None]:
         simd.keep_small()
         sizes, tables, tiles = table[0], scratch_tables[part], scratch_tiles[part]
         stage, offsets, slots = scratch[part], tables[OFFSETS], tables[SLOTS]
-        transformed, products, sums = (
-            stage[sizes.transformed :],
-            stage[sizes.products :],
-            stage[sizes.sums :],
-        )
-        cell_sizes, in_place = tables[CELL_SIZES][: sizes.cells], target_view[0].in_place
-        listed_block = -1
-        safe = direct = written = 0
+        sums, in_place = stage[sizes.sums :], target_view[0].in_place
+        doubted = tables[DIRECT_SOURCE], tables[DIRECT_TARGET]
+        listed_block, listed, written = -1, tiles, 0
 
         while True:
             run = take_job(tickets, part, len(bounds) - 1)
@@ -202,39 +245,39 @@ def kernel_for(scheme: Scheme) -> Callable[..., None]:
                 if block != listed_block:
                     listed_block = block
                     stage_block(source, grid, source_view, block, offsets, slots, stage)
-                    guard.measure_cells(stage, sizes.pitch, sizes.channels, cell_sizes)
                     listed = tiles[: list_tiles(grid, axes, pattern, block, tiles)]
-                    safe, direct = transform_inputs(
-                        stage, tables, sizes, listed, layers, transformed
-                    )
+                    transform_inputs(stage, sizes, listed, layers, stage[sizes.transformed :])
                     written = list_cells(grid, target_view, block, offsets, slots)
-                    if not in_place:  # drop the outputs beyond the edge
-                        written = clear_padding(sums, offsets, slots, written, 0)
+                    written = clear_padding(sums, offsets, slots, written, 0)  # beyond the edge
 
                 _, column, columns = locate_panel(sizes, panel)
                 bias, results = packed[sizes.bias + column :], target[column * sizes.target_step :]
-                corner = column + offsets[0]
-                c = simd.same_type_or(target[corner:], sums) if in_place else sums
-                is_final = in_place and not direct
-                early = (
-                    (addend[corner:], gate[corner:], rectifies)
-                    if is_final
-                    else (addend[:0], gate[:0], False)
+                filters, corner = (
+                    (weight[column * sizes.column_step :], taps, bias),
+                    column + offsets[0],
                 )
-                if safe:
-                    multiply_points(weight, packed, sizes, (taps, rows, depth), panel, safe, stage)
-                    transform_products(products, sizes, tiles[:safe], bias, c, early)
-                if direct:
-                    places = tables[DIRECT_SOURCE][:direct], tables[DIRECT_TARGET][:direct]
-                    multiply_directly(weight, sizes, taps, panel, stage, places, bias, c)
+                if in_place:
+                    c = simd.same_type_or(target[corner:], sums)
+                    epilogue = addend[corner:], gate[corner:], rectifies
+                else:
+                    c, epilogue = sums, (addend[:0], gate[:0], False)
+                multiply_points(
+                    weight, packed, sizes, (taps, rows, depth), panel, len(listed), stage
+                )
+                count = transform_products(
+                    stage, sizes, listed, filters, columns, c, epilogue, doubted
+                )
+                if alarms.report(alarm_counts, pilots, item, count, written):
+                    return
+                if count:
+                    windows, places = doubted[0][:count], doubted[1][:count]
+                    multiply_directly(weight, sizes, taps, panel, stage, (windows, places), bias, c)
+                    finish(c, places, c, places, sizes.width, epilogue)
 
                 if sizes.target_step > 1:
                     scatter(results, offsets[:written], sizes.target_step, sums, slots, columns)
-                elif not is_final:
-                    c, at = (
-                        (simd.same_type_or(results, sums), offsets) if in_place else (sums, slots)
-                    )
+                elif not in_place:
                     epilogue = addend[column:], gate[column:], rectifies
-                    finish(results, offsets[:written], c, at, columns, epilogue)
+                    finish(results, offsets[:written], sums, slots, columns, epilogue)
 
     return parallel(correlate, f"winograd_{scheme}")

@@ -3,14 +3,15 @@
 import numpy as np
 
 from numbaconv import arrays
-from numbaconv.algorithm import NOTHING, Epilogue, Plan, Task
+from numbaconv.algorithm import NOTHING, Epilogue, Plan, Task, kept
 from numbaconv.arrays import Format
 from numbaconv.cpu import limits
 from numbaconv.cpu.blocks import records
 from numbaconv.cpu.epilogue import unpack
 from numbaconv.cpu.gemm.views import staging_pitch
-from numbaconv.cpu.gemm.weights import kept
+from numbaconv.cpu.non_finite import is_finite
 from numbaconv.cpu.threads import flat_operand, flat_result
+from numbaconv.cpu.winograd import alarms, guard
 from numbaconv.cpu.winograd.blocks import Blocks, Scratch
 from numbaconv.cpu.winograd.correlate import TABLES, kernel_for
 from numbaconv.cpu.winograd.filters import CHUNK, tap_tables, transformers
@@ -25,9 +26,9 @@ SMALL_FILTER_BYTES, MOST_FILTER_BYTES = 2 * 2**20, 40 * 2**20
 
 def plan(task: Task, tiling: Tiling, threads: int) -> Plan:
     scheme, panels, dtype = tiling.scheme, tiling.panels, tiling.dtype
-    depth, points = tiling.channels * tiling.layers, scheme.points
+    depth, planes = tiling.channels * tiling.layers, scheme.planes
     parts = limits.parts_for(tiling.macs, threads)
-    filter_bytes = points * depth * panels.total * panels.width * dtype.itemsize
+    filter_bytes = planes * depth * panels.total * panels.width * dtype.itemsize
     most_bytes = MOST_FILTER_BYTES if tiling.all_tiles > FEW_TILES else SMALL_FILTER_BYTES
     is_packed = task.is_frozen or filter_bytes <= most_bytes
     blocks = Blocks(tiling, ceil_div(tiling.all_tiles * panels.total, parts))
@@ -46,24 +47,28 @@ def plan(task: Task, tiling: Tiling, threads: int) -> Plan:
     chunk_size = CHUNK * scheme.taps * panels.width
     buffers = {
         "stage": blocks.stage_size,
-        "transformed": ceil_div(tiling.channels, slab) * points * input_step,
-        "products": points * product_step,
+        "transformed": ceil_div(tiling.channels, slab) * planes * input_step,
+        "products": planes * product_step,
+        "results": scheme.height.outputs * scheme.width.outputs * panels.width,
+        "estimates": panels.width,
         "sums": blocks.target_size,
         "chunk": chunk_size,
-        "filters": 0 if is_packed else points * filter_step,
+        "filters": 0 if is_packed else planes * filter_step,
     }
     scratch = Scratch(blocks, buffers, TABLES, "chunk")
     parts = min(parts, limits.affordable(scratch.part_bytes))
-    bias_start = panels.total * points * filter_step if is_packed else 0
+    bias_start = panels.total * planes * filter_step if is_packed else 0
     packed_size = bias_start + (panels.total + 1) * panels.width
 
-    taps, column_step = tap_tables(task, tiling, blocks)
+    taps, row_step, column_step = tap_tables(task, tiling, blocks)
     sizes = records(
         blocks.sizes
         | scratch.starts
+        | guard.constants(task.pass_, dtype, depth_each)
         | {
             "depth": depth,
             "taps": scheme.taps,
+            "row_step": row_step,
             "column_step": column_step,
             "slab": slab,
             "tile_pitch": tile_pitch,
@@ -78,7 +83,9 @@ def plan(task: Task, tiling: Tiling, threads: int) -> Plan:
     steps = np.add.outer(
         np.arange(min(slab, tiling.channels)), np.arange(tiling.layers) * slab
     ).ravel()
-    arguments = sizes, blocks.grid.taper(parts, panels.total), *blocks.tables, taps, rows, steps
+    bounds = blocks.grid.taper(parts, panels.total)
+    pilots = np.unique(bounds[: -1 : len(bounds) // parts if parts > 1 else 1])
+    arguments = pilots, sizes, bounds, *blocks.tables, taps, rows, steps
     (_, pack_filters), correlate = transformers(scheme), kernel_for(scheme)
     pack_parts = limits.parts_for(bias_start * limits.MOVE_COST, threads)
 
@@ -97,7 +104,16 @@ def plan(task: Task, tiling: Tiling, threads: int) -> Plan:
         source, *weights, target = given
         packed = kept(store, (scheme, dtype), lambda: pack(*weights))
         operands = flat_operand(source), flat_operand(weights[0]), flat_result(target), packed
-        correlate(parts, *operands, *unpack(epilogue, dtype), *scratch.arrays(parts), *arguments)
+        counts = alarms.new_alarms()
+        correlate(
+            parts, *operands, *unpack(epilogue, dtype), *scratch.arrays(parts), counts, *arguments
+        )
+        # A weight that is not finite casts doubt on a whole panel, and needs care at the edges.
+        has_doubts = counts[alarms.ITEMS] > 0
+        if alarms.is_abandoned(counts, pilots) or (
+            has_doubts and not is_finite(weights[0], threads)
+        ):
+            raise alarms.Abandoned
 
     extras = ("store", "epilogue") if tiling.target.has_vectors(dtype) else ("store",)
     return Plan(run, packed_size * dtype.itemsize + parts * scratch.part_bytes, tiling.macs, extras)

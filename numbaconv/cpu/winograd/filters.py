@@ -17,19 +17,21 @@ from numbaconv.cpu.gemm.product import locate_panel
 from numbaconv.cpu.gemm.transfer import gather
 from numbaconv.cpu.jit import compiled
 from numbaconv.cpu.threads import parallel
+from numbaconv.cpu.winograd import guard
 from numbaconv.cpu.winograd.blocks import Blocks
 from numbaconv.cpu.winograd.tiling import Scheme, Tiling
-from numbaconv.cpu.winograd.transforms import transforms_of
+from numbaconv.cpu.winograd.transforms import measures_of, transforms_of
 
-WEIGHT_OFFSETS, WEIGHT_SLOTS, DIRECT_DEPTH = range(3)
+WEIGHT_OFFSETS, WEIGHT_SLOTS, DIRECT_WEIGHTS, DIRECT_DEPTH = range(4)
 CHUNK = 16  # so many rows of a panel's filters are gathered at a time
 
 
-def tap_tables(task: Task, tiling: Tiling, blocks: Blocks) -> tuple[np.ndarray, int]:
+def tap_tables(task: Task, tiling: Tiling, blocks: Blocks) -> tuple[np.ndarray, int, int]:
     """For each tap of each row of the product: its offset in the weights and its slot in a chunk,
-    in the weights' order within each chunk; and its offset in the stage, in the slots' order.
+    in the weights' order within each chunk; then its offsets in the weights and in the stage, in
+    the slots' order.
 
-    Also the step between the weights' columns.
+    Also the steps in the weights from one channel to the next, and from one column to the next.
     """
     shape = task.problem.weight_shape
     out_step, in_step, *_, tap_step = arrays.dense_steps(shape, task.operands[1].channels_last)
@@ -41,7 +43,8 @@ def tap_tables(task: Task, tiling: Tiling, blocks: Blocks) -> tuple[np.ndarray, 
     chunks, places = np.divmod(np.arange(offsets.size), CHUNK * tiling.scheme.taps)
     order = np.lexsort((offsets, chunks))
     in_stage = np.add.outer(channels, blocks.taps).ravel()
-    return np.stack([offsets[order], places[order] * tiling.panels.width, in_stage]), column_step
+    slots = places * tiling.panels.width
+    return np.stack([offsets[order], slots[order], offsets, in_stage]), row_step, column_step
 
 
 @compiled
@@ -62,7 +65,8 @@ def gather_filters(
 def transformers(scheme: Scheme) -> tuple[Any, Callable[..., None]]:
     """The function that transforms some filters, and the kernel that transforms all beforehand."""
     filters, wide = transforms_of(scheme).filters, scheme.width.taps
-    width, points = scheme.width.cells, scheme.points
+    width, points, planes = scheme.width.cells, scheme.points, scheme.planes
+    energy_of = measures_of(scheme).filter_energy
 
     @compiled
     def transform_filters(
@@ -74,16 +78,18 @@ def transformers(scheme: Scheme) -> tuple[Any, Callable[..., None]]:
         buffer: np.ndarray,
         target: np.ndarray,
     ) -> None:
-        """Fill `target[point, row, column]` with a range of a panel's rows."""
+        """Fill `target[plane, row, column]` with a range of a panel's rows."""
         simd.keep_small()
-        tap_steps = wide * sizes.width, sizes.width
+        lanes, tap_steps = simd.lanes_of(buffer), (wide * sizes.width, sizes.width)
         point_steps = width * sizes.filter_step, sizes.filter_step
         for first in range(rows[0], rows[1], CHUNK):
             for row in range(gather_filters(weight, sizes, taps, panel, first, buffer)):
-                for column in range(0, sizes.width, simd.lanes_of(buffer)):
-                    patch = filters(buffer, row * sizes.taps * sizes.width + column, tap_steps)
+                for column in range(0, sizes.width, lanes):
+                    start = row * sizes.taps * sizes.width + column
                     slot = (first - rows[0] + row) * sizes.width + column
-                    simd.store_patch(patch, target, slot, point_steps)
+                    simd.store_patch(filters(buffer, start, tap_steps), target, slot, point_steps)
+                    energy = guard.scaled(energy_of(buffer, start, tap_steps), sizes)
+                    simd.store(energy, target, slot + points * sizes.filter_step, lanes)
 
     def pack(
         part: int,
@@ -98,7 +104,7 @@ def transformers(scheme: Scheme) -> tuple[Any, Callable[..., None]]:
         items = sizes.panels * chunks
         for item in range(items * part // parts, items * (part + 1) // parts):
             panel, first = item // chunks, item % chunks * CHUNK
-            target = packed[panel * points * sizes.filter_step + first * sizes.width :]
+            target = packed[panel * planes * sizes.filter_step + first * sizes.width :]
             transform_filters(weight, sizes, taps, panel, (first, first + 1), buffers[part], target)
 
     return transform_filters, parallel(pack, f"winograd_filters_{scheme}")

@@ -1,80 +1,109 @@
-"""Find the tiles that Winograd must not compute.
+"""Find the results that Winograd's rounding errors could have spoiled.
 
-The transforms mix all of a tile's cells, and only cancellation keeps an output free of those
-outside its window. A NaN never cancels, and a huge value leaves a huge rounding error. So a tile is
-safe only if its cells are of like size. A cell's size is the largest exponent among its channels;
-zero has 0.
+The transforms mix all of a tile's inputs, and only cancellation keeps a result free of those
+outside its window. So its error follows the size of the whole tile, not of its own terms. That
+error is estimated for each tile and column, as the *noise*:
 
-A set of a tile's cells is an integer here, with a byte for each row.
+    noise ~ sqrt(sum over the depth of energy(a) * energy(b)) + the largest of the tile's products
+
+An energy is a patch's sum of squares, so the first term is one more matrix product beside those of
+the points. It sees terms that cancel. The second sees terms so alike that their errors add up.
+
+A *row* is one pixel's results in a panel or, in a weight gradient, one tap's. A result is doubted
+
+- if it is below its noise: its sign is then unknown, or whether it is zero;
+- if it is not `CLEAR` of its noise, unless a quarter of its row is clear of the loudest noise
+  there, which shows that it is small by chance and not beside an outlier;
+- if its noise is not finite.
+
+Doubted results are computed again by the definition. A set of columns is an integer's bits.
 """
 
-from typing import Any
+from math import sqrt
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from numbaconv.algorithm import Pass
 from numbaconv.cpu import simd
 from numbaconv.cpu.jit import compiled
+from numbaconv.formulas import square_root
 
-# Sizes may differ by 2 ** 12: far below a no-data mark's million, and rarely reached by real data.
-WIDEST_RANGE = 12
-UNSAFE = -1
-
-
-@compiled
-def measure_cells(buffer: np.ndarray, pitch: int, channels: int, sizes: np.ndarray) -> None:
-    simd.keep_small()
-    lanes = simd.lanes_of(buffer)
-    for cell in range(len(sizes)):
-        size = simd.splat(buffer, 0)
-        for channel in range(0, channels, lanes):
-            count = min(lanes, channels - channel)
-            size = simd.larger_size(size, simd.load(buffer, buffer, cell * pitch + channel, count))
-        simd.write(sizes, cell, simd.largest_exponent(size))
+# The noise over the formula above, in epsilons for each root of a term. It is about four times the
+# largest error measured on random data and on outliers, and twice that on identical channels.
+NOISE = {Pass.CONV: 6, Pass.CONV_INPUT: 6, Pass.CONV_WEIGHT: 1.5}
+TRANSFORM_TERMS = 16  # the transforms round about as much as a sum of this many terms
+LONGEST_SUM = 128  # a longer one is added up in parts, or its errors would outgrow the noise
+CLEAR = 1250  # so that a quarter of the noise is 2e-4 of the signal
 
 
-@compiled(forceinline=True)
-def filled_cells(sizes: np.ndarray, corner: int, shape: Any, steps: Any, limit: int) -> int:
-    """The set of a tile's cells that are not zero, or `UNSAFE` if those are unlike in size."""
-    largest, smallest, filled = 0, limit, 0
-    for row in range(shape[0]):
-        for column in range(shape[1]):
-            size = simd.read(sizes, corner + row * steps[0] + column * steps[1])
-            largest, smallest = max(largest, size), min(smallest, size if size else limit)
-            filled |= (size > 0) << (8 * row + column)
-    return filled if largest < limit and largest - smallest <= WIDEST_RANGE else UNSAFE
+def constants(pass_: Pass, dtype: np.dtype, terms: int) -> dict[str, float]:
+    """The fields of a kernel's sizes that the guard reads, for sums of so many terms."""
+    limits = np.finfo(dtype)
+    noise = NOISE[pass_] * float(limits.eps) * sqrt(min(terms, LONGEST_SUM) + TRANSFORM_TERMS)
+    # Squares use up twice the exponents. With the gain, float32 serves terms from 1e-28 to 1e9.
+    # Beyond those the noise comes out too large or infinite, which costs only time.
+    gain, underflow = 2.0 ** (limits.maxexp // 4), 64 * float(limits.tiny)
+    return {
+        "gain": gain,
+        "least_energy": underflow * gain,
+        "least_product": underflow,
+        "energy_noise": noise / gain,
+        "peak_noise": noise,
+    }
 
 
 @compiled(forceinline=True)
-def rectangle(rows: int, columns: int) -> int:
-    return (0x0101010101010101 & ((1 << 8 * rows) - 1)) * ((1 << columns) - 1)
+def scaled(energy: Any, sizes: np.record) -> Any:
+    """A vector of energies as the product takes it, raised by whatever may have underflowed."""
+    return energy * sizes.gain + sizes.least_energy
 
 
 @compiled(forceinline=True)
-def no_window_is_empty(filled: int, window: Any, places: Any) -> bool:
-    """Whether a window meets a filled cell wherever it is placed."""
-    met = 0
-    for row in range(window[0]):
-        for column in range(window[1]):
-            met |= filled >> (8 * row + column)
-    wanted = rectangle(places[0], places[1])
-    return filled == 0 or met & wanted == wanted
+def estimate_noise(energy: Any, peak: Any, sizes: np.record) -> Any:
+    """A vector of noise, from the energies' product and the peak of the others."""
+    root = square_root(energy + sizes.least_product)
+    return simd.where(peak == 0, peak, root * sizes.energy_noise + peak * sizes.peak_noise)
+
+
+class Noise(NamedTuple):
+    """That of one tile or, in a weight gradient, of one channel."""
+
+    columns: int  # those of the panel that exist
+    non_finite: int  # a set of columns
+    clear: Any  # a vector: `CLEAR` times the loudest finite noise
 
 
 @compiled(forceinline=True)
-def is_safe(
-    cell_sizes: np.ndarray,
-    sizes: Any,
-    tile: Any,
-    layers: np.ndarray,
-    shape: Any,
-    window: Any,
-    places: Any,
-) -> bool:
-    """Next to zeros anything is huge, so a window of nothing but zeros is unsafe too."""
-    steps = sizes.cell_row, sizes.cell_column
-    for layer in layers:
-        corner = tile.cell + (layer // sizes.pitch if layer else 0)
-        filled = filled_cells(cell_sizes, corner, shape, steps, sizes.safe_exponent)
-        if filled == UNSAFE or not no_window_is_empty(filled, window, places):
-            return False
-    return True
+def summarise(estimates: np.ndarray, columns: int) -> Noise:
+    lanes, finite, loudest = simd.lanes_of(estimates), 0, simd.splat(estimates, 0)
+    for column in range(0, columns, lanes):
+        noise = simd.load(estimates, estimates, column, min(lanes, columns - column))
+        is_finite = noise < np.inf
+        loudest = simd.larger(loudest, simd.where(is_finite, noise, loudest))
+        finite |= simd.lane_bits(is_finite) << column
+    clear = simd.splat(estimates, simd.largest(loudest)) * CLEAR
+    return Noise(columns, ~finite & first_columns(columns), clear)
+
+
+@compiled(forceinline=True)
+def first_columns(count: int) -> int:
+    return (2 << (count - 1)) - 1  # a shift by all 64 bits would be undefined
+
+
+@compiled(forceinline=True)
+def doubts(results: np.ndarray, start: int, estimates: np.ndarray, noise: Noise) -> int:
+    """The set of the doubted results in the row that begins at `start`."""
+    lanes, existing = simd.lanes_of(results), first_columns(noise.columns)
+    doubted, clear = noise.non_finite, 0
+    for column in range(0, noise.columns, lanes):
+        size = abs(simd.load(results, results, start + column, lanes))
+        doubted |= simd.lane_bits(size < simd.load(size, estimates, column, lanes)) << column
+        clear |= simd.lane_bits(size > noise.clear) << column
+    if simd.unlikely(4 * simd.count_bits(clear & existing) < noise.columns):
+        for column in range(0, noise.columns, lanes):
+            size = abs(simd.load(results, results, start + column, lanes))
+            doubted |= (
+                simd.lane_bits(size < simd.load(size, estimates, column, lanes) * CLEAR) << column
+            )
+    return doubted & existing

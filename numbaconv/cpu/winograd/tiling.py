@@ -5,7 +5,6 @@ Height and width each get a `Form`. The taps of an axis that has none, such as t
 to one tile, so the grid's cell is `d` interleaved tiles.
 """
 
-import operator
 from collections.abc import Iterator
 from math import prod
 from typing import NamedTuple
@@ -32,6 +31,11 @@ class Scheme(NamedTuple):
     @property
     def points(self) -> int:
         return self.height.cells * self.width.cells
+
+    @property
+    def planes(self) -> int:
+        """The products of a block: one for each point, and the guard's."""
+        return self.points + 1
 
     @property
     def taps(self) -> int:
@@ -85,8 +89,8 @@ class Tiling:
         )
         tiles = [Reach(span, span) for span in self.spans]
         self.target = View(target_shape, target_format, tiles, self.panels.width)
-        is_whole = not any(map(operator.mod, self.outputs, self.spans)) and not self.panels.ragged
-        if is_whole and self.target.has_vectors(self.dtype) and task.pass_ is not Pass.CONV_WEIGHT:
+        has_panels = self.target.has_vectors(self.dtype) and not self.panels.ragged
+        if has_panels and task.pass_ is not Pass.CONV_WEIGHT:
             self.target = self.target._replace(in_place=True)
 
     def _axes(self) -> Iterator[tuple[Window, Form]]:

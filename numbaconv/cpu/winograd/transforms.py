@@ -1,4 +1,4 @@
-"""The five transforms of a scheme."""
+"""The five transforms of a scheme, and the guard's measures of the patches that they read."""
 
 from collections.abc import Callable
 from functools import cache
@@ -17,6 +17,26 @@ class Transforms(NamedTuple):
     outputs: Any
     output_gradients: Any
     filter_gradients: Any
+
+
+class Measures(NamedTuple):
+    """Each returns a vector: see `simd.energy_of` and `simd.peak_of`."""
+
+    input_energy: Any
+    filter_energy: Any
+    gradient_energy: Any
+    product_peak: Any
+
+
+@cache
+def measures_of(scheme: Scheme) -> Measures:
+    height, width = scheme
+    return Measures(
+        simd.energy_of(height.cells, width.cells),
+        simd.energy_of(height.taps, width.taps),
+        simd.energy_of(height.outputs, width.outputs),
+        simd.peak_of(height.cells, width.cells),
+    )
 
 
 @cache

@@ -2,7 +2,8 @@
 
 For each block of tiles, the inputs and the output gradients are transformed and multiplied, a chunk
 of channels at a time. The result is transformed back at once and added to the taps' sums, which are
-laid out, sliced and added up as those of `gemm` are.
+laid out, sliced and added up as those of `gemm` are. Where `guard` doubts a sum, the block's share
+of it is computed again by the definition.
 """
 
 from collections.abc import Callable
@@ -19,133 +20,153 @@ from numbaconv.cpu.gemm.tables import clear_padding, list_cells, stage_block
 from numbaconv.cpu.gemm.transfer import gather
 from numbaconv.cpu.jit import compiled
 from numbaconv.cpu.threads import parallel
-from numbaconv.cpu.winograd import guard
-from numbaconv.cpu.winograd.blocks import list_outputs, list_tiles
+from numbaconv.cpu.winograd import alarms, guard
+from numbaconv.cpu.winograd.blocks import list_tiles, locate_output
+from numbaconv.cpu.winograd.support import Terms, add_doubted
 from numbaconv.cpu.winograd.tiling import Scheme
-from numbaconv.cpu.winograd.transforms import transforms_of
+from numbaconv.cpu.winograd.transforms import measures_of, transforms_of
 
-TABLES = 6
-OFFSETS, SLOTS, CELL_SIZES, IS_SAFE, DIRECT_SOURCE, DIRECT_TARGET = range(TABLES)
+TABLES = 7
+OFFSETS, SLOTS, WINDOWS, OUTPUTS, IS_NOTED, DIRECT_TAPS, DIRECT_SUMS = range(TABLES)
 CHUNK = 32  # channels
+
+
+@compiled
+def list_outputs(tiles: np.ndarray, sizes: Any, tables: np.ndarray) -> int:
+    """List the windows and the gradients of a block's outputs, for plain products; count them."""
+    simd.keep_small()
+    windows, outputs, count = tables[WINDOWS], tables[OUTPUTS], 0
+    for tile in tiles:
+        for row in range(tile.rows):
+            for column in range(tile.columns):
+                windows[count], outputs[count] = locate_output(tile, sizes, row, column)
+                count += 1
+    return count
 
 
 @cache
 def kernel_for(scheme: Scheme) -> Callable[..., None]:
     inputs, _, _, output_gradients, filter_gradients = transforms_of(scheme)
-    (_, tall), (_, wide) = scheme
-    height, width, points = scheme.height.cells, scheme.width.cells, scheme.points
+    input_energy, _, gradient_energy, peak_of = measures_of(scheme)
+    width, points, planes = scheme.width.cells, scheme.points, scheme.planes
+    wide, tile_taps = scheme.width.taps, scheme.taps
 
     @compiled
     def transform_inputs(
-        stage: np.ndarray,
-        tables: np.ndarray,
-        sizes: Any,
-        tiles: np.ndarray,
-        layers: np.ndarray,
-        target: np.ndarray,
+        stage: np.ndarray, sizes: Any, tiles: np.ndarray, layers: np.ndarray, target: np.ndarray
     ) -> None:
-        """Note which tiles are safe, and fill `target[layer, chunk, point, tile, channel]`."""
+        """Fill `target[layer, chunk, plane, tile, channel]`."""
         simd.keep_small()
-        steps = sizes.source_row, sizes.source_column
+        lanes, steps = simd.lanes_of(stage), (sizes.source_row, sizes.source_column)
         point_steps = width * sizes.input_step, sizes.input_step
-        for number in range(len(tiles)):
-            # Here it is each tap that has a window: the cells that it meets in this tile.
-            tile = tiles[number]
-            window = tile.rows, tile.columns
-            tables[IS_SAFE][number] = guard.is_safe(
-                tables[CELL_SIZES], sizes, tile, layers, (height, width), window, (tall, wide)
-            )
         for layer in range(len(layers)):
             for first in range(0, sizes.channels, CHUNK):
                 chunk = target[
-                    (layer * sizes.chunks + first // CHUNK) * points * sizes.input_step :
+                    (layer * sizes.chunks + first // CHUNK) * planes * sizes.input_step :
                 ]
                 for number in range(len(tiles)):
-                    start = tiles[number].source + layers[layer] + first
-                    for channel in range(
-                        0, min(CHUNK, sizes.channels - first), simd.lanes_of(stage)
-                    ):
-                        patch = inputs(stage, start + channel, steps)
-                        simd.store_patch(patch, chunk, number * CHUNK + channel, point_steps)
+                    for channel in range(0, min(CHUNK, sizes.channels - first), lanes):
+                        start = tiles[number].source + layers[layer] + first + channel
+                        slot = number * CHUNK + channel
+                        simd.store_patch(inputs(stage, start, steps), chunk, slot, point_steps)
+                        energy = guard.scaled(input_energy(stage, start, steps), sizes)
+                        simd.store(energy, chunk, slot + points * sizes.input_step, lanes)
 
     @compiled
     def transform_gradients(
-        stage: np.ndarray,
-        tables: np.ndarray,
-        sizes: Any,
-        tiles: np.ndarray,
-        depth: np.ndarray,
-        target: np.ndarray,
-    ) -> tuple[int, int]:
-        """Fill `target[point, tile, column]` with the safe tiles, and `depth` with their inputs.
-
-        Return how many are safe, and how many outputs the others have.
-        """
+        stage: np.ndarray, sizes: Any, tiles: np.ndarray, target: np.ndarray
+    ) -> None:
+        """Fill `target[plane, tile, column]`."""
         simd.keep_small()
-        safe = direct = 0
-        steps = sizes.target_row, sizes.target_column
-        cell_steps = sizes.target_row // sizes.width, sizes.target_column // sizes.width
+        lanes, steps = simd.lanes_of(stage), (sizes.target_row, sizes.target_column)
         point_steps = width * sizes.gradient_step, sizes.gradient_step
         for number in range(len(tiles)):
-            tile = tiles[number]
-            filled = guard.filled_cells(
-                tables[CELL_SIZES],
-                tile.target // sizes.width,
-                (height - tall + 1, width - wide + 1),
-                cell_steps,
-                sizes.safe_exponent,
+            for column in range(0, sizes.width, lanes):
+                start, slot = tiles[number].target + column, number * sizes.width + column
+                simd.store_patch(output_gradients(stage, start, steps), target, slot, point_steps)
+                energy = guard.scaled(gradient_energy(stage, start, steps), sizes)
+                simd.store(energy, target, slot + points * sizes.gradient_step, lanes)
+
+    @compiled
+    def multiply_points(a: np.ndarray, stage: np.ndarray, sizes: Any, indices: tuple) -> None:
+        """Fill `products[plane, channel, column]` for one chunk of channels and one panel."""
+        simd.keep_small()
+        depth, a_rows, c_rows, zeros = indices
+        for plane in range(planes):
+            multiply(
+                sizes.vectors,
+                a[plane * sizes.input_step :],
+                a_rows,
+                depth,
+                stage[sizes.gradients + plane * sizes.gradient_step :],
+                stage[sizes.products + plane * sizes.product_step :],
+                c_rows,
+                zeros,
+                a[(plane + 1) * sizes.input_step :][: sizes.input_step],
             )
-            if filled == guard.UNSAFE or not tables[IS_SAFE][number]:
-                direct = list_outputs(
-                    tile, sizes, tables[DIRECT_SOURCE], tables[DIRECT_TARGET], direct
-                )
-                continue
-            for column in range(0, sizes.width, simd.lanes_of(stage)):
-                patch = output_gradients(stage, tile.target + column, steps)
-                simd.store_patch(patch, target, safe * sizes.width + column, point_steps)
-            depth[safe] = number * CHUNK
-            safe += 1
-        return safe, direct
 
     @compiled
     def add_products(
-        products: np.ndarray, sizes: Any, rows: int, sums: np.ndarray, is_first: bool
-    ) -> None:
-        simd.keep_small()
-        point_steps = width * sizes.product_step, sizes.product_step
-        tap_steps = wide * sizes.tap_step, sizes.tap_step
-        for index in range(0, rows * sizes.width, simd.lanes_of(sums)):
-            patch = filter_gradients(products, index, point_steps)
-            if not is_first:
-                patch = simd.add_patch(patch, sums, index, tap_steps)
-            simd.store_patch(patch, sums, index, tap_steps)
+        stage: np.ndarray,
+        sizes: Any,
+        tables: np.ndarray,
+        terms: Terms,
+        taps: np.ndarray,
+        shape: tuple[int, int],
+        sums: tuple,
+        progress: tuple[int, int],
+    ) -> tuple[int, int]:
+        """Add one chunk's products to the sums, except in rows that are left to the plain product.
 
-    @compiled
-    def multiply_points(
-        stage: np.ndarray, sizes: Any, tables: tuple, layers: int, sums: np.ndarray, is_first: bool
-    ) -> None:
-        """Add the safe tiles' products to one panel's sums."""
+        `shape` is the chunk's channels and the panel's columns. `sums` is the panel's array of
+        them, the chunk's first row there, and whether it is still empty. `progress` is the rows
+        left so far and the dots still allowed, and is returned updated.
+        """
         simd.keep_small()
-        depth, chunk_rows, panel_rows, zeros = tables
-        a, b, c = stage[sizes.transformed :], stage[sizes.gradients :], stage[sizes.products :]
-        for layer in range(layers):
-            for first in range(0, sizes.channels, CHUNK):
-                rows = min(CHUNK, sizes.channels - first)
-                for point in range(points):
-                    multiply(
-                        sizes.vectors,
-                        a,
-                        chunk_rows[:rows],
-                        depth,
-                        b[point * sizes.gradient_step :],
-                        c[point * sizes.product_step :],
-                        panel_rows[:rows],
-                        zeros,
-                        a[sizes.input_step : 2 * sizes.input_step],
+        (target, layer, first, is_empty, zeros), (count, budget) = sums, progress
+        first_row = layer * tile_taps * sizes.channels + first
+        products, results, estimates = (
+            stage[sizes.products :],
+            stage[sizes.results :],
+            stage[sizes.estimates :],
+        )
+        lanes, panel_width = simd.lanes_of(stage), sizes.width
+        point_steps = width * sizes.product_step, sizes.product_step
+        tap_steps = wide * sizes.channels * panel_width, sizes.channels * panel_width
+        channels = sizes.channels
+        for channel in range(shape[0]):
+            for column in range(0, panel_width, lanes):
+                start = channel * panel_width + column
+                patch = filter_gradients(products, start, point_steps)
+                if not is_empty:
+                    patch = simd.add_patch(
+                        patch, target, first_row * panel_width + start, tap_steps
                     )
-                    a = a[sizes.input_step :]
-                start = layer * tall * wide * sizes.tap_step + first * sizes.width
-                add_products(c, sizes, rows, sums[start:], is_first)
+                simd.store_patch(patch, results, column, (wide * panel_width, panel_width))
+                energy = simd.load(stage, products, start + points * sizes.product_step, lanes)
+                peak = peak_of(products, start, point_steps)
+                simd.store(guard.estimate_noise(energy, peak, sizes), estimates, column, lanes)
+            noise = guard.summarise(estimates, shape[1])
+            for tap in range(tile_taps):
+                row = first_row + tap * channels + channel
+                new, old = tap * panel_width, row * panel_width
+                doubts = guard.doubts(results, new, estimates, noise)
+                if simd.unlikely(doubts != 0):
+                    if budget <= 0 or noise.non_finite:
+                        tables[DIRECT_TAPS][count], tables[DIRECT_SUMS][count] = taps[row], old
+                        count += 1
+                        continue
+                    vector, lane = divmod(first + channel, lanes)
+                    group = (
+                        sizes.vectors + (layer * tile_taps + tap) * sizes.channel_vectors + vector
+                    )
+                    before, after = zeros if is_empty else target[old:], results[new:][:panel_width]
+                    budget -= add_doubted(
+                        terms, group, taps[row - lane], lane, doubts, before, after
+                    )
+                for lane in range(0, panel_width, lanes):
+                    simd.copy_vector(stage, results, new + lane, target, old + lane, lanes)
+        return count, budget
 
     def sum_slices(
         part: int,
@@ -157,6 +178,9 @@ def kernel_for(scheme: Scheme) -> Callable[..., None]:
         scratch_tables: np.ndarray,
         scratch_tiles: np.ndarray,
         tickets: np.ndarray,
+        supports: np.ndarray,
+        alarm_counts: np.ndarray,
+        pilots: np.ndarray,
         table: np.ndarray,
         jobs: np.ndarray,
         grid: np.ndarray,
@@ -168,13 +192,14 @@ def kernel_for(scheme: Scheme) -> Callable[..., None]:
         taps: np.ndarray,
         panel_rows: np.ndarray,
         chunk_rows: np.ndarray,
+        depth: np.ndarray,
         zeros: np.ndarray,
     ) -> None:
         """Take jobs until none is left. A job is some panels of one slice's partial sums."""
         simd.keep_small()
         sizes, tables, stage = table[0], scratch_tables[part], scratch[part]
         dy_stage, gradients = stage[sizes.dy_stage :], stage[sizes.gradients :]
-        offsets, slots, cell_sizes = tables[OFFSETS], tables[SLOTS], tables[CELL_SIZES]
+        offsets, slots = tables[OFFSETS], tables[SLOTS]
         panel_size = len(taps) * sizes.width
 
         while True:
@@ -184,10 +209,14 @@ def kernel_for(scheme: Scheme) -> Callable[..., None]:
             job = jobs[number]
             for block in range(job.first_block, job.last_block):
                 stage_block(x, grid, x_view, block, offsets, slots, stage)
-                guard.measure_cells(stage, sizes.pitch, sizes.channels, cell_sizes[: sizes.cells])
                 tiles = scratch_tiles[part]
                 tiles = tiles[: list_tiles(grid, axes, pattern, block, tiles)]
-                transform_inputs(stage, tables, sizes, tiles, layers, stage[sizes.transformed :])
+                transform_inputs(stage, sizes, tiles, layers, stage[sizes.transformed :])
+                count = list_outputs(tiles, sizes, tables)
+                windows, outputs = tables[WINDOWS][:count], tables[OUTPUTS][:count]
+                is_noted = tables[IS_NOTED][: supports.shape[1]]
+                is_noted[:] = False
+                terms = Terms(stage, windows, dy_stage, outputs, supports[part], is_noted)
 
                 for panel in range(job.first_panel, job.last_panel):
                     _, column, columns = locate_panel(sizes, panel)
@@ -198,29 +227,45 @@ def kernel_for(scheme: Scheme) -> Callable[..., None]:
                     cells = list_cells(grid, dy_view, block, offsets, slots)
                     cells = clear_padding(dy_stage, offsets, slots, cells, columns)
                     gather(own_dy, offsets[:cells], sizes.target_step, dy_stage, slots, columns)
-                    guard.measure_cells(
-                        dy_stage, sizes.width, columns, cell_sizes[: sizes.dy_cells]
-                    )
                     if len(bias_sums):
                         add_columns(bias_sums[job.slice][own_bias], dy_stage, slots[:cells])
-                    safe, direct = transform_gradients(
-                        dy_stage, tables, sizes, tiles, offsets, gradients
-                    )
+                    transform_gradients(dy_stage, sizes, tiles, gradients)
 
                     sums = partial_sums[(job.slice * sizes.panels + panel) * panel_size :]
-                    indices = offsets[:safe], chunk_rows, panel_rows, zeros
-                    multiply_points(
-                        stage, sizes, indices, len(layers), sums, block == job.first_block
-                    )
-                    if direct:  # the plain product, for the outputs of unsafe tiles
-                        depth, outputs = (
-                            tables[DIRECT_SOURCE][:direct],
-                            tables[DIRECT_TARGET][:direct],
-                        )
+                    a, is_empty = stage[sizes.transformed :], block == job.first_block
+                    is_noted[: sizes.vectors] = False
+                    progress = 0, len(windows) * (4 + len(taps) // 32)
+                    for layer in range(len(layers)):
+                        for first in range(0, sizes.channels, CHUNK):
+                            rows = min(CHUNK, sizes.channels - first)
+                            indices = (
+                                depth[: len(tiles)],
+                                chunk_rows[:rows],
+                                panel_rows[:rows],
+                                zeros,
+                            )
+                            multiply_points(a, stage, sizes, indices)
+                            own = sums, layer, first, is_empty, zeros
+                            progress = add_products(
+                                stage, sizes, tables, terms, taps, (rows, columns), own, progress
+                            )
+                            a = a[planes * sizes.input_step :]
+                    count = progress[0]
+                    item = number if is_empty and panel == job.first_panel else -1
+                    if alarms.report(alarm_counts, pilots, item, count, len(taps)):
+                        return
+                    if count:
                         gather(dy_stage, outputs, 1, gradients, panel_rows, sizes.width)
-                        rows, none = panel_rows[: len(taps)], zeros[:0]
                         multiply(
-                            sizes.vectors, stage, taps, depth, gradients, sums, rows, none, none
+                            sizes.vectors,
+                            stage,
+                            tables[DIRECT_TAPS][:count],
+                            windows,
+                            gradients,
+                            sums,
+                            tables[DIRECT_SUMS][:count],
+                            zeros if is_empty else zeros[:0],
+                            zeros[:0],
                         )
 
     return parallel(sum_slices, f"winograd_weights_{scheme}")

@@ -14,6 +14,7 @@ from numbaconv.cpu.channel_sum import store_bias
 from numbaconv.cpu.gemm.weight_gradient import count_slices, list_jobs
 from numbaconv.cpu.gemm.weights import Packing
 from numbaconv.cpu.threads import flat_operand
+from numbaconv.cpu.winograd import alarms, guard
 from numbaconv.cpu.winograd.blocks import Blocks, Scratch
 from numbaconv.cpu.winograd.tiling import Tiling
 from numbaconv.cpu.winograd.weight_gradient import CHUNK, TABLES, kernel_for
@@ -38,34 +39,44 @@ def plan(task: Task, tiling: Tiling, threads: int) -> Plan:
     )
     buffers = {
         "stage": blocks.stage_size,
-        "transformed": tiling.layers * chunks * scheme.points * input_step,
-        "gradients": scheme.points * gradient_step,
-        "products": scheme.points * product_step,
+        "transformed": tiling.layers * chunks * scheme.planes * input_step,
+        "gradients": scheme.planes * gradient_step,
+        "products": scheme.planes * product_step,
+        "results": scheme.taps * panels.width,
+        "estimates": panels.width,
         "dy_stage": blocks.target_size,
     }
+    channel_vectors = ceil_div(tiling.channels, tiling.lanes)
+    groups = panels.vectors + blocks.taps.size * channel_vectors
+    support_shape = groups, ceil_div(blocks.target_cells, 8 * dtype.itemsize) * tiling.lanes
+    blocks.entries = max(blocks.entries, blocks.taps.size * tiling.channels, groups)
     scratch = Scratch(blocks, buffers, TABLES, "dy_stage")
-    parts = min(parts, limits.affordable(scratch.part_bytes), len(jobs))
+    part_bytes = scratch.part_bytes + prod(support_shape) * dtype.itemsize
+    parts = min(parts, limits.affordable(part_bytes), len(jobs))
     sizes = records(
         blocks.sizes
         | scratch.starts
+        | guard.constants(task.pass_, dtype, blocks.tiles)
         | {
             "chunks": chunks,
-            "dy_cells": blocks.target_cells,
+            "channel_vectors": channel_vectors,
             "input_step": input_step,
             "gradient_step": gradient_step,
             "product_step": product_step,
-            "tap_step": tiling.channels * panels.width,
         }
     )
     taps = np.add.outer(blocks.taps.ravel(), np.arange(tiling.channels)).ravel()
     panel_rows = np.arange(max(len(taps), blocks.target_cells)) * panels.width
+    pilots = np.arange(parts) * len(jobs) // parts
     arguments = (
+        pilots,
         sizes,
         jobs,
         *blocks.tables,
         taps,
         panel_rows,
         np.arange(CHUNK),
+        np.arange(blocks.tiles) * CHUNK,
         np.zeros(panels.width, dtype),
     )
     sum_slices = kernel_for(scheme)
@@ -74,9 +85,13 @@ def plan(task: Task, tiling: Tiling, threads: int) -> Plan:
         bias_sums = np.zeros((0 if dbias is None else slices, panels.columns))
         partial_sums = arrays.empty((slices * packing.size,), Format(dtype))
         operands = flat_operand(x), flat_operand(dy), bias_sums, partial_sums
-        sum_slices(parts, *operands, *scratch.arrays(parts), *arguments)
+        supports = arrays.empty((parts, *support_shape), Format(np.dtype(f"u{dtype.itemsize}")))
+        counts = alarms.new_alarms()
+        sum_slices(parts, *operands, *scratch.arrays(parts), supports, counts, *arguments)
+        if alarms.is_abandoned(counts, pilots):
+            raise alarms.Abandoned
         packing.unpack(partial_sums, dweight)
         store_bias(bias_sums, dbias)
 
     sums_bytes = slices * (packing.size * dtype.itemsize + 8 * panels.columns)
-    return Plan(run, sums_bytes + parts * scratch.part_bytes, tiling.macs, ["dbias"])
+    return Plan(run, sums_bytes + parts * part_bytes, tiling.macs, ["dbias"])
