@@ -34,6 +34,10 @@ class ConvGradients(NamedTuple):
 
 
 GRADIENTS = ConvGradients._fields
+CHANNELS_FIRST = (
+    "Channels go first, before the spatial axes: if x has them last, as a photograph does, "
+    "pass np.moveaxis(x, -1, {axis})"
+)
 
 
 class Form(NamedTuple):
@@ -106,7 +110,15 @@ def read_weight(rank: int, value: Any, form: Form) -> np.ndarray:
     ndim = rank if form is BARE else rank + 2
     if weight.ndim != ndim or weight.size == 0:
         reason = "for an x with no channel axis" if form is BARE else "(two of them channels)"
-        raise ValueError(f"weight must have {ndim} non-empty axes {reason}, got {weight.shape}")
+        message = f"weight must have {ndim} non-empty axes {reason}, got {weight.shape}"
+        if form is not BARE and weight.ndim < ndim:
+            message += ". " + CHANNELS_FIRST.format(axis=-rank - 1)
+            if weight.ndim == rank:
+                message += (
+                    ". To filter each channel alone with this kernel, also pass "
+                    "np.tile(weight, (channels" + ", 1" * (rank + 1) + ")) and groups=channels"
+                )
+        raise ValueError(message)
     return form.of_weight.expand(weight)
 
 
@@ -181,7 +193,8 @@ def conv_problem(
     if channels != expected:
         raise ValueError(
             f"weight of shape {weight_shape} with groups={groups} needs x to have "
-            f"{expected} channels, got {channels} (shape {x_shape}, channels before space)"
+            f"{expected} channels, got {channels} (shape {x_shape}). "
+            + CHANNELS_FIRST.format(axis=-rank - 1)
         )
     windows = []
     for axis, length in enumerate(lengths):
@@ -230,7 +243,7 @@ def pool_problem(
     batch, channels, *lengths = x_shape
     rank, ceil_mode = len(lengths), options.flag("ceil_mode", ceil_mode)
     sizes = options.integers("kernel_size", kernel_size, rank)
-    strides = sizes if stride is None else options.integers("stride", stride, rank)
+    strides = options.pool_strides(stride, sizes)
     dilations, sides = options.integers("dilation", dilation, rank), options.padding(padding, rank)
     windows = []
     for axis, length in enumerate(lengths):

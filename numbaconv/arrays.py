@@ -1,11 +1,14 @@
 """Arrays as people have them: element types, memory orders, and clean copies."""
 
+import mmap
+import os
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from ctypes import addressof, c_char
 from functools import lru_cache
 from math import isnan, prod
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +29,8 @@ class Format(NamedTuple):
 class StandIn:
     """An array with no data. The profiler sends these through a model, to see what would run."""
 
+    memory: object  # shared with its views
+    duplicate: Callable[[], Any]  # a copy that takes memory, but counts as no layer's work
     like: Callable[..., Any]  # (shape, strides, dtype): a stand-in with memory of its own
     with_strides: Callable[..., Any]  # a view
     rehearse: Callable[..., None]  # (step, operands, results): takes note, in place of running
@@ -209,6 +214,16 @@ def empty_like(array: Any, dtype: np.dtype) -> Any:
     return empty_beside(array, array.shape, Format(dtype, format_of(array).channels_last))
 
 
+def copy_of(array: Any) -> Any:
+    """A dense copy with the memory order and device of `array`."""
+    if isinstance(array, StandIn):
+        return array.duplicate()
+    copy = empty_like(array, array.dtype)
+    with device_of(array):
+        copy[...] = array
+    return copy
+
+
 def zeros_like(array: Any, dtype: np.dtype) -> Any:
     zeros = empty_like(array, dtype)
     with device_of(array):
@@ -265,21 +280,64 @@ def check_out(out: Any, shape: tuple[int, ...], dtype: np.dtype, *inputs: np.nda
     if _overlaps_itself(out):
         raise ValueError(f"out has strides {out.strides}, whose cells overlap; pass a plain array")
     # CuPy's exact test would wait for the GPU, so there the arrays' address ranges must be apart.
-    overlaps = np.shares_memory if is_numpy else _ranges_overlap
+    overlaps = np.shares_memory if is_numpy else may_overlap
     if any(overlaps(out, array) for array in inputs):
         raise ValueError("out shares memory with an input; pass a separate array")
+    if is_numpy and any(_overwrites_in_file(out, array) for array in inputs):
+        raise ValueError(
+            "out shares memory with an input: they map the same bytes of one file; "
+            "pass a separate array"
+        )
     return np.asarray(out) if is_numpy else out
 
 
-def _ranges_overlap(*pair: Any) -> bool:
-    starts, stops = [], []
-    for array in pair:
-        reaches = [
-            (size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True)
-        ]
-        starts.append(array.data.ptr + sum(min(reach, 0) for reach in reaches))
-        stops.append(array.data.ptr + sum(max(reach, 0) for reach in reaches) + array.itemsize)
-    return max(starts) < min(stops) and all(array.size for array in pair)
+def may_overlap(first: Any, second: Any) -> bool:
+    """Whether the address ranges of two arrays meet."""
+    if isinstance(first, np.ndarray) and isinstance(second, np.ndarray):
+        return np.may_share_memory(first, second)
+    if isinstance(first, StandIn) and isinstance(second, StandIn):
+        return first.memory is second.memory
+    if not (on_gpu(first) and on_gpu(second) and first.size and second.size):
+        return False
+    start, stop = _extent(first.shape, first.strides, first.itemsize)
+    other_start, other_stop = _extent(second.shape, second.strides, second.itemsize)
+    return start - other_stop < second.data.ptr - first.data.ptr < stop - other_start
+
+
+@lru_cache(maxsize=1024)
+def _extent(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> tuple[int, int]:
+    """Where an array's bytes start and stop, counted from its first element."""
+    reaches = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
+    return sum(min(each, 0) for each in reaches), sum(max(each, 0) for each in reaches) + itemsize
+
+
+def _overwrites_in_file(out: np.ndarray, array: np.ndarray) -> bool:
+    """Two mappings of one file lie at different addresses, so compare their places in the file."""
+    written = _memmap_under(out)
+    if written is None or written.mode == "c" or (read := _memmap_under(array)) is None:
+        return False
+    paths = [each.filename for each in (written, read) if each.filename is not None]
+    if len(paths) < 2:
+        return False
+    is_one_file = os.path.samefile(*paths) if all(map(os.path.exists, paths)) else paths[0] == paths[1]
+    return is_one_file and np.shares_memory(_in_file(out, written), _in_file(array, read))
+
+
+def _memmap_under(array: Any) -> np.memmap | None:
+    """The whole `np.memmap` that `array` is a view of, if any."""
+    while array is not None:
+        base = getattr(array, "base", None)
+        if isinstance(array, np.memmap) and isinstance(base, mmap.mmap):
+            return array
+        array = base
+    return None
+
+
+def _in_file(view: np.ndarray, whole: np.memmap) -> np.ndarray:
+    """An array, never to be read, whose addresses follow the view's offsets in its file."""
+    offset = whole.offset + view.ctypes.data - whole.ctypes.data
+    interface = view.__array_interface__ | {"data": (mmap.PAGESIZE + offset, True)}  # not null
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
 
 
 def _view_on_gpu(array: Any, shape: tuple[int, ...], strides: tuple[int, ...] | None) -> Any:

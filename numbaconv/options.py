@@ -95,6 +95,13 @@ def integers(name: str, value: Ints, rank: int, minimum: int = 1) -> tuple[int, 
     return tuple(integer(name, entry, minimum) for entry in per_axis(name, value, rank))
 
 
+def pool_strides(stride: Any, sizes: tuple[int, ...]) -> tuple[int, ...]:
+    """`None` or, as in PyTorch, an empty sequence means the size of the window."""
+    if stride is None or (_is_sequence(stride) and len(stride) == 0):
+        return sizes
+    return integers("stride", stride, len(sizes))
+
+
 def padding(value: Padding, rank: int) -> ParsedPadding:
     if isinstance(value, str):
         return choice("padding", value, PADDING_NAMES)

@@ -25,6 +25,20 @@ def for_rank(
     template: Callable[Concatenate[int, Arguments], Result], rank: int
 ) -> Callable[Arguments, Result]:
     def function(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        return template(rank, *args, **kwargs)
+        try:
+            return template(rank, *args, **kwargs)
+        except TypeError:
+            _check_arguments(function, args, kwargs)
+            raise
 
     return named_for_rank(function, template, rank)
+
+
+def _check_arguments(function: Callable[..., object], args: tuple, kwargs: dict) -> None:
+    """Python's own message would name the template, and count the rank as an argument."""
+    signature = inspect.signature(function)
+    try:
+        signature.bind_partial(*args, **kwargs)  # a misspelt keyword, before the one it leaves out
+        signature.bind(*args, **kwargs)
+    except TypeError as error:
+        raise TypeError(f"{function.__name__}() {error}") from None

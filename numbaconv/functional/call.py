@@ -1,7 +1,7 @@
 """A public call, checked and planned but not yet run."""
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
+from functools import lru_cache
 from itertools import zip_longest
 from typing import Any, Concatenate, Generic, NamedTuple
 
@@ -12,7 +12,7 @@ from numbaconv.algorithm import Epilogue, Pass, Task
 from numbaconv.arrays import Format, Layout, StandIn
 from numbaconv.device import Device
 from numbaconv.problem import ConvProblem, Problem, Shape
-from numbaconv.ranks import Arguments, Result, named_for_rank
+from numbaconv.ranks import Arguments, Result, for_rank, named_for_rank
 
 
 class Step:
@@ -124,9 +124,10 @@ def kernel(
     prepare: Callable[Concatenate[int, Arguments], Call[Result]], rank: int
 ) -> Callable[Arguments, Result]:
     """The public function, which prepares a call and runs it. `explain` only prepares it."""
+    prepare_for_rank = for_rank(prepare, rank)
 
     def function(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        return prepare(rank, *args, **kwargs).run()
+        return prepare_for_rank(*args, **kwargs).run()
 
-    vars(function)["prepare"] = partial(prepare, rank)
+    vars(function)["prepare"] = prepare_for_rank
     return named_for_rank(function, prepare, rank)

@@ -25,8 +25,7 @@ class Pool(StockLayer):
         return self.kernels.call_then(then, f"{self._function}_backward", dy, kept, **self.geometry)
 
     def _check_window(self, kernel_size: Ints, stride: Ints | None, padding: Padding) -> None:
-        options.integers("kernel_size", kernel_size, self.rank)
-        options.integers("stride", 1 if stride is None else stride, self.rank)
+        options.pool_strides(stride, options.integers("kernel_size", kernel_size, self.rank))
         options.padding(padding, self.rank)
 
 
