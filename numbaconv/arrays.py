@@ -319,7 +319,9 @@ def _overwrites_in_file(out: np.ndarray, array: np.ndarray) -> bool:
     paths = [each.filename for each in (written, read) if each.filename is not None]
     if len(paths) < 2:
         return False
-    is_one_file = os.path.samefile(*paths) if all(map(os.path.exists, paths)) else paths[0] == paths[1]
+    is_one_file = (
+        os.path.samefile(*paths) if all(map(os.path.exists, paths)) else paths[0] == paths[1]
+    )
     return is_one_file and np.shares_memory(_in_file(out, written), _in_file(array, read))
 
 

@@ -263,3 +263,49 @@ def test_integers_beyond_32_bits_among_small_ones(order):
     x[0, 5, 1, 2], x[0, 9, 2, 0], x[0, 0, 0, 0] = 2**40 + 1, 2**31, -(2**31) - 1
     y = nc.conv2d(order(x), np.eye(16)[..., None, None], algorithm="gemm")
     assert_array_equal(y, x)
+
+
+@pytest.mark.parametrize("empty", [(), []])
+def test_an_empty_stride_is_a_pools_default(empty, random):
+    x = random.random((1, 2, 6, 6), np.float32)
+    for name in ("avg_pool2d", "max_pool2d"):
+        pool, backward = getattr(nc, name), getattr(nc, f"{name}_backward")
+        y = pool(x, 2, stride=empty)
+        assert_array_equal(y, pool(x, 2, stride=2))
+        assert_array_equal(backward(y, x, 2, empty), backward(y, x, 2, 2))
+    assert_array_equal(nc.nn.MaxPool2d(2, empty)(x), y)
+
+
+@pytest.fixture
+def mapped(tmp_path):
+    """Map a file of 4,096 numbers anew, from a given number on."""
+    np.arange(4096, dtype=np.float32).tofile(tmp_path / "data")
+
+    def mapped(start=0, mode="r+", name="data"):
+        return np.memmap(tmp_path / name, np.float32, mode, offset=4 * start)
+
+    return mapped
+
+
+@pytest.mark.parametrize("view", [lambda array: array, np.asarray, lambda array: array[::-1]])
+@pytest.mark.parametrize("name", ["x", "weight", "bias"])
+def test_out_may_not_map_an_inputs_bytes_again(name, view, mapped, tmp_path):
+    (tmp_path / "link").hardlink_to(tmp_path / "data")
+    shapes = {"x": (1, 2, 4, 4), "weight": (2, 2, 1, 1), "bias": (2,)}
+    given = {key: np.ones(shape, np.float32) for key, shape in shapes.items()}
+    given[name] = view(mapped(mode="r")[2030:][: given[name].size]).reshape(shapes[name])
+    for file in ("data", "link"):
+        out = view(mapped(2000, name=file)[:32]).reshape(1, 2, 4, 4)
+        with pytest.raises(ValueError, match="same bytes of one file"):
+            nc.conv2d(**given, out=out)
+        with pytest.raises(ValueError, match="same bytes of one file"):
+            nc.max_pool2d(mapped()[2000:2032].reshape(out.shape), 1, out=out)
+    assert_array_equal(mapped(), np.arange(4096))
+
+
+def test_out_may_map_other_bytes_of_an_inputs_file(mapped):
+    x = mapped(mode="r")[:64:2].reshape(1, 2, 4, 4)
+    expected = np.array(x)
+    for out in (mapped(63)[:32], mapped(1)[:64:2], mapped(mode="c")[:32]):
+        assert_array_equal(nc.max_pool2d(x, 1, out=out.reshape(x.shape)), expected)
+        assert_array_equal(x, expected)

@@ -1,5 +1,7 @@
 """Bad arguments raise before any kernel runs, and say what is wrong."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -102,6 +104,31 @@ def test_bad_argument(function, changes, error, message, monkeypatch):
     monkeypatch.delattr(Step, "run")
     with pytest.raises(error, match=message):
         function(**changes)
+
+
+@pytest.mark.parametrize("library", [nc, nc.reference])
+def test_a_wrong_call_names_the_public_function(library):
+    for name in nc.functional.__all__:
+        function = getattr(library, name)
+        with pytest.raises(TypeError, match=rf"^{name}\(\) got an unexpected keyword .*'mode'"):
+            function(X, mode="same")
+        with pytest.raises(TypeError, match=rf"^{name}\(\) missing"):
+            function()
+        with pytest.raises(TypeError, match=rf"^{name}\(\) too many positional"):
+            function(*[X] * 12)
+    with pytest.raises(TypeError, match=r"^conv2d\(\) got an unexpected"):
+        nc.explain(nc.conv2d, X, W, mode="same")
+
+
+def test_the_advice_for_a_photograph_works(random):
+    photo, kernel = random.random((6, 7, 3)), random.random((3, 3))
+    advice = "Channels go first.*" + re.escape("np.moveaxis(x, -1, -3)")
+    for weight in (np.ones((8, 3, 3, 3)), np.ones((3, 3, 3)), kernel):
+        with pytest.raises(ValueError, match=advice) as caught:
+            nc.conv2d(photo, weight)
+    assert "np.tile(weight, (channels, 1, 1, 1)) and groups=channels" in str(caught.value)
+    y = nc.reference.conv2d(np.moveaxis(photo, -1, -3), np.tile(kernel, (3, 1, 1, 1)), groups=3)
+    np.testing.assert_allclose(y[1], nc.reference.conv2d(photo[..., 1], kernel))
 
 
 def test_a_result_too_large_to_allocate():

@@ -209,3 +209,56 @@ def test_a_warm_training_step_needs_no_host(name):
         assert cupy.pretended.transfers == before
     for key, array in model.state_dict().items():
         np.testing.assert_allclose(array, on_cpu.state_dict()[key], atol=5e-4, err_msg=key)
+
+
+def test_edits_on_the_gpu_do_not_reach_a_gradient(operands):
+    model = nc.nn.Sequential(nc.nn.Conv2d(8, 4, 3, seed=0), nc.nn.ReLU())
+    y, saved = model.forward(operands[0])
+    expected = model.backward(saved, y - 1), model[0].weight.grad
+    model[0].weight.grad = None
+    x = to_gpu(nc.channels_last(operands[0]))
+    y, saved = model.to("cuda").forward(x)
+    y -= 1
+    x[...] = model[0].weight.data[...] = 0
+    assert_close(model.backward(saved, y).get(), expected[0])
+    assert_close(model[0].weight.grad.get(), expected[1])
+
+
+def test_layers_that_take_turns_need_no_host():
+    class Shift(nc.nn.Layer):
+        def __init__(self):
+            self.shift = nc.nn.Parameter(np.ones(3, np.float32))
+
+        def forward(self, x):
+            return x + self.shift.data, None
+
+        def backward(self, saved, dy, needs_input=True):
+            self.shift.grad += dy
+
+    def stepper(model, x):
+        optimizer = nc.nn.Adam(model.parameters(), 0.1, weight_decay=0.1)
+
+        def step(layers=(model[0], model[1])):
+            for layer in layers:
+                optimizer.zero_grad()
+                layer.backward(None, layer.forward(x)[0])
+                optimizer.step()
+
+        step()
+        return step
+
+    model, on_cpu = (nc.nn.Sequential(Shift(), Shift(), Shift()) for _ in range(2))
+    x = np.float32([1, -2, 3])
+    step, cpu_step = stepper(model.to("cuda"), cupy.asarray(x)), stepper(on_cpu, x)
+    if hasattr(cupy, "pretended"):
+        before = cupy.pretended.transfers
+    else:
+        step = captured(step)
+    for _ in range(2):
+        step()
+        cpu_step()
+    if hasattr(cupy, "pretended"):
+        assert cupy.pretended.transfers == before
+    for key, array in model.state_dict().items():
+        np.testing.assert_allclose(array, on_cpu.state_dict()[key], atol=1e-5, err_msg=key)
+    assert (model[2].shift.data.get() == 1).all()

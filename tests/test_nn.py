@@ -298,5 +298,6 @@ def test_a_skip_needs_a_batch():
 @pytest.mark.parametrize("optimizer", [nn.SGD, nn.Adam])
 def test_an_infinite_parameter_stays_so(optimizer):
     mask = nn.Parameter(np.float32([-np.inf, 1]))
+    mask.grad = np.zeros(2)
     optimizer([mask]).step()
     assert mask.data.tolist() == [-np.inf, 1]

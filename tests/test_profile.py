@@ -279,3 +279,19 @@ def test_any_failure_names_its_layer(fault):
 
     with pytest.raises(ValueError, match=r"layer 1 \(Faulty\)"):
         nc.profile(nn.Sequential(nn.Tanh(), Faulty()), (1, 2), measure=False)
+
+
+def test_a_layer_that_works_in_place_passes_the_check():
+    class Halved(nn.Layer):
+        def forward(self, x):
+            x *= 0.5
+            return x, None
+
+        def backward(self, saved, dy, needs_input=True):
+            dy *= 0.5
+            return dy
+
+    model = nn.Sequential(nn.Tanh(), Halved(), nn.Residual(Halved()))
+    report = nc.profile(model, (1, 2, 4, 4), measure=False, check=True).to_dict()
+    assert [layer["kind"] for layer in report["layers"]] == ["tanh", "halved", "halved", "add"]
+    assert report["total"]["error"] < 1e-5

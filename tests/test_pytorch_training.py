@@ -50,3 +50,27 @@ def test_the_losses_per_pixel(random):
         loss, gradient = getattr(nn, name)(logits.detach().numpy(), target)
         assert loss == pytest.approx(expected.item(), rel=1e-12)
         np.testing.assert_allclose(gradient, torch.autograd.grad(expected, logits)[0], atol=1e-15)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("SGD", {"momentum": 0.5, "dampening": 0.3}), ("SGD", {}), ("Adam", {"betas": (0.8, 0.9)})],
+)
+def test_layers_that_sit_out_steps_follow_pytorch(name, options, random):
+    model = nn.Sequential(*(nn.Linear(3, 3, seed=seed) for seed in range(4))).to("float64")
+    module = mirror(model)
+    ours = getattr(nn, name)(model.parameters(), 0.05, weight_decay=0.1, **options)
+    theirs = getattr(torch.optim, name)(module.parameters(), 0.05, weight_decay=0.1, **options)
+    for step, used in enumerate([[0, 1], [0, 1], [0], [], [2, 1], [0, 2], [0, 1, 2], [1]]):
+        ours.zero_grad()
+        theirs.zero_grad()
+        for number in used:
+            x, dy = random.standard_normal((2, 5, 3))
+            dy *= step != 5  # a gradient of zeros is still a gradient
+            model[number].backward(model[number].forward(x)[1], dy)
+            module[number](torch.tensor(x)).backward(torch.tensor(dy))
+        ours.lr = theirs.param_groups[0]["lr"] = 0.05 / (1 + step)
+        ours.step()
+        theirs.step()
+        for key, array in model.state_dict().items():
+            np.testing.assert_allclose(array, module.state_dict()[key], atol=1e-12, err_msg=key)

@@ -79,12 +79,18 @@ def _block(
 
 
 class _Block(nn.Sequential):
+    _appends = True
+
     def children(self) -> Iterator[tuple[str, nn.Layer]]:
-        yield from (("", self["residual"]), ("relu", self["relu"]))
+        return _renamed(super().children(), residual="")
 
 
 class _Residual(nn.Residual):
     def children(self) -> Iterator[tuple[str, nn.Layer]]:
-        yield "", self.body
-        if self.shortcut is not None:
-            yield "downsample", self.shortcut
+        return _renamed(super().children(), body="", shortcut="downsample")
+
+
+def _renamed(
+    children: Iterator[tuple[str, nn.Layer]], **names: str
+) -> Iterator[tuple[str, nn.Layer]]:
+    return ((names.get(name, name), child) for name, child in children)

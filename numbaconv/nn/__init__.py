@@ -12,10 +12,11 @@ from numbaconv.nn.convolution import (
     Linear,
 )
 from numbaconv.nn.files import load, save
-from numbaconv.nn.layer import Layer, Parameter
+from numbaconv.nn.layer import Layer
 from numbaconv.nn.losses import cross_entropy, mse_loss
 from numbaconv.nn.normalization import BatchNorm1d, BatchNorm2d, BatchNorm3d
 from numbaconv.nn.optimizers import SGD, Adam
+from numbaconv.nn.parameter import Parameter
 from numbaconv.nn.pooling import (
     AdaptiveAvgPool1d,
     AdaptiveAvgPool2d,

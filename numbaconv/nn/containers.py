@@ -2,16 +2,17 @@
 
 from collections.abc import Iterator, Mapping
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 from numbaconv import arrays
 from numbaconv.algorithm import NOTHING, RECTIFY, Epilogue
 from numbaconv.arrays import Format
 from numbaconv.nn.activation import Identity, ReLU
 from numbaconv.nn.convolution import Convolution
-from numbaconv.nn.layer import Layer, inferring
+from numbaconv.nn.layer import Layer, check_member, inferring
 from numbaconv.nn.normalization import BatchNorm
 from numbaconv.nn.pooling import Pool
+from numbaconv.nn.saved import Private
 from numbaconv.nn.stock import StockLayer, backward_then, forward_then, is_stock
 
 
@@ -24,20 +25,31 @@ class Sequential(StockLayer):
 
     kind = "sequential"
     _is_frozen = False
+    _can_learn = True
 
     def __init__(self, *layers: Layer | Mapping[str, Layer]) -> None:
         is_named = len(layers) == 1 and isinstance(layers[0], Mapping)
         named: Any = layers[0] if is_named else {str(i): each for i, each in enumerate(layers)}
         for name, layer in named.items():
-            if not isinstance(name, str) or not name or "." in name:
-                raise ValueError(f"a layer's name must be text with no dot, got {name!r}")
-            _check_layer(f"each argument of {type(self).__name__}", layer)
+            _check_name(name)
+            check_member(f"each argument of {type(self).__name__}", layer, Layer)
         self.layers: dict[str, Layer] = dict(named)
 
     def __getitem__(self, index: int | str | slice) -> Any:
-        if isinstance(index, slice):
-            return Sequential(dict(list(self.layers.items())[index]))
-        return self.layers[index] if isinstance(index, str) else list(self.layers.values())[index]
+        if not isinstance(index, slice):
+            return self.layers[self._name_at(index)]
+        part = Sequential(dict(list(self.layers.items())[index]))
+        part.kernels = self.kernels
+        return part
+
+    def __setitem__(self, index: int | str, layer: Layer) -> None:
+        name = self._name_at(index)
+        _check_name(name)
+        check_member(f"{type(self).__name__}.{name}", layer, Layer)
+        self.layers[name] = layer
+
+    def __delitem__(self, index: int | str) -> None:
+        del self.layers[self._name_at(index)]
 
     def __getattr__(self, name: str) -> Any:
         if name in vars(self).get("layers", ()):
@@ -46,25 +58,41 @@ class Sequential(StockLayer):
 
     def __setattr__(self, name: str, value: Any) -> None:
         """`model.fc = Linear(...)` replaces or appends a layer. Subclasses may keep some aside."""
-        is_in_sequence = type(self) is Sequential or name in vars(self).get("layers", ())
-        if is_in_sequence and isinstance(value, Layer):
-            self.layers[name] = value
+        is_known, is_own = name in vars(self).get("layers", ()), hasattr(type(self), name)
+        if isinstance(value, Layer):
+            is_in_sequence = is_known or self._appends
+        else:  # to be refused; under a new name, only if it seems meant to run
+            is_in_sequence = not is_own and (is_known or (self._appends and callable(value)))
+        if is_in_sequence:
+            self[name] = value
+            vars(self).pop(name, None)  # an older attribute would hide the layer
         else:
             super().__setattr__(name, value)
 
-    def __setitem__(self, index: int | str, layer: Layer) -> None:
-        _check_layer("the new layer", layer)
-        self.layers[index if isinstance(index, str) else list(self.layers)[index]] = layer
+    def __delattr__(self, name: str) -> None:
+        if name in self.layers:
+            del self[name]
+        else:
+            super().__delattr__(name)
 
     def __len__(self) -> int:
         return len(self.layers)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_frozen_stages"}
+
+    @property
+    def _appends(self) -> bool:
+        return type(self) is Sequential
+
+    def _name_at(self, index: int | str) -> str:
+        return index if isinstance(index, str) else list(self.layers)[index]
+
     def children(self) -> Iterator[tuple[str, Layer]]:
         yield from self.layers.items()
-        others = (
-            pair for pair in super().children() if not pair[0].startswith(("layers.", "_frozen"))
-        )
-        yield from others  # those that a subclass keeps beside the sequence
+        for name, child in super().children():  # those that a subclass keeps beside the sequence
+            if not name.startswith("layers."):
+                yield name, child
 
     def _unnested(self) -> Iterator[Layer]:
         for layer in self.layers.values():
@@ -84,7 +112,7 @@ class Sequential(StockLayer):
         return stages
 
     def _forward(self, x: Any, then: Epilogue) -> tuple[Any, Any]:
-        stages = self._frozen_stages if self._is_frozen else self._stages()
+        stages = self._frozen_stages.content if self._is_frozen else self._stages()
         kept, keeps = [], not inferring.get()
         for number, (layer, rectifies) in enumerate(stages, 1):
             epilogue = RECTIFY if rectifies else NOTHING
@@ -109,7 +137,7 @@ class Sequential(StockLayer):
         self._is_frozen = True
 
     @cached_property
-    def _frozen_stages(self) -> list[tuple[Layer, bool]]:
+    def _frozen_stages(self) -> Private[list[tuple[Layer, bool]]]:
         """Batch norms are folded here alone: other code may still call a layer on its own."""
         stages: list[tuple[Layer, bool]] = []
         for layer, rectifies in self._stages():
@@ -120,7 +148,7 @@ class Sequential(StockLayer):
                     stages[-1] = Folded(before, layer), rectifies
                     continue
             stages.append((layer, rectifies))
-        return stages
+        return Private(stages)
 
 
 class Folded(Sequential):
@@ -141,10 +169,10 @@ class Residual(StockLayer):
     """`body(x) + shortcut(x)`. By default the shortcut is `x` itself."""
 
     kind = "add"
+    _members: ClassVar = {"body": Layer, "shortcut": Layer | None}
 
     def __init__(self, body: Layer, shortcut: Layer | None = None) -> None:
-        self.body = _check_layer("body", body)
-        self.shortcut = None if shortcut is None else _check_layer("shortcut", shortcut)
+        self.body, self.shortcut = body, shortcut
 
     def _forward(self, x: Any, then: Epilogue) -> tuple[Any, Any]:
         outer = Epilogue(then.addend)
@@ -153,16 +181,16 @@ class Residual(StockLayer):
         else:
             skip, shortcut_saved = forward_then(self.shortcut, x, outer)
         y, body_saved = forward_then(self.body, x, then._replace(addend=skip))
-        return y, (body_saved, shortcut_saved)
+        return y, (self.body, body_saved, self.shortcut, shortcut_saved)
 
     def _backward(self, kept: Any, dy: Any, needs_input: bool, then: Epilogue) -> Any:
-        (body_saved, shortcut_saved), outer = kept, Epilogue(then.addend)
-        if self.shortcut is None:
+        (body, body_saved, shortcut, shortcut_saved), outer = kept, Epilogue(then.addend)
+        if shortcut is None:
             skip = self.kernels.finish(dy, outer)
         else:
-            skip = backward_then(self.shortcut, shortcut_saved, dy, needs_input, outer)
+            skip = backward_then(shortcut, shortcut_saved, dy, needs_input, outer)
         then = then._replace(addend=skip) if needs_input else NOTHING
-        return backward_then(self.body, body_saved, dy, needs_input, then)
+        return backward_then(body, body_saved, dy, needs_input, then)
 
 
 class SkipConcat(StockLayer):
@@ -171,9 +199,10 @@ class SkipConcat(StockLayer):
     """
 
     kind = "concat"
+    _members: ClassVar = {"body": Layer}
 
     def __init__(self, body: Layer) -> None:
-        self.body = _check_layer("body", body)
+        self.body = body
 
     def children(self) -> Iterator[tuple[str, Layer]]:
         return (("" if name == "body" else name, child) for name, child in super().children())
@@ -182,7 +211,7 @@ class SkipConcat(StockLayer):
         ranks = (layer.rank for _, layer in self.walk() if isinstance(layer, Convolution | Pool))
         if x.ndim < next(ranks, 0) + 2:
             raise ValueError(f"SkipConcat needs a batch, (batch, channels, ...), got {x.shape}")
-        inner, saved = self.body.forward(x)
+        inner, saved = forward_then(self.body, x, NOTHING)
         sizes = list(zip(x.shape[2:], inner.shape[2:], strict=False))
         if x.ndim != inner.ndim or len(x) != len(inner) or any(a < b for a, b in sizes):
             raise ValueError(
@@ -194,11 +223,11 @@ class SkipConcat(StockLayer):
         shape = (len(x), channels + inner.shape[1], *inner.shape[2:])
         y = arrays.empty_beside(x, shape, Format(arrays.result_dtype(x.dtype, inner.dtype), True))
         y[:, :channels], y[:, channels:] = x[crop], inner
-        return self.kernels.finish(y, then, in_place=True), (saved, x.shape, crop)
+        return self.kernels.finish(y, then, in_place=True), (self.body, saved, x.shape, crop)
 
     def _backward(self, kept: Any, dy: Any, needs_input: bool, then: Epilogue) -> Any:
-        saved, shape, crop = kept
-        inner = self.body.backward(saved, dy[:, shape[1] :], needs_input)
+        body, saved, shape, crop = kept
+        inner = backward_then(body, saved, dy[:, shape[1] :], needs_input, NOTHING)
         if not needs_input:
             return None
         dx = arrays.empty_beside(
@@ -209,7 +238,6 @@ class SkipConcat(StockLayer):
         return self.kernels.finish(dx, then, in_place=True)
 
 
-def _check_layer(name: str, layer: Any) -> Layer:
-    if not isinstance(layer, Layer):
-        raise TypeError(f"{name} must be a numbaconv.nn layer, got {layer!r}")
-    return layer
+def _check_name(name: object) -> None:
+    if not isinstance(name, str) or not name or "." in name:
+        raise ValueError(f"a layer's name must be text with no dot, got {name!r}")

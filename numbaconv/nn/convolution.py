@@ -1,8 +1,8 @@
 """Convolution layers. A linear layer is one too, with a 1x1 kernel on a 1x1 image."""
 
-from copy import copy
+from copy import copy, deepcopy
 from math import prod, sqrt
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -10,7 +10,9 @@ from numbaconv import arrays, options
 from numbaconv.algorithm import NOTHING, Epilogue
 from numbaconv.arrays import Format
 from numbaconv.nn.kernels import FrozenKernels
-from numbaconv.nn.layer import Parameter
+from numbaconv.nn.layer import inferring
+from numbaconv.nn.parameter import Parameter
+from numbaconv.nn.saved import Private
 from numbaconv.nn.stock import StockLayer, is_stock
 from numbaconv.options import Ints, Modes, Padding, Seed
 from numbaconv.problem import Shape
@@ -21,6 +23,7 @@ class Weighted(StockLayer):
     """He-initialised float32 weights and a bias of zeros, applied by a convolution kernel."""
 
     rank: int
+    _members: ClassVar = {"weight": Parameter, "bias": Parameter | None}
 
     def __init__(self, shape: Shape, fan_in: int, biases: int, seed: Seed, **geometry: Any) -> None:
         noise = arrays.empty(shape, Format(np.dtype(np.float32)))
@@ -49,20 +52,27 @@ class Weighted(StockLayer):
 
     def _forward(self, x: Any, then: Epilogue) -> tuple[Any, Any]:
         x = arrays.channels_last(x) if x.ndim == self.rank + 2 else x
-        operands = x, self._filters, self.bias and self.bias.data
-        return self.kernels.call_then(then, self._function, *operands, **self._options), x
+        filters, settings = self._filters, self._options
+        operands = x, filters, self.bias and self.bias.data
+        y = self.kernels.call_then(then, self._function, *operands, **settings)
+        if inferring.get():
+            return y, None
+        snapshot = self.weight, self.bias, arrays.copy_of(filters), deepcopy(settings)
+        return y, (x, Private(snapshot))
 
     def _backward(self, kept: Any, dy: Any, needs_input: bool, then: Epilogue) -> Any:
-        call = f"{self._function}_backward", dy, kept, self._filters
-        needs = ("weight", "bias") if self.bias else ("weight",)
-        _, dweight, dbias = self.kernels.call(*call, **self._options, needs=needs)
-        self.weight.grad += dweight.reshape(self.weight.data.shape)
-        if self.bias:
-            self.bias.grad += dbias
+        x, snapshot = kept
+        weight, bias, filters, settings = snapshot.content
+        call = f"{self._function}_backward", dy, x, filters
+        needs = ("weight", "bias") if bias else ("weight",)
+        _, dweight, dbias = self.kernels.call(*call, **settings, needs=needs)
+        weight.add_gradient(dweight.reshape(dweight.shape[: weight.data.ndim]))
+        if bias:
+            bias.add_gradient(dbias.reshape(bias.data.shape))
         del dweight
         if not needs_input:
             return None
-        return self.kernels.call_then(then, *call, **self._options, needs=("input",))
+        return self.kernels.call_then(then, *call, **settings, needs=("input",))
 
 
 class Convolution(Weighted):
@@ -221,13 +231,13 @@ class Linear(Weighted):
         features = self.weight.data.shape[1]
         if x.shape[-1:] != (features,):
             raise ValueError(f"x must have {features} features in its last axis, got {x.shape}")
-        y, images = super()._forward(_as_images(x), NOTHING)
+        y, kept = super()._forward(_as_images(x), NOTHING)
         y = y.reshape((*x.shape[:-1], y.shape[1]))
-        return self.kernels.finish(y, then, in_place=True), (images, x.shape)
+        return self.kernels.finish(y, then, in_place=True), (kept, x.shape)
 
     def _backward(self, kept: Any, dy: Any, needs_input: bool, then: Epilogue) -> Any:
-        images, shape = kept
-        dx = super()._backward(images, _as_images(dy), needs_input, NOTHING)
+        as_convolution, shape = kept
+        dx = super()._backward(as_convolution, _as_images(dy), needs_input, NOTHING)
         return self.kernels.finish(dx.reshape(shape), then, in_place=True) if needs_input else None
 
 

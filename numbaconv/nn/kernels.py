@@ -71,6 +71,10 @@ class FrozenKernels(Kernels):
         self._packed: dict = {}
         self._last: tuple[Any, Step] | None = None
 
+    def __reduce__(self) -> tuple[type, tuple[str | None]]:
+        """Plans and packed weights suit only this process. A copy makes its own."""
+        return FrozenKernels, (self.device,)
+
     def call_then(self, then: Epilogue, name: str, *args: Any, **options: Any) -> Any:
         """While inputs keep their layout, the last call's checks and plan still hold."""
         x, last = args[0], self._last

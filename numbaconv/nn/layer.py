@@ -4,41 +4,20 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from copy import deepcopy
+from functools import wraps
+from types import FunctionType, UnionType
 from typing import Any, Self
 
 import numpy as np
 
 from numbaconv import arrays, dispatch, options
-from numbaconv.nn import state
+from numbaconv.nn import members, state
 from numbaconv.nn.kernels import Kernels
+from numbaconv.nn.parameter import Parameter, in_backward
 
 # True inside `model(x)`, so that one `forward` serves both training and inference.
 inferring = ContextVar("inferring", default=False)
 DTYPES = "bfloat16", "float16", "float32", "float64"
-
-
-class Parameter:
-    """A trainable array, and the gradient that `backward` adds to."""
-
-    kernels = Kernels()
-
-    def __init__(self, data: Any) -> None:
-        self.data: Any = arrays.as_array("data", data)
-        self._grad: Any = None  # made on first use: inference needs none
-
-    @property
-    def grad(self) -> Any:
-        if self._grad is None:
-            self._grad = arrays.zeros_like(self.data, arrays.result_dtype(self.data.dtype))
-        return self._grad
-
-    @grad.setter
-    def grad(self, value: Any) -> None:
-        self._grad = None if value is None else arrays.as_array("grad", value)
-
-    def convert(self, function: Callable[[Any], Any]) -> None:
-        self.data = function(self.data)
-        self._grad = None if self._grad is None else function(self._grad)
 
 
 class Layer(ABC):
@@ -48,6 +27,16 @@ class Layer(ABC):
     training = True
     precision = "full"
     buffers: tuple[str, ...] = ()  # the names of arrays that are saved but not trained
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if isinstance(vars(cls).get("backward"), FunctionType):
+            cls.backward = _marked_as_backward(cls.backward)  # type: ignore[method-assign]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(vars(self).get(name), Parameter):
+            check_member(f"{type(self).__name__}.{name}", value, Parameter | None)
+        super().__setattr__(name, value)
 
     @abstractmethod
     def forward(self, x: Any) -> tuple[Any, Any]:
@@ -72,21 +61,22 @@ class Layer(ABC):
 
     def children(self) -> Iterator[tuple[str, "Layer"]]:
         """The layers directly inside. One with an empty name adds nothing to its keys."""
-        return _find(Layer, vars(self))
+        return members.find(Layer, vars(self))
 
     def walk(self, prefix: str = "") -> Iterator[tuple[str, "Layer"]]:
         """This layer and all inside it, with their dotted names."""
         yield prefix, self
         for name, child in self.children():
-            yield from child.walk(_join(prefix, name))
+            yield from child.walk(members.join(prefix, name))
 
     def own_parameters(self) -> Iterator[tuple[str, Parameter]]:
-        return _find(Parameter, vars(self))
+        return members.find(Parameter, vars(self))
 
     def named_parameters(self) -> Iterator[tuple[str, Parameter]]:
+        self._check_that_all_have_keys()
         for prefix, layer in self.walk():
             for name, parameter in layer.own_parameters():
-                yield _join(prefix, name), parameter
+                yield members.join(prefix, name), parameter
 
     def parameters(self) -> list[Parameter]:
         """Each parameter once, however often it is used."""
@@ -133,21 +123,39 @@ class Layer(ABC):
             parameter.convert(function)
         for layer in {id(layer): layer for _, layer in self.walk()}.values():
             for name in layer.buffers:
-                setattr(layer, name, function(getattr(layer, name)))
+                # Not an assignment, which a batch norm would copy.
+                object.__setattr__(layer, name, function(getattr(layer, name)))
 
     def stored_arrays(self) -> dict[str, Any]:
         """The model's own parameters and buffers, not copies, by their keys."""
-        return {
-            _join(prefix, name): array
-            for prefix, layer in self.walk()
+        stored: dict[str, Any] = {}
+        for prefix, layer in self.walk():
             for name, array in (
                 *((name, parameter.data) for name, parameter in layer.own_parameters()),
                 *((name, getattr(layer, name)) for name in layer.buffers),
-            )
-        }
+            ):
+                key = members.join(prefix, name)
+                if stored.setdefault(key, array) is not array:
+                    raise ValueError(f"two arrays of this model have the key {key!r}; rename one")
+        return stored
+
+    def _check_that_all_have_keys(self) -> None:
+        """A parameter with no key would be neither trained nor saved."""
+        layers = list(self.walk())
+        seen = {id(layer) for _, layer in layers}
+        seen |= {id(parameter) for _, layer in layers for _, parameter in layer.own_parameters()}
+        for prefix, layer in layers:
+            for name, value in members.attributes(layer, Layer).items():
+                if members.holds(Parameter, value, seen):
+                    raise TypeError(
+                        f"{members.join(prefix or type(self).__name__, name)} holds parameters "
+                        "that would be neither trained nor saved; keep each layer and Parameter in "
+                        "an attribute of a layer's instance, or in a list or dictionary there"
+                    )
 
     def state_dict(self) -> dict[str, np.ndarray]:
         """NumPy copies of the parameters and buffers."""
+        self._check_that_all_have_keys()
         stored = self.stored_arrays().items()
         return {key: np.array(arrays.to_host(array), order="C") for key, array in stored}
 
@@ -160,7 +168,7 @@ class Layer(ABC):
         gradients = {id(parameter._grad): None for parameter in self.parameters()}
         snapshot = deepcopy(self, gradients)  # the memo leaves the gradients out
         snapshot.prepare_frozen()
-        return lambda x: snapshot(x)
+        return snapshot.__call__  # which can be pickled
 
     def prepare_frozen(self) -> None:
         """Make use of the fact that the weights and the layers will never change."""
@@ -168,14 +176,27 @@ class Layer(ABC):
             child.prepare_frozen()
 
 
-def _join(prefix: str, name: str) -> str:
-    return f"{prefix}.{name}" if prefix and name else prefix or name
-
-
-def _find(kind: type, value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
-    """The objects of one kind, also inside lists, tuples and dictionaries."""
+def check_member(name: str, value: object, kind: type | UnionType) -> None:
+    """Refuse what would read back as set, but never be run, trained or saved."""
     if isinstance(value, kind):
-        yield name, value
-    elif isinstance(value, dict | list | tuple):
-        for key, member in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _find(kind, member, _join(name, str(key)))
+        return
+    got = "None" if value is None else type(value).__name__
+    if issubclass(Parameter, kind):
+        raise TypeError(
+            f"{name} must be an nn.Parameter, got {got}; to change its values, assign to its .data"
+        )
+    raise TypeError(
+        f"{name} must be a numbaconv.nn layer, got {got}; nn.Identity() is one that does nothing"
+    )
+
+
+def _marked_as_backward(backward: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(backward)
+    def marked(*args: Any, **kwargs: Any) -> Any:
+        previous = in_backward.set(True)
+        try:
+            return backward(*args, **kwargs)
+        finally:
+            in_backward.reset(previous)
+
+    return marked

@@ -1,13 +1,15 @@
 """Batch normalisation."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from numbaconv import arrays, formulas, options
 from numbaconv.algorithm import Epilogue
-from numbaconv.nn.layer import Parameter
+from numbaconv.nn.parameter import Parameter
 from numbaconv.nn.stock import StockLayer
+
+STATISTICS = "running_mean", "running_var", "num_batches_tracked"
 
 
 class BatchNorm(StockLayer):
@@ -19,6 +21,7 @@ class BatchNorm(StockLayer):
     kind = "batch_norm"
     ndims: tuple[int, ...]
     fewest_values = 2  # a single value is its own mean: nothing would pass, and nothing be learnt
+    _members: ClassVar = {"weight": Parameter | None, "bias": Parameter | None}
 
     def __init__(
         self,
@@ -35,10 +38,19 @@ class BatchNorm(StockLayer):
         self.weight = Parameter(np.ones(channels, np.float32)) if affine else None
         self.bias = Parameter(np.zeros(channels, np.float32)) if affine else None
         if options.flag("track_running_stats", track_running_stats):
-            self.buffers = "running_mean", "running_var", "num_batches_tracked"
+            self.buffers = STATISTICS
             self.running_mean: Any = np.zeros(channels, np.float32)
             self.running_var: Any = np.ones(channels, np.float32)
             self.num_batches_tracked: Any = np.zeros((), np.int64)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Statistics are copied, since training writes to them. `+=` assigns the same array."""
+        if name in STATISTICS:
+            if name not in self.buffers:
+                raise AttributeError(f"{name} needs a layer made with track_running_stats=True")
+            if value is not vars(self).get(name):
+                value = arrays.copy_of(self.kernels.read(name, value))
+        super().__setattr__(name, value)
 
     def _forward(self, x: Any, then: Epilogue) -> tuple[Any, Any]:
         if x.ndim not in self.ndims or x.shape[1] != self.num_features:
@@ -56,7 +68,8 @@ class BatchNorm(StockLayer):
         inverse = 1 / np.sqrt(variance + self.eps)
         scale = inverse * self.weight.data if self.weight else inverse
         shift = self.bias.data if self.bias else arrays.zeros_like(mean, mean.dtype)
-        kept, coefficients = (x, mean, inverse, scale, uses_batch), (mean, scale, shift)
+        kept = x, mean, inverse, scale, uses_batch, self.weight, self.bias
+        coefficients = mean, scale, shift
         if not then.rectifies:
             y = self.kernels.apply(formulas.normalise, [x], coefficients)
             return self.kernels.finish(y, then, in_place=True), kept
@@ -82,16 +95,16 @@ class BatchNorm(StockLayer):
         return mean, squares / count
 
     def _backward(self, kept: Any, dy: Any, needs_input: bool, then: Epilogue) -> Any:
-        x, mean, inverse, scale, uses_batch = kept
+        x, mean, inverse, scale, uses_batch, weight, bias = kept
         total, product = self.kernels.channel_sums(formulas.normalise_sums, 2, [dy, x], [mean])
-        if self.weight:
-            self.weight.grad += product * inverse
-        if self.bias:
-            self.bias.grad += total
+        if weight:
+            weight.add_gradient(product * inverse)
+        if bias:
+            bias.add_gradient(total)
         if not needs_input:
             return None
         if uses_batch:  # through the statistics, each cell also moves all the others
-            count = x.size // self.num_features
+            count = x.size // x.shape[1]
             coefficients = mean, scale, total / count, product * inverse * inverse / count
             dx = self.kernels.apply(formulas.normalise_gradient, [dy, x], coefficients)
         else:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -9,9 +10,26 @@ import numpy as np
 from numbaconv import arrays, formulas, options
 from numbaconv.formulas import Formula
 from numbaconv.functional import cellwise
-from numbaconv.nn.layer import Parameter
+from numbaconv.nn.parameter import Parameter
 
 SETTING_LENGTH = 256  # kernels read a setting as a row of equal values
+
+
+@dataclass
+class Cohort:
+    """Parameters that have taken the same steps, and so share their settings and step count."""
+
+    params: list[Parameter]
+    steps: int = 0
+    rows: dict[tuple, list[Any]] = field(default_factory=dict)  # by dtype and device
+    written: tuple[float, ...] = ()  # the settings in the rows
+
+    def keep_only(self, params: set[Parameter]) -> "Cohort":
+        """Return the others, as a cohort of their own."""
+        others = [parameter for parameter in self.params if parameter not in params]
+        self.params = [parameter for parameter in self.params if parameter in params]
+        rows = {place: [*map(arrays.copy_of, each)] for place, each in self.rows.items()}
+        return Cohort(others, self.steps, rows, self.written)
 
 
 class Optimizer(ABC):
@@ -28,16 +46,14 @@ class Optimizer(ABC):
         self.params = list(dict.fromkeys(given))
         self._lr = options.number("lr", lr)
         self.weight_decay = options.number("weight_decay", weight_decay)
-        self.steps = 0
         self._states: dict[Parameter, list[Any]] = {}
-        self._rows: dict[tuple, list[Any]] = {}  # by dtype and device
-        self._written: tuple[float, ...] = ()
+        self._cohorts: list[Cohort] = []
 
     @abstractmethod
-    def _rule(self) -> tuple[Formula, int, tuple[float, ...]]:
-        """The next step's formula, the arrays that it keeps for a parameter, and its settings."""
+    def _rule(self, steps: int) -> tuple[Formula, int, tuple[float, ...]]:
+        """After so many steps: the formula, the arrays it keeps for a parameter, its settings."""
 
-    def _counters(self) -> tuple[float, ...]:
+    def _counters(self, steps: int) -> tuple[float, ...]:
         """More settings, which `_advance` updates on the device before each step."""
         return ()
 
@@ -51,47 +67,59 @@ class Optimizer(ABC):
     @lr.setter
     def lr(self, value: float) -> None:
         self._lr = options.number("lr", value)
-        self._write_settings()
+        for cohort in self._cohorts:
+            self._write_settings(cohort)
 
     def zero_grad(self) -> None:
         for parameter in self.params:
-            with arrays.device_of(parameter.grad):
-                parameter.grad[...] = 0
+            parameter.clear_gradient()
 
     def step(self) -> None:
-        for parameter in self.params:
+        """A parameter with no gradient since `zero_grad` stays as it is, and so does its state."""
+        stepping = {parameter for parameter in self.params if parameter.has_gradient()}
+        for parameter in stepping:
             _check(parameter)
-        self._write_settings()
-        (formula, kept, settings), earlier, self._rows = self._rule(), self._rows, {}
-        for parameter in self.params:
+        known = {parameter for cohort in self._cohorts for parameter in cohort.params}
+        if new := [parameter for parameter in dict.fromkeys(self.params) if parameter not in known]:
+            self._cohorts.append(Cohort(new))
+        for cohort in [each for each in self._cohorts if not stepping.isdisjoint(each.params)]:
+            if not stepping.issuperset(cohort.params):
+                self._cohorts.append(cohort.keep_only(stepping))
+            self._step(cohort)
+
+    def _step(self, cohort: Cohort) -> None:
+        self._write_settings(cohort)
+        formula, kept, settings = self._rule(cohort.steps)
+        earlier, cohort.rows = cohort.rows, {}
+        for parameter in cohort.params:
             data, device = parameter.data, parameter.kernels.device
             dtype = arrays.sum_dtype(data.dtype)
             place = dtype, data.device.id if arrays.on_gpu(data) else None
-            if place not in self._rows:
-                self._rows[place] = earlier.get(place) or [
+            if place not in cohort.rows:
+                cohort.rows[place] = earlier.get(place) or [
                     arrays.beside(data, np.full(SETTING_LENGTH, value, dtype))
-                    for value in settings + self._counters()
+                    for value in settings + self._counters(cohort.steps)
                 ]
-                self._advance(self._rows[place], device)
+                self._advance(cohort.rows[place], device)
             # The model may have moved since the last step.
             state = [arrays.beside(data, each) for each in self._states.get(parameter, ())]
             state += [arrays.zeros_like(data, dtype) for _ in range(kept - len(state))]
             self._states[parameter] = state
             operands, results = [data, parameter.grad, *state[:kept]], [data, *state[:kept]]
-            cellwise.update(formula, operands, self._rows[place], results, device)
-        self.steps += 1
-        self._write_settings()
+            cellwise.update(formula, operands, cohort.rows[place], results, device)
+        cohort.steps += 1
+        self._write_settings(cohort)
 
-    def _write_settings(self) -> None:
-        *_, settings = self._rule()
-        if len(settings) != len(self._written):
-            self._rows = {}
-        for rows in self._rows.values():
-            for row, value, written in zip(rows, settings, self._written, strict=False):
+    def _write_settings(self, cohort: Cohort) -> None:
+        *_, settings = self._rule(cohort.steps)
+        if len(settings) != len(cohort.written):
+            cohort.rows = {}
+        for rows in cohort.rows.values():
+            for row, value, written in zip(rows, settings, cohort.written, strict=False):
                 if value != written:
                     with arrays.device_of(row):
                         row[...] = value
-        self._written = settings
+        cohort.written = settings
 
 
 class SGD(Optimizer):
@@ -113,10 +141,10 @@ class SGD(Optimizer):
         if nesterov and (dampening or not momentum):
             raise ValueError("nesterov needs a momentum and no dampening")
 
-    def _rule(self) -> tuple[Formula, int, tuple[float, ...]]:
+    def _rule(self, steps: int) -> tuple[Formula, int, tuple[float, ...]]:
         if not self.momentum:
             return formulas.descend, 0, (self.weight_decay, self.lr)
-        undamped = 1 - self.dampening if self.steps else 1
+        undamped = 1 - self.dampening if steps else 1
         rates = (self.lr * self.momentum, self.lr) if self.nesterov else (self.lr, 0)
         settings = self.weight_decay, self.momentum, undamped, *rates
         return formulas.descend_with_momentum, 1, settings
@@ -138,12 +166,12 @@ class Adam(Optimizer):
             raise ValueError(f"betas must be two numbers below 1, got {betas!r}")
         self.betas, self.eps = tuple(map(float, betas)), options.number("eps", eps)
 
-    def _rule(self) -> tuple[Formula, int, tuple[float, ...]]:
+    def _rule(self, steps: int) -> tuple[Formula, int, tuple[float, ...]]:
         weights = (1 - beta for beta in self.betas)
         return formulas.adam, 2, (self.weight_decay, self.lr, self.eps, *weights)
 
-    def _counters(self) -> tuple[float, ...]:
-        return tuple(1 - beta**self.steps for beta in self.betas)
+    def _counters(self, steps: int) -> tuple[float, ...]:
+        return tuple(1 - beta**steps for beta in self.betas)
 
     def _advance(self, rows: list[Any], device: str | None) -> None:
         for weight, share in zip(rows[-4:-2], rows[-2:], strict=True):

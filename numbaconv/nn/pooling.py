@@ -1,9 +1,11 @@
 """Pooling layers. Each is the kernel of the same name, with PyTorch's constructor arguments."""
 
+from copy import deepcopy
 from typing import Any
 
 from numbaconv import options
 from numbaconv.algorithm import Epilogue
+from numbaconv.nn.layer import inferring
 from numbaconv.nn.stock import StockLayer
 from numbaconv.options import Ints, OutputSize, Padding
 
@@ -19,10 +21,12 @@ class Pool(StockLayer):
         return f"{self.family}{self.kind}{self.rank}d"
 
     def _forward(self, x: Any, then: Epilogue) -> tuple[Any, Any]:
-        return self.kernels.call_then(then, self._function, x, **self.geometry), x
+        y = self.kernels.call_then(then, self._function, x, **self.geometry)
+        return y, None if inferring.get() else (x, deepcopy(self.geometry))
 
     def _backward(self, kept: Any, dy: Any, needs_input: bool, then: Epilogue) -> Any:
-        return self.kernels.call_then(then, f"{self._function}_backward", dy, kept, **self.geometry)
+        x, geometry = kept
+        return self.kernels.call_then(then, f"{self._function}_backward", dy, x, **geometry)
 
     def _check_window(self, kernel_size: Ints, stride: Ints | None, padding: Padding) -> None:
         options.pool_strides(stride, options.integers("kernel_size", kernel_size, self.rank))

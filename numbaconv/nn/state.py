@@ -8,11 +8,17 @@ import numpy as np
 from numbaconv import arrays
 
 NAMED_KEYS = 4
+OPTIONAL = "num_batches_tracked"  # many published files lack it, and PyTorch loads them
 
 
 def load(targets: dict[str, Any], given: Mapping[str, Any]) -> None:
     if not isinstance(given, Mapping):
         raise TypeError(f"state_dict must map keys to arrays, got {type(given).__name__}")
+    targets = {
+        key: target
+        for key, target in targets.items()
+        if key in given or key.rpartition(".")[2] != OPTIONAL
+    }
     missing = [key for key in targets if key not in given]
     unexpected = [key for key in given if key not in targets]
     if missing or unexpected:
@@ -35,11 +41,15 @@ def _fitted(key: str, value: Any, target: Any) -> np.ndarray:
         raise ValueError(f"{key!r} has shape {array.shape}, but the model's is {target.shape}")
     if not arrays.on_gpu(target) and not target.flags.writeable:
         raise ValueError(f"the model's {key!r} is read-only")
+    misfit = ValueError(f"{key!r} has values that do not fit the model's {target.dtype}")
     try:
         with np.errstate(over="raise", invalid="raise"):
-            return array.astype(target.dtype)
+            fitted = array.astype(target.dtype)
     except FloatingPointError:
-        raise ValueError(f"{key!r} has values that do not fit the model's {target.dtype}") from None
+        raise misfit from None
+    if not arrays.is_float(target.dtype) and (fitted != array).any():
+        raise misfit
+    return fitted
 
 
 def _listed(keys: list[str]) -> str:

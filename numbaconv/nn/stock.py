@@ -1,32 +1,45 @@
-"""The base of the library's own layers, which can take over some of their neighbours' work.
+"""The base of the library's own layers, and the boundary between them and a user's code.
 
 Each takes an `Epilogue`, `then`, and applies it to its result: in the same kernel if it can.
+
+They write to no array that they are given, so they pass arrays among themselves with no copy.
+A user's code may write to any array that it sees, so copies are made where the two meet: in
+`StockLayer.forward`, and around a user's layer in `forward_then` and `backward_then`.
+`backward` reads only what `forward` kept, never the layer's attributes, which may have changed.
 """
 
 from abc import abstractmethod
-from typing import Any, NamedTuple, TypeGuard, TypeVar
+from types import UnionType
+from typing import Any, ClassVar, TypeGuard, TypeVar
 
 from numbaconv import arrays
 from numbaconv.algorithm import NOTHING, Epilogue
-from numbaconv.nn.layer import Layer, inferring
+from numbaconv.nn.layer import Layer, check_member, inferring
+from numbaconv.nn.saved import Private, Saved, detached
 
 Kind = TypeVar("Kind")
-
-
-class Saved(NamedTuple):
-    output_shape: tuple[int, ...]
-    kept: Any
 
 
 class StockLayer(Layer):
     kind: str  # its name in a profile
     _geometry_names: tuple[str, ...] = ()
+    _members: ClassVar[dict[str, type | UnionType]] = {}  # the parameters or layers that it runs
 
     @abstractmethod
     def _forward(self, x: Any, then: Epilogue) -> tuple[Any, Any]: ...
 
     @abstractmethod
     def _backward(self, kept: Any, dy: Any, needs_input: bool, then: Epilogue) -> Any: ...
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._members:
+            check_member(f"{type(self).__name__}.{name}", value, self._members[name])
+        super().__setattr__(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        if name in self._members:
+            raise TypeError(f"{type(self).__name__}.{name} can be replaced, but not deleted")
+        super().__delattr__(name)
 
     def _keep(self, **geometry: Any) -> None:
         """Make a kernel's options attributes, which each call reads afresh."""
@@ -36,50 +49,76 @@ class StockLayer(Layer):
     def geometry(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self._geometry_names}
 
-    def forward(self, x: Any, then: Epilogue = NOTHING) -> tuple[Any, Any]:
+    @property
+    def _can_learn(self) -> bool:
+        return bool(self._members)
+
+    def forward(self, x: Any) -> tuple[Any, Any]:
+        x = self.kernels.read("x", x)
+        y, saved = self.fused_forward(x, NOTHING)
+        return y, saved and detached(saved, x, y)
+
+    def backward(self, saved: Any, dy: Any, needs_input: bool = True) -> Any:
+        return self.fused_backward(saved, dy, needs_input, NOTHING)
+
+    def fused_forward(self, x: Any, then: Epilogue) -> tuple[Any, Saved | None]:
+        """`forward` for another stock layer: what is saved may share memory with `x` and `y`."""
         x = self.kernels.read("x", x)
         with arrays.device_of(x):
             y, kept = self._forward(x, then)
-        return y, None if inferring.get() else Saved(y.shape, kept)
+        return y, None if inferring.get() else Saved(self, y.shape, kept)
 
-    def backward(
-        self, saved: Any, dy: Any, needs_input: bool = True, then: Epilogue = NOTHING
-    ) -> Any:
+    def fused_backward(self, saved: Any, dy: Any, needs_input: bool, then: Epilogue) -> Any:
         """`dy` is the gradient of the result before the forward epilogue."""
         if not isinstance(saved, Saved):
             raise TypeError(f"saved must be what forward returned, got {type(saved).__name__}")
+        if saved.layer is not self and (self._can_learn or type(saved.layer) is not type(self)):
+            raise ValueError(
+                f"saved comes from the forward of another {type(saved.layer).__name__}; "
+                "pass it to the backward of that layer"
+            )
         dy = self.kernels.read("dy", dy)
         if dy.shape != saved.output_shape:
             raise ValueError(
                 f"dy must have the shape of the forward result, {saved.output_shape}, "
                 f"got {dy.shape}"
             )
-        if not needs_input and not any(self.named_parameters()):
+        if not needs_input and not self._can_learn:
             return None
         with arrays.device_of(dy):
-            return self._backward(saved.kept, dy, needs_input, then)
+            dx = self._backward(saved.kept, dy, needs_input, then)
+        return dx if needs_input else None
 
 
-def is_stock(layer: Layer, kind: type[Kind]) -> TypeGuard[Kind]:
-    """Whether `layer` is of this kind, and neither of its passes has been replaced."""
+def has_stock_passes(layer: Layer) -> TypeGuard[StockLayer]:
+    """Whether neither `forward` nor `backward` is a user's."""
     return (
         getattr(layer.forward, "__func__", None) is StockLayer.forward
         and getattr(layer.backward, "__func__", None) is StockLayer.backward
-        and isinstance(layer, kind)
     )
 
 
+def is_stock(layer: Layer, kind: type[Kind]) -> TypeGuard[Kind]:
+    """Whether `layer` is of this kind, and nobody has replaced or wrapped its passes."""
+    is_wrapped = "fused_forward" in vars(layer)
+    return has_stock_passes(layer) and not is_wrapped and isinstance(layer, kind)
+
+
 def forward_then(layer: Layer, x: Any, then: Epilogue) -> tuple[Any, Any]:
-    if is_stock(layer, StockLayer):
-        return layer.forward(x, then)
-    y, saved = layer.forward(x)
-    return layer.kernels.finish(layer.kernels.read("a layer's result", y), then), saved
+    if has_stock_passes(layer):
+        return layer.fused_forward(x, then)
+    y, saved = layer.forward(arrays.copy_of(x))
+    return _taken_over(layer, "a layer's result", y, then), Private(saved)
 
 
 def backward_then(layer: Layer, saved: Any, dy: Any, needs_input: bool, then: Epilogue) -> Any:
-    if is_stock(layer, StockLayer):
-        return layer.backward(saved, dy, needs_input, then)
-    dx = layer.backward(saved, dy, needs_input)
-    if not needs_input:
-        return None
-    return layer.kernels.finish(layer.kernels.read("a layer's gradient", dx), then)
+    if not isinstance(saved, Private):
+        return layer.fused_backward(saved, dy, needs_input, then)  # type: ignore[attr-defined]
+    dx = layer.backward(saved.content, arrays.copy_of(dy), needs_input)
+    return _taken_over(layer, "a layer's gradient", dx, then) if needs_input else None
+
+
+def _taken_over(layer: Layer, name: str, value: Any, then: Epilogue) -> Any:
+    """A new array, since a user's layer may write to the one that it returned."""
+    array = layer.kernels.read(name, value)
+    return layer.kernels.finish(array, then) if then else arrays.copy_of(array)

@@ -12,7 +12,7 @@ from numbaconv.formulas import Formula
 from numbaconv.nn import Layer
 from numbaconv.nn.kernels import Kernels, only_result
 from numbaconv.nn.layer import inferring
-from numbaconv.profiling.watching import Visit, Watcher, own_parameters, twin_of
+from numbaconv.profiling.watching import PASSES, Visit, Watcher, own_parameters, twin_of
 
 
 def relative_error(result: Any, expected: np.ndarray) -> float:
@@ -70,11 +70,10 @@ class Replay(Layer):
         self.results = results
 
     def forward(self, x: Any) -> tuple[Any, Any]:
-        return _precise(self.results.popleft()), None
+        return self.results.popleft(), None
 
     def backward(self, saved: Any, dy: Any, needs_input: bool = True) -> Any:
-        dx = self.results.popleft()
-        return None if dx is None else _precise(dx)
+        return self.results.popleft()
 
 
 class Checker(Watcher):
@@ -94,10 +93,14 @@ class Checker(Watcher):
             return self._run(lambda: run(x), deque(maxlen=0))
         inner: deque = deque()
         stubs: dict[int, Any] = {id(child): Replay(inner) for _, child in layer.children()}
-        twin = twin_of(layer, _precise, stubs | {id(layer.forward): None, id(layer.backward): None})
+        wrappers = {name: vars(layer)[name] for name in PASSES if name in vars(layer)}
+        twin = twin_of(layer, _precise, stubs | dict.fromkeys(map(id, wrappers.values())))
+        for name in wrappers:
+            del vars(twin)[name]
         twin.kernels = ReferenceKernels()
+        precise_x = _precise(x)  # now, since a user's layer may write to `x`
         y, saved = self._run(lambda: run(x), inner)
-        expected, twin_saved = type(layer).forward(twin, _precise(x))
+        expected, twin_saved = twin.forward(precise_x)
         self._note(visit, y, expected)
         if not inferring.get():
             self._twins[visit] = twin, twin_saved, inner
@@ -112,8 +115,9 @@ class Checker(Watcher):
         dy = arrays.clean(noise, arrays.format_of(dy)._replace(dtype=noise.dtype))
         for parameter in own_parameters(layer):
             parameter.grad = None
+        precise_dy = _precise(dy)
         (dx,) = self._run(lambda: (run(layer.kernels.read("dy", dy)),), inner)
-        expected = type(layer).backward(twin, twin_saved, _precise(dy), True)
+        expected = twin.backward(twin_saved, precise_dy, True)
         if dx is not None:
             self._note(visit, dx, expected)
         for real, precise in zip(own_parameters(layer), own_parameters(twin), strict=True):
@@ -124,7 +128,7 @@ class Checker(Watcher):
         """Collect the results of the layers inside, and hand this one's to the layer outside."""
         outer, self._inner_results = self._inner_results, inner_results
         results = run()
-        outer.append(results[0])
+        outer.append(None if results[0] is None else _precise(results[0]))
         self._inner_results = outer
         return results
 

@@ -10,6 +10,7 @@ from numbaconv.nn import Layer
 from numbaconv.nn.convolution import Convolution
 from numbaconv.nn.layer import inferring
 from numbaconv.nn.pooling import Pool
+from numbaconv.nn.saved import Saved
 from numbaconv.profiling.fields import Field
 from numbaconv.profiling.ledger import Allocation, Ledger, Work
 from numbaconv.profiling.report import LayerReport
@@ -35,7 +36,7 @@ class Rehearsal:
 
     def add_gradients(self) -> None:
         for parameter in self.model.parameters():
-            parameter.grad = self._resident(parameter.data)
+            parameter.grad.memory.is_resident = True
 
     def peaks(self) -> tuple[int, int]:
         """The most memory in use during inference, and during a forward and a backward pass."""
@@ -110,10 +111,12 @@ class Counter(Watcher):
 
 
 def _allocations(saved: Any) -> Iterator[Allocation]:
-    """The memory that a layer keeps for itself, not that of the layers inside it."""
+    """The activations that a layer keeps for itself, not those of the layers inside it."""
     if isinstance(saved, Shadow):
         if not saved.memory.is_resident:
             yield saved.memory
+    elif isinstance(saved, Saved):
+        yield from _allocations(saved.kept)
     elif isinstance(saved, tuple | list | dict) and not isinstance(saved, Ticket):
         for member in saved.values() if isinstance(saved, dict) else saved:
             yield from _allocations(member)

@@ -27,7 +27,8 @@ class Shadow(arrays.StandIn, NDArrayOperatorsMixin):
 
     def __init__(self, outline: np.ndarray, dtype: np.dtype, memory: Allocation) -> None:
         """`outline` has the shape and strides. Its items have no bytes, so it cannot be misread."""
-        self.outline, self.dtype, self.memory = outline, dtype, memory
+        self.outline, self.dtype = outline, dtype
+        self.memory: Allocation = memory
         self.shape, self.strides = outline.shape, outline.strides
         self.ndim, self.size, self.itemsize = outline.ndim, prod(self.shape), dtype.itemsize
         self.nbytes = self.size * self.itemsize
@@ -40,6 +41,11 @@ class Shadow(arrays.StandIn, NDArrayOperatorsMixin):
 
     def like(self, shape: tuple, strides: tuple, dtype: np.dtype) -> "Shadow":
         return Shadow.new(self.memory.ledger, shape, strides, dtype)
+
+    def duplicate(self) -> "Shadow":
+        copy = arrays.empty_like(self, self.dtype)
+        copy.fields = self.fields
+        return copy
 
     def with_strides(self, strides: tuple) -> "Shadow":
         return self._view(as_strided(self.outline, self.shape, strides), self.fields)

@@ -7,8 +7,12 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from numbaconv import arrays
+from numbaconv.algorithm import NOTHING, Epilogue
 from numbaconv.nn import Layer, Parameter
 from numbaconv.nn.normalization import BatchNorm
+from numbaconv.nn.stock import has_stock_passes
+
+PASSES = "forward", "backward", "fused_forward", "fused_backward"  # what a watcher may wrap
 
 
 class Visit(NamedTuple):
@@ -71,10 +75,18 @@ class Watcher:
             layers[id(layer)] = layer
             names[id(layer)].append(name)
         for key, layer in layers.items():
-            vars(layer).update(
-                forward=partial(self._forward, layer, names[key], layer.forward),
-                backward=partial(self._backward, layer, layer.backward),
-            )
+            if has_stock_passes(layer):  # inside the copies that only a user's code needs
+                forward = partial(layer.fused_forward, then=NOTHING)
+                backward = partial(layer.fused_backward, then=NOTHING)
+                vars(layer).update(
+                    fused_forward=partial(self._unfused_forward, layer, names[key], forward),
+                    fused_backward=partial(self._unfused_backward, layer, backward),
+                )
+            else:
+                vars(layer).update(
+                    forward=partial(self._forward, layer, names[key], layer.forward),
+                    backward=partial(self._backward, layer, layer.backward),
+                )
 
     def infer(self, x: Any) -> Any:
         self._start()
@@ -110,6 +122,24 @@ class Watcher:
         self, layer: Layer, run: Callable, ticket: Ticket, dy: Any, needs_input: bool = True
     ) -> Any:
         return self.backward(ticket.visit, layer, lambda dy: run(ticket.saved, dy, needs_input), dy)
+
+    def _unfused_forward(
+        self, layer: Layer, names: list[str], run: Callable, x: Any, then: Epilogue
+    ) -> tuple[Any, Any]:
+        y, ticket = self._forward(layer, names, run, x)
+        return layer.kernels.finish(y, then), ticket
+
+    def _unfused_backward(
+        self,
+        layer: Layer,
+        run: Callable,
+        ticket: Ticket,
+        dy: Any,
+        needs_input: bool,
+        then: Epilogue,
+    ) -> Any:
+        dx = self._backward(layer, run, ticket, dy, needs_input)
+        return layer.kernels.finish(dx, then) if needs_input else None
 
 
 def own_parameters(layer: Layer) -> list[Parameter]:

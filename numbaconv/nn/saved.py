@@ -1,0 +1,38 @@
+"""What `forward` keeps for `backward`. No array in it may be one that a user can still write to."""
+
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from numbaconv import arrays
+from numbaconv.nn.layer import Layer
+
+Content = TypeVar("Content")
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Saved:
+    layer: Layer
+    output_shape: tuple[int, ...]
+    kept: Any
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Private(Generic[Content]):
+    """A box that no search opens: neither for the caller's arrays, nor for parameters."""
+
+    content: Content
+
+
+def detached(kept: Any, x: Any, y: Any) -> Any:
+    """`kept`, with a copy in place of each array that shares memory with `x` or `y`."""
+    if isinstance(kept, Saved):
+        return Saved(kept.layer, kept.output_shape, detached(kept.kept, x, y))
+    if isinstance(kept, tuple | list):
+        rebuild = getattr(kept, "_make", type(kept))  # a named tuple has `_make`
+        return rebuild([detached(member, x, y) for member in kept])
+    is_array = isinstance(kept, np.ndarray | arrays.StandIn) or arrays.on_gpu(kept)
+    if is_array and (arrays.may_overlap(kept, x) or arrays.may_overlap(kept, y)):
+        return arrays.copy_of(kept)
+    return kept
