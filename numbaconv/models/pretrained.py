@@ -10,6 +10,14 @@ REPOSITORIES = {
     "resnet50": "timm/resnet50.a1_in1k",
     "vgg16": "timm/vgg16.tv_in1k",
 }
+IMAGENET_NAMES = "microsoft/resnet-50"  # timm's own files do not name the classes
+# A file of a given commit cannot change, so a cached one is used without asking the hub.
+REVISIONS = {
+    "timm/resnet18.a1_in1k": "491b427b45c94c7fb0e78b5474cc919aff584bbf",
+    "timm/resnet50.a1_in1k": "767268603ca0cb0bfe326fa87277f19c419566ef",
+    "timm/vgg16.tv_in1k": "b8d8aa2dd860af9233c8c67385a8097fd6c35d3f",
+    IMAGENET_NAMES: "34c2154c194f829b11125337b98c8f5f9965ff19",
+}
 # timm has other names for VGG's linear layers, and stores two of them as convolutions.
 LINEAR_LAYERS = {
     "pre_logits.fc1": "classifier.0",
@@ -23,7 +31,7 @@ def fetch(repository: str, filename: str) -> Path:
     from huggingface_hub import hf_hub_download  # slow to import
 
     try:
-        return Path(hf_hub_download(repository, filename))
+        return Path(hf_hub_download(repository, filename, revision=REVISIONS[repository]))
     except Exception as error:  # its HTTP library's errors share no base class with its own
         cause = str(error).strip().partition("\n")[0]
         raise OSError(f"cannot fetch {filename} of {repository}: {cause}") from error

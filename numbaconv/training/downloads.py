@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import NamedTuple
 
+RETRIES = 3
+
 
 class Published(NamedTuple):
     address: str
@@ -48,9 +50,11 @@ def fetch(name: str) -> Path:
 
     address, md5, _ = PUBLISHED[name]
     folder = pooch.os_cache("numbaconv") / name
-    for file, checksum in md5.items():
+    registry = {file: f"md5:{checksum}" for file, checksum in md5.items()}
+    store = pooch.create(folder, address, registry=registry, retry_if_failed=RETRIES)
+    for file in md5:
         try:
-            pooch.retrieve(address + file, f"md5:{checksum}", file, folder)
+            store.fetch(file, progressbar=True)
         except (OSError, ValueError) as error:
             raise OSError(
                 f"cannot download {address}{file} (--data also takes the path of a copy): {error}"
