@@ -1,6 +1,10 @@
 import io
+import json
+import lzma
 from contextlib import redirect_stderr
+from pathlib import Path
 
+import imagecodecs
 import numpy as np
 import pytest
 from helpers import run_python
@@ -9,6 +13,7 @@ from skimage import data
 
 from numbaconv import models, nn, photos
 from numbaconv.nn.files import read_metadata
+from numbaconv.photos.scales import Scale
 from numbaconv.training.classifier import Classifier
 
 CATS = [285, 281, 282]  # Egyptian, tabby, tiger
@@ -50,6 +55,63 @@ def test_the_top_five_by_name(cat, command):
     assert float(shares[0]) / float(shares[1]) == pytest.approx(np.exp(2.4170 + 1.5846), rel=0.05)
 
 
+def test_cached_weights_need_no_request(monkeypatch):
+    Classifier.pretrained("resnet18")
+    requests = []
+    monkeypatch.setattr(
+        "huggingface_hub.file_download.get_hf_file_metadata",
+        lambda url, **_: requests.append(url),
+    )
+    assert Classifier.pretrained("resnet18").classes[285] == "Egyptian cat"
+    assert not requests
+
+
+def write_samples(folder):
+    """Image files of each depth, none of which format 1's release scrambled or inverted."""
+    levels = np.arange(40 * 50 * 4).reshape(40, 50, 4) ** 2 // 7 % 65536
+    levels = levels * np.linspace(0, 1, 50)[:, None]
+    for name, values in {
+        "grey.png": np.uint8(levels[..., 0] / 257),
+        "alpha.png": np.uint8(levels / 257),
+        "deep.png": np.uint16(levels[..., 0]),
+        "deep colour.png": np.uint16(levels[..., :3]),
+        "unit.tif": np.float32(levels[..., 0] / 99999),
+        "large.tif": np.float32(levels[..., 0] / 99 - 100),
+        "integers.tif": np.int32(levels[..., 0] / 2),
+    }.items():
+        if name.endswith("tif"):
+            Image.fromarray(values).save(folder / name)
+        else:
+            imagecodecs.imwrite(folder / name, values)
+
+
+def test_format_1_classifies_as_it_did(tmp_path):
+    """Both stored files come from the release that wrote format 1.
+
+    Its `train` saved the weights, rounded to three levels so that they pack small, and its
+    `classify` gave the probabilities for the files of `write_samples`.
+    """
+    stored, path = Path(__file__).parent / "stored", tmp_path / "old.safetensors"
+    path.write_bytes(lzma.decompress((stored / "format_1.safetensors.xz").read_bytes()))
+    write_samples(tmp_path)
+    classifier = Classifier.load(path)
+    for name, expected in json.loads((stored / "format_1.json").read_text()).items():
+        odds = np.exp(classifier.model(classifier.preparation.read(tmp_path / name))[0])
+        np.testing.assert_allclose(odds / odds.sum(), expected, atol=1e-5, err_msg=name)
+
+
+def test_a_photo_on_another_scale_gets_a_note(weights, command, tmp_path):
+    classifier = Classifier.load(weights)
+    ten_bits = photos.Preparation(32, (0.5,), (0.25,), scales={"uint16": Scale(0, 1023)})
+    classifier._replace(preparation=ten_bits).save(weights)
+    for name, level in (("fits.png", 900), ("bright.png", 60000)):
+        Image.new("I;16", (8, 8), level).save(tmp_path / name)
+    with redirect_stderr(io.StringIO()) as errors:
+        status, _ = command("classify", *tmp_path.glob("*.png"), "--weights", weights)
+    assert (status, errors.getvalue().count("Note")) == (0, 1)
+    assert "bright.png: its values are far from" in errors.getvalue()
+
+
 def test_bad_photos_are_named_and_the_rest_classified(cat, weights, command, tmp_path):
     with redirect_stderr(io.StringIO()) as errors:
         status, text = command("classify", "[/missing].png", tmp_path, cat, "--weights", weights)
@@ -89,6 +151,8 @@ def test_the_model_must_be_that_of_the_weights(cat, weights, command):
         ({"channels": "2"}, "photographs have 1 or 3"),
         ({"size": "99"}, "lenet5 cannot take its size, 99"),
         ({"std": "[0]"}, "do not suit 1 channels"),
+        ({"scales": None}, "do not give a black and a greater white"),
+        ({"scales": '{"float": [1, 1]}'}, "do not give a black and a greater white"),
         ({"classes": "["}, "cannot read"),
         ({"classes": '["a", "b"]'}, "shape"),
     ],

@@ -8,7 +8,9 @@ from helpers import needs
 from PIL import Image
 
 from numbaconv.algorithm import Pass
+from numbaconv.figures import Figure
 from numbaconv.functional.call import Step
+from numbaconv.training import signatures
 
 
 def test_the_demo(command):
@@ -84,6 +86,26 @@ def test_a_model_of_ones_own(command, tmp_path, monkeypatch):
     assert (status, json.loads(text)["layers"][1]["output_shape"]) == (0, [1, 2, 30])
     with Image.open("mine.png") as plot:
         assert plot.width > 1000
+
+
+@pytest.mark.parametrize("plot", ["cat.png", "cat"])
+def test_the_plot_does_not_replace_a_photograph(plot, command, tmp_path):
+    photo = tmp_path / "cat.png"
+    Image.new("L", (8, 8)).save(photo)
+    before = photo.read_bytes()
+    error, _ = command("profile", "--size", 8, "--image", photo, "--plot", tmp_path / plot)
+    assert "cat.png exists, and `numbaconv profile` did not draw it" in error
+    assert photo.read_bytes() == before
+
+
+@pytest.mark.parametrize("suffix", ["png", "pdf", "svg", "eps", "jpg", "tif", "webp"])
+def test_a_command_knows_its_own_plots(suffix, tmp_path):
+    path, figure = tmp_path / f"plot.{suffix}", Figure(figsize=(1, 1))
+    figure.savefig(path)
+    assert not signatures.is_free(path, "profile")
+    signatures.save_signed(figure, path, "profile")
+    assert signatures.is_free(path, "profile")
+    assert not signatures.is_free(path, "train")
 
 
 def test_devices(command):

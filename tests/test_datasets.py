@@ -1,6 +1,7 @@
 import gzip
 import hashlib
 import io
+import os
 import struct
 import tarfile
 import tracemalloc
@@ -8,9 +9,12 @@ from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
 from pathlib import Path
 from threading import Thread
+from types import SimpleNamespace
 
+import imagecodecs
 import numpy as np
 import pytest
+import tifffile
 from PIL import Image
 
 from numbaconv.training import datasets, downloads, formats
@@ -21,8 +25,13 @@ LABELS = np.arange(20, dtype=np.uint8) % 10
 FASHION = Path("/usr/share/datasets/fashion-mnist")
 
 
-def load(source, sizes=range(4, 1000), seed=0):
-    return datasets.load(str(source), sizes, 16, seed)
+def load(source, sizes=range(4, 1000), seed=0, note=print):
+    return datasets.load(datasets.locate(str(source)), sizes, 16, seed, note)
+
+
+def load_with_notes(source):
+    notes = []
+    return load(source, note=notes.append), "\n".join(notes).replace(os.sep, "/")
 
 
 def idx(array):
@@ -159,6 +168,191 @@ def test_a_folder_of_images_with_its_own_split(name, tmp_path):
     assert train.images.shape == (5, 16, 16, 3)
 
 
+def write_tree(folder, *names):
+    write_images(folder, dict.fromkeys(names, 5), "L")
+
+
+@pytest.mark.parametrize(
+    ("train", "test"),
+    [
+        ("Train", "Test"),
+        ("training", "testing"),
+        ("seg_train", "seg_test"),
+        ("seg_train/seg_train", "seg_test/seg_test"),
+        ("train", "Test"),
+        ("train", "testing"),
+        ("TrainSet", "VALIDATION"),
+        ("archive/data/training_set", "archive/data/test_set"),
+    ],
+)
+def test_splits_under_their_usual_names(train, test, tmp_path):
+    write_tree(tmp_path, f"{train}/a", f"{train}/b", f"{test}/b")
+    data, notes = load_with_notes(tmp_path)
+    assert (data.classes, len(data.train.labels), notes) == (["a", "b"], 10, "")
+    assert data.test.labels.tolist() == [1] * 5
+
+
+@pytest.mark.parametrize(
+    ("names", "cause"),
+    [
+        (["train/steam", "train/diesel", "car"], "is the training set or a class beside"),
+        (["train1/a", "train1/b", "train2/a", "train2/b", "test/a"], "which to train on"),
+        (["Training", "Testing"], "these look like splits"),
+        (["val/a", "val/b", "test/a", "test/b"], "these look like splits"),
+    ],
+)
+def test_an_ambiguous_tree_is_refused(names, cause, tmp_path):
+    write_tree(tmp_path, *names)
+    assert_refused(tmp_path, cause)
+
+
+@pytest.mark.parametrize(
+    ("names", "classes", "said"),
+    [
+        (["train/a", "train/b", "test/a", "val/a"], "a b", "/val, which holds a"),
+        (["Train/a", "Train/b", "Test"], "a b", "/Test, which holds 0.PNG"),
+        (["a", "b", "a/.old"], "a b", "/a/.old"),
+        (["one/a", "one/b", "two/a", "two/b"], "one two", "not the folders in each: a, b"),
+        (["train", "test", "new"], "new test train", "so they are read as classes"),
+    ],
+)
+def test_folders_that_are_left_out_or_in_doubt_are_named(names, classes, said, tmp_path):
+    write_tree(tmp_path, *names)
+    data, notes = load_with_notes(tmp_path)
+    assert data.classes == classes.split()
+    assert said in notes
+
+
+def test_files_that_are_not_used_are_named(tmp_path):
+    write_tree(tmp_path, "a", "b")
+    (tmp_path / "c").mkdir()
+    for name in ("c/IMG_1.HEIC", "a/IMG_2.HEIC", "a/.DS_Store", "a/._0.PNG"):
+        (tmp_path / name).write_text("no image")
+    frames = [Image.new("L", (8, 8), level) for level in (0, 99)]
+    frames[0].save(tmp_path / "b/stack.tif", save_all=True, append_images=frames[1:])
+    folder, file, stack = load_with_notes(tmp_path)[1].splitlines()
+    assert folder.endswith("/c, which holds IMG_1.HEIC")
+    assert file.endswith("/a/IMG_2.HEIC")
+    assert stack.endswith("/b/stack.tif: only the first of its frames is read")
+
+
+def test_linked_folders_are_followed_but_not_in_circles(tmp_path):
+    write_tree(tmp_path, "data/a", "data/b", "elsewhere")
+    (tmp_path / "data/a/more").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "data/b/up").symlink_to(tmp_path / "data")
+    train, test, *_ = load(tmp_path / "data")
+    assert np.bincount([*train.labels, *test.labels]).tolist() == [10, 5]
+
+
+@pytest.mark.parametrize(
+    ("keys", "unused"),
+    [
+        ("X_train y_train X_test y_test", ""),
+        ("trainX trainY testX testY", ""),
+        ("x_train y_train x_val y_val", ""),
+        ("x y x_test y_test", ""),
+        ("x_train y_train x_test y_test x_val y_val", "x_val, y_val"),
+        ("train_images train_labels test_images test_labels val_images", "val_images"),
+    ],
+)
+def test_npz_keys_are_used_or_named(keys, unused, tmp_path):
+    arrays = (GRAY, LABELS[:, None], GRAY[:5], LABELS[:5, None], GRAY[:3], LABELS[:3])
+    path = write_npz(tmp_path, **dict(zip(keys.split(), arrays, strict=False)))
+    data, notes = load_with_notes(path)
+    np.testing.assert_array_equal(data.test.images[..., 0], GRAY[:5])
+    assert f"not using {unused};" in notes if unused else not notes
+
+
+def test_a_test_set_on_another_scale_is_named(tmp_path):
+    path = write_npz(tmp_path, **keras(GRAY / 255) | {"x_test": GRAY[:5] / 1})
+    assert "test images' values are far from" in load_with_notes(path)[1]
+
+
+def write_values(path, values):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    (tifffile if path.suffix == ".tif" else imagecodecs).imwrite(path, values)
+    return path
+
+
+def write_splits(folder, images, suffix):
+    """The same images and labels as `keras` gives."""
+    for split, count in (("test", 5), ("train", 20)):
+        paths = [folder / f"{split}/{LABELS[n]}/{n:02}.{suffix}" for n in range(count)]
+        for path, image in zip(paths, images, strict=False):
+            write_values(path, image)
+    return paths
+
+
+@pytest.mark.parametrize(
+    ("images", "suffix"),
+    [
+        pytest.param(GRAY * np.uint16(4), "png", id="10-bit"),
+        pytest.param(IMAGES * np.uint16(4), "png", id="10-bit colour"),
+        pytest.param(IMAGES * np.uint16(16), "tif", id="12-bit colour"),
+        pytest.param(np.float32(GRAY / 10 - 30), "tif", id="decibels"),
+        pytest.param(np.int32(GRAY % 101), "tif", id="0 to 100"),
+        pytest.param(np.int32(GRAY) + 2**30, "tif", id="beyond float32"),
+        pytest.param(GRAY * (LABELS[:, None, None] + 1.0), "tif", id="brightness"),
+    ],
+)
+def test_files_train_and_classify_as_their_values_in_an_npz(images, suffix, tmp_path):
+    paths = write_splits(tmp_path / "files", images, suffix)
+    npz = write_npz(tmp_path, **keras(images))
+    axes = (0, 1, 2)
+    expected = np.reshape((images - images.mean(axes)) / images.std(axes), (20, 8, 8, -1))
+    for source, order in ((npz, range(20)), (tmp_path / "files", LABELS.argsort(kind="stable"))):
+        train, _, _, preparation = load(source)
+        x = preparation.normalise(train.images)
+        np.testing.assert_allclose(np.moveaxis(x, 1, 3), expected[order], atol=1e-5)
+        np.testing.assert_array_equal([preparation.read(paths[n])[0] for n in order], x)
+
+
+def stray(images, value):
+    images = images.copy()
+    images[7, 0, 0] = value
+    return images
+
+
+@pytest.mark.parametrize(
+    ("trained_on", "given"),
+    [
+        (stray(GRAY / 255, 1.0000001), GRAY),
+        (stray(GRAY / 255, -1e-7), GRAY),
+        (stray(GRAY / 255, 40), GRAY),
+        (stray(GRAY / 1, 255.001), GRAY),
+        (GRAY / 255, GRAY * np.uint16(257)),
+        (GRAY / 255, np.float32(GRAY / 255)),
+        (GRAY / 127.5 - 1, GRAY),
+        (GRAY, GRAY * np.uint16(257)),
+        (GRAY, np.uint16(GRAY)),
+        (GRAY, GRAY / 255),
+        (GRAY, GRAY / 1),
+        (np.int64(GRAY), GRAY * np.uint16(257)),
+        (np.int64(GRAY), GRAY / 255),
+        (GRAY * (1023 / 255), GRAY),
+        (GRAY * 4.0, GRAY * np.uint16(4)),
+        (GRAY // 16 / 1, GRAY // 16),
+        (GRAY // 16 / 1, GRAY // 16 * 17),
+        (np.int16(GRAY) * 8 - 1000, GRAY * 8.0 - 1000),
+    ],
+)
+def test_a_file_of_another_type_is_put_on_the_trained_scale(trained_on, given, tmp_path):
+    train, _, _, preparation = load(write_npz(tmp_path, **keras(trained_on)))
+    x = preparation.read(write_values(tmp_path / "image.tif", given[3]))
+    np.testing.assert_allclose(x, preparation.normalise(train.images[3:4]), atol=1e-4)
+
+
+def test_a_folder_may_mix_bit_depths(tmp_path):
+    forms = (GRAY, GRAY * np.uint16(257), np.float32(GRAY / 255))
+    paths = write_splits(tmp_path, [forms[n % 3][n] for n in range(20)], "tif")
+    (train, _, _, preparation), notes = load_with_notes(tmp_path)
+    order = LABELS.argsort(kind="stable")
+    np.testing.assert_allclose(train.images[..., 0], GRAY[order], atol=1e-4)
+    x = [preparation.read(paths[n])[0] for n in order]
+    np.testing.assert_array_equal(x, preparation.normalise(train.images))
+    assert "0 to 65535 in uint16" in notes
+
+
 def assert_refused(source, *expected):
     with pytest.raises(ValueError, match=r"\A.+\Z") as refusal:
         load(source)
@@ -170,7 +364,7 @@ def assert_refused(source, *expected):
     ("arrays", "cause"),
     [
         ({"images": GRAY}, "it holds ['images']"),
-        ({"x_train": GRAY, "y_train": LABELS, "x_test": GRAY}, "not x_train, y_train, x_test and"),
+        ({"x_train": GRAY, "y_test": LABELS}, "not x_train and y_train"),
         ({"x": GRAY, "y": LABELS[1:]}, "20 images have labels of shape (19,)"),
         ({"x": GRAY[:, 0], "y": LABELS}, "NHW, NHWC or NCHW"),
         ({"x": GRAY[:0], "y": LABELS[:0]}, "not empty"),
@@ -265,6 +459,7 @@ def served(tmp_path, monkeypatch):
         local = published._replace(address=f"http://127.0.0.1:{server.server_port}/", md5=md5)
         monkeypatch.setitem(downloads.PUBLISHED, name, local)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr("pooch.core.time", SimpleNamespace(sleep=lambda seconds: None))
     monkeypatch.setattr("pooch.os_cache", lambda project: tmp_path / "cache")
     with server:
         Thread(target=server.serve_forever, args=(0.01,)).start()
@@ -286,6 +481,14 @@ def test_data_sets_are_downloaded_once(name, last, shape, served):
         file.unlink()
     data = load(name)
     assert (data.classes[-1], data.train.images.shape) == (last, shape)
+
+
+def test_a_download_shows_progress_and_is_tried_again(served, monkeypatch, capsys):
+    answers = [lambda handler: handler.send_error(503), SimpleHTTPRequestHandler.do_GET]
+    monkeypatch.setattr(SimpleHTTPRequestHandler, "do_GET", lambda handler: answers.pop(0)(handler))
+    assert load("cifar10").classes[-1] == "truck"
+    assert not answers
+    assert "100%" in capsys.readouterr().err
 
 
 def test_a_damaged_download_is_replaced(served, tmp_path):

@@ -1,13 +1,15 @@
 import io
 import re
 import signal
-from contextlib import redirect_stderr
+from contextlib import redirect_stderr, redirect_stdout
+from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
 
 from numbaconv import models, nn
+from numbaconv.nn.files import read_metadata
 from numbaconv.training import datasets, outputs
 from numbaconv.training.classifier import Classifier
 from numbaconv.training.loop import Trainer
@@ -80,7 +82,8 @@ def test_the_seed_decides_and_no_run_replaces_another(train, tmp_path):
 
 
 def test_runs_side_by_side_get_their_own_files(tmp_path):
-    with outputs.reserve(tmp_path, "net") as first, outputs.reserve(tmp_path, "net") as second:
+    folder = str(tmp_path)
+    with outputs.reserve(folder, "net") as first, outputs.reserve(folder, "net") as second:
         assert not set(first) & set(second)
 
 
@@ -91,8 +94,56 @@ def test_a_named_output(name, train, tmp_path):
     assert Classifier.load(tmp_path / "run.1.safetensors").preparation.size == 34
 
 
+def test_a_new_folder_keeps_every_run(train, tmp_path):
+    for _ in range(2):
+        assert train("--output", "runs/today/", epochs=1)[0] == 0
+    assert written(tmp_path) == ["runs"]
+    assert len(written(tmp_path / "runs/today")) == 4
+
+
+def test_a_named_run_replaces_only_an_earlier_run(train, tmp_path):
+    Image.new("L", (4, 4)).save("cats.png")
+    photo, weights = Path("cats.png").read_bytes(), set()
+    for seed in range(2):
+        status, text = train("--output", "cats", "--seed", seed, epochs=1)
+        assert (status, text.endswith("the plot in cats-plot1.png.\n")) == (0, True)
+        weights.add(Classifier.load(Path("cats.safetensors")).model[0].weight.data.tobytes())
+    assert written(tmp_path) == ["cats-plot1.png", "cats.png", "cats.safetensors"]
+    assert (Path("cats.png").read_bytes(), len(weights)) == (photo, 2)
+
+
+def test_other_weights_are_not_replaced(train):
+    nn.save(nn.Linear(2, 2), "mine.safetensors")
+    before = Path("mine.safetensors").read_bytes()
+    error, _ = train("--output", "mine")
+    assert "mine.safetensors exists, and `numbaconv train` did not write it" in error
+    assert Path("mine.safetensors").read_bytes() == before
+
+
+def test_the_scale_is_saved_with_the_weights(train, stripes, command):
+    decibels = np.float32(stripes / 10 - 30)
+    np.savez("stripes.npz", x=decibels, y=np.array(NAMES)[np.arange(42) % 2])
+    assert train(epochs=3)[0] == 0
+    for label, name in enumerate(NAMES):
+        Image.fromarray(decibels[label]).save("radar.tif")
+        _, text = command("classify", "radar.tif", "--weights", "lenet5.safetensors")
+        assert text.splitlines()[1].split()[1] == name
+    # A reader of format 1 refuses any other, and so cannot miss the scale.
+    assert read_metadata("lenet5.safetensors")["numbaconv_format"] == "2"
+
+
+def test_any_class_name_prints_on_any_console(train, stripes, command):
+    np.savez("stripes.npz", x=stripes, y=np.array(["猫", "é"])[np.arange(42) % 2])
+    Image.fromarray(stripes[0]).save("猫.png")
+    with redirect_stdout(io.TextIOWrapper(io.BytesIO(), "cp1252", write_through=True)) as console:
+        assert train(epochs=1)[0] == 0
+        assert command("classify", "猫.png", "--weights", "lenet5.safetensors")[0] == 0
+    text = console.buffer.getvalue().decode("cp1252")
+    assert (text.count("\\u732b"), text.count("é")) == (3, 2)
+
+
 def test_batches_and_learning_rates(stripes, monkeypatch):
-    data = datasets.load("stripes.npz", range(32, 33), 32, 0)
+    data = datasets.load(Path("stripes.npz"), range(32, 33), 32, 0, print)
     model, seen = models.lenet5(num_classes=2), []
     trainer, loss = Trainer(model, data, 2, 11, 0.01, 0), nn.cross_entropy
     monkeypatch.setattr(
@@ -153,7 +204,7 @@ def test_a_diverged_epoch_replaces_nothing(step, train, tmp_path, monkeypatch):
         ("lenet5", ["--learning-rate", "nan"], "--learning-rate must be a positive number"),
         ("lenet5", ["--device", "tpu"], "device must be one of"),
         ("lenet5", ["--data", "missing"], "missing does not exist"),
-        ("lenet5", ["--data", __file__], "not a zip file"),
+        ("lenet5", ["--data", __file__], "is a .py file; --data takes a folder of images"),
         ("lenet5", ["--output", "missing/run"], "cannot write to missing/run: No such file"),
         ("lenet5", ["--output", "stripes.npz/run"], "cannot write to stripes.npz/run"),
     ],

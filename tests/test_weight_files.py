@@ -67,7 +67,7 @@ write = safetensors.numpy.save
         (lambda state: write(state | {"extra": np.ones(1)}), "unexpected key 'extra'"),
         (lambda state: write(state | {"14.bias": np.ones(4)}), r"'14.bias' has shape \(4,\)"),
         (lambda state: write(state | {"14.bias": np.full(3, 1e99)}), "'14.bias' .* do not fit"),
-        (lambda state: write(state, {"numbaconv_format": "2"}), "version 2; upgrade"),
+        (lambda state: write(state, {"numbaconv_format": "3"}), "version 3; upgrade"),
         (lambda state: by_hand(BFLOAT, bytes(2)), "'key'"),
     ],
 )
@@ -78,6 +78,15 @@ def test_a_bad_file_is_named_and_changes_nothing(damage, message, saved):
     with pytest.raises(ValueError, match=f"weights.safetensors.*{message}"):
         nn.load(model, path)
     np.testing.assert_equal(model.state_dict(), every_layer().state_dict())
+
+
+def test_another_format_is_named(tmp_path):
+    path, model = tmp_path / "model.pth", nn.Linear(2, 2)
+    path.write_bytes(b"PK\3\4" + bytes(99))
+    with pytest.raises(ValueError, match=r"model.pth is a PyTorch checkpoint; .* safetensors"):
+        nn.load(model, path)
+    nn.save(model, path)
+    nn.load(model, path)
 
 
 def test_two_values_for_a_shared_layer_are_refused():

@@ -1,5 +1,6 @@
 """The `numbaconv` command."""
 
+import io
 import sys
 
 import typer
@@ -25,6 +26,8 @@ def devices() -> None:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # not every console has every letter
     try:
         app()
     except (ValueError, TypeError, OSError, MemoryError, RuntimeError) as error:

@@ -1,6 +1,7 @@
 """`numbaconv classify`."""
 
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -36,7 +37,7 @@ def classify(
     console, failed = Console(stderr=True), False
     for photo in photos:
         try:
-            x = classifier.preparation.read(photo)
+            x = classifier.preparation.read(photo, partial(_note, photo))
         except ValueError as error:
             print(f"Error: {error}", file=sys.stderr)
             failed = True
@@ -50,6 +51,10 @@ def classify(
             )
     if failed:
         raise typer.Exit(1)
+
+
+def _note(photo: Path, remark: str) -> None:
+    print(f"Note: {photo}: {remark}", file=sys.stderr)
 
 
 def _softmax(logits: np.ndarray) -> np.ndarray:

@@ -15,6 +15,7 @@ from rich.console import Console
 from numbaconv import arrays, dispatch, nn, photos, profiling
 from numbaconv.models import CATALOGUE
 from numbaconv.nn.convolution import Convolution
+from numbaconv.training import signatures
 
 TOLERANCE = 1e-5
 SHORT_TOLERANCES = {"float16": 2e-3, "bfloat16": 2e-2}
@@ -35,8 +36,8 @@ def profile(
 ) -> None:
     """Count and time each layer of a model, forward and backward, on a photograph."""
     dispatch.find_device(device)
-    if plot is not None and not plot.resolve().parent.is_dir():
-        raise ValueError(f"cannot write {plot}: its folder does not exist")
+    if plot is not None:
+        plot = _plot_file(plot)
     network = CATALOGUE[model].build() if model in CATALOGUE else _own_model(model)
     image = image or photos.sample_photo()
     size = size or (CATALOGUE[model].size if model in CATALOGUE else OWN_SIZE)
@@ -52,12 +53,23 @@ def profile(
     finite = json.loads(json.dumps(figures), parse_constant=lambda _: None)  # JSON has no NaN
     print(json.dumps(finite, indent=2) if as_json else f"{heading}\n\n{report}")
     if plot is not None:
-        report.plot(plot)
+        signatures.save_signed(report.plot(), plot, "profile")
     dtypes = (parameter.data.dtype.name for parameter in network.parameters())
     tolerance = max((SHORT_TOLERANCES.get(name, TOLERANCE) for name in dtypes), default=TOLERANCE)
     wrong = [layer["name"] for layer in figures["layers"] if layer.get("error", 0) > tolerance]
     if wrong:
         raise ValueError(f"the error is over {tolerance} in layer {', '.join(wrong)}")
+
+
+def _plot_file(given: Path) -> Path:
+    path = given if given.suffix else given.with_suffix(".png")
+    if not path.resolve().parent.is_dir():
+        raise ValueError(f"cannot write {path}: its folder does not exist")
+    if not signatures.is_free(path, "profile"):
+        raise ValueError(
+            f"{path} exists, and `numbaconv profile` did not draw it; choose another --plot"
+        )
+    return path
 
 
 def _own_model(name: str) -> nn.Layer:

@@ -5,7 +5,6 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from statistics import fmean
 from threading import Event
 from typing import Annotated
@@ -19,11 +18,12 @@ from numbaconv.training import datasets, outputs
 from numbaconv.training.classifier import CLASSIFIERS, Classifier
 from numbaconv.training.downloads import PUBLISHED
 from numbaconv.training.loop import Diverged, Epoch, Trainer
-from numbaconv.training.plot import loss_plot
+from numbaconv.training.plot import save_loss_plot
 
 DATA_HELP = f"{', '.join(PUBLISHED)}, a folder of IDX files or of images by class, or an .npz."
 SIZE_HELP = "Height and width to resize the images to.  [default: the nearest that the model takes]"
-OUTPUT_HELP = "A file for the weights, or a folder for a new one. The plot goes beside it."
+OUTPUT_HELP = "A file for the weights, or a folder/ for a new one. The plot goes beside it."
+NAMED_CLASSES = 10
 INTERRUPTED = 128 + signal.SIGINT
 
 
@@ -36,7 +36,7 @@ def train(
     size: Annotated[int | None, typer.Option(min=1, help=SIZE_HELP)] = None,
     seed: Annotated[int, typer.Option(min=0, help="For the weights, order and split.")] = 0,
     device: Annotated[str, typer.Option(help="See `numbaconv devices`.")] = "cpu",
-    output: Annotated[Path, typer.Option(help=OUTPUT_HELP)] = Path(),
+    output: Annotated[str, typer.Option(metavar="PATH", help=OUTPUT_HELP)] = ".",
 ) -> None:
     """Train a classifier from scratch, and save its weights and a plot of its loss."""
     if model == "unet":
@@ -53,20 +53,30 @@ def train(
     dispatch.find_device(device)
 
     with outputs.reserve(output, model) as files:
+        path = datasets.locate(data)
         with Console(stderr=True).status("Reading the images"):
             sizes = range(size, size + 1) if size else entry.sizes
-            dataset = datasets.load(data, sizes, entry.size, seed)
+            dataset = datasets.load(path, sizes, entry.size, seed, _note)
         classes, wants = dataset.classes, dataset.preparation
         network = entry.build(in_channels=wants.channels, num_classes=len(classes), seed=seed)
         network.to(device)
-        print(
-            f"{model} on {device}: {len(dataset.train.labels):,} training and "
-            f"{len(dataset.test.labels):,} test images of "
-            f"{wants.channels}x{wants.size}x{wants.size}, in {len(classes):,} classes",
-            flush=True,
-        )
+        print(f"{model} on {device}: {_summary(dataset)}", flush=True)
         trainer = Trainer(network, dataset, epochs, batch, learning_rate, seed)
         _run(trainer, epochs, Classifier(model, network, classes, wants), files)
+
+
+def _note(text: str) -> None:
+    print(f"Note: {text}", file=sys.stderr)
+
+
+def _summary(dataset: datasets.Dataset) -> str:
+    train, test, classes, wants = dataset
+    names = [*classes[:NAMED_CLASSES], *["..."] * (len(classes) > NAMED_CLASSES)]
+    return (
+        f"{len(train.labels):,} training and {len(test.labels):,} test images of "
+        f"{wants.channels}x{wants.size}x{wants.size}, in {len(classes):,} classes: "
+        f"{typer.format_filename(', '.join(names))}"
+    )
 
 
 def _run(trainer: Trainer, epochs: int, classifier: Classifier, files: outputs.Outputs) -> None:
@@ -81,7 +91,7 @@ def _run(trainer: Trainer, epochs: int, classifier: Classifier, files: outputs.O
                 history.append(epoch)
                 classifier.save(files.weights)
                 saved = f"The weights of epoch {number} are in {weights}, and the plot in {plot}."
-                files.plot.write_bytes(loss_plot(history, classifier.name))
+                save_loss_plot(history, classifier.name, files.plot)
                 print(
                     f"{label}  loss {fmean(epoch.losses):.4f}  test loss {epoch.test_loss:.4f}  "
                     f"test accuracy {epoch.accuracy:.2%}  {epoch.seconds:.1f} s",

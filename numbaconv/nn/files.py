@@ -13,6 +13,15 @@ import numpy as np
 from numbaconv.nn.layer import Layer
 
 VERSION_KEY, VERSION = "numbaconv_format", "1"
+# Its tensors are stored alike, but a reader of format 1 would miss the scale in its metadata.
+SCALED_VERSION = "2"
+OTHER_FORMATS = {
+    **dict.fromkeys((".pth", ".pt", ".ckpt"), "a PyTorch checkpoint"),
+    **dict.fromkeys((".h5", ".keras"), "a Keras file"),
+    **dict.fromkeys((".npy", ".npz"), "a NumPy file"),
+    **dict.fromkeys((".pkl", ".pickle"), "a pickle"),
+    ".onnx": "an ONNX model",
+}
 
 
 def save(model: Layer, path: str | os.PathLike, metadata: Mapping[str, str] | None = None) -> None:
@@ -20,7 +29,7 @@ def save(model: Layer, path: str | os.PathLike, metadata: Mapping[str, str] | No
     import safetensors.numpy
 
     _check_model(model)
-    notes = {**(metadata or {}), VERSION_KEY: VERSION}
+    notes = {VERSION_KEY: VERSION, **(metadata or {})}
     if not all(isinstance(text, str) for pair in notes.items() for text in pair):
         raise TypeError(f"metadata must map text to text, got {metadata!r}")
     content = safetensors.numpy.save(model.state_dict(), notes)
@@ -75,11 +84,17 @@ def _opened(path: str | os.PathLike) -> Iterator[Any]:
     import ml_dtypes  # noqa: F401  (it teaches NumPy bfloat16)
     from safetensors import SafetensorError, safe_open
 
-    Path(path).open("rb").close()  # Python's errors name the file and the cause
+    with Path(path).open("rb") as stored:  # Python's errors name the file and the cause
+        has_header = stored.read(9).endswith(b"{")  # JSON, after its length in 8 bytes
+    if not has_header and (other := OTHER_FORMATS.get(Path(path).suffix.lower())):
+        raise ValueError(
+            f"{path} is {other}; weights must be a safetensors file, as `nn.save` and "
+            "`numbaconv train` write"
+        )
     try:
         with safe_open(path, "numpy") as file:
             version = (file.metadata() or {}).get(VERSION_KEY, VERSION)
-            if version != VERSION:
+            if version not in (VERSION, SCALED_VERSION):
                 raise ValueError(f"{path} has format version {version}; upgrade numbaconv")
             yield file
     except SafetensorError as error:

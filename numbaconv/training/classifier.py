@@ -8,11 +8,11 @@ import numpy as np
 
 from numbaconv import models, nn, options, photos
 from numbaconv.models import pretrained
-from numbaconv.nn.files import read_metadata
+from numbaconv.nn.files import SCALED_VERSION, VERSION_KEY, read_metadata
+from numbaconv.photos.scales import Scale, Scales
 from numbaconv.training.formats import reading
 
 CLASSIFIERS = tuple(name for name in models.CATALOGUE if name != "unet")
-IMAGENET_NAMES = "microsoft/resnet-50"  # timm's own files do not name the classes
 METADATA = ("model", "classes", "channels", "size", "mean", "std")
 
 
@@ -26,7 +26,7 @@ class Classifier(NamedTuple):
     def pretrained(cls, name: str) -> Self:
         options.choice("without --weights, --model", name, tuple(pretrained.REPOSITORIES))
         preparation = photos.Preparation.from_timm(_config(pretrained.REPOSITORIES[name]))
-        names = _config(IMAGENET_NAMES)["id2label"]
+        names = _config(pretrained.IMAGENET_NAMES)["id2label"]
         classes = [names[str(label)] for label in range(len(names))]
         return cls(name, models.CATALOGUE[name].build(pretrained=True), classes, preparation)
 
@@ -45,7 +45,16 @@ class Classifier(NamedTuple):
         wants = self.preparation
         values = (self.classes, wants.channels, wants.size, wants.mean, wants.std)
         texts = (self.name, *map(json.dumps, values))
-        nn.save(self.model, path, dict(zip(METADATA, texts, strict=True)))
+        metadata = dict(zip(METADATA, texts, strict=True))
+        metadata |= {"scales": json.dumps(wants.scales), VERSION_KEY: SCALED_VERSION}
+        nn.save(self.model, path, metadata)
+
+
+def is_saved_by_train(path: Path) -> bool:
+    try:
+        return set(METADATA) <= set(read_metadata(path))
+    except ValueError:
+        return False
 
 
 def _config(repository: str) -> dict:
@@ -59,11 +68,22 @@ def _parse(metadata: dict[str, str]) -> tuple[str, list[str], photos.Preparation
         raise ValueError(f"`numbaconv train` did not save it: its metadata has no {missing[0]!r}")
     name = options.choice("its model", metadata["model"], CLASSIFIERS)
     classes, channels, size, mean, std = (json.loads(metadata[key]) for key in METADATA[1:])
-    if channels not in photos.MODES:
+    if channels not in (1, 3):
         raise ValueError(f"its model takes {channels} channels, and photographs have 1 or 3")
     if options.integer("its size", size, 1) not in models.CATALOGUE[name].sizes:
         raise ValueError(f"{name} cannot take its size, {size}")
     statistics = np.array([mean, std], float)
     if statistics.shape != (2, channels) or not np.isfinite(statistics).all() or min(std) <= 0:
         raise ValueError(f"its mean {mean} and std {std} do not suit {channels} channels")
-    return name, list(map(str, classes)), photos.Preparation(size, tuple(mean), tuple(std))
+    preparation = photos.Preparation(size, tuple(mean), tuple(std), scales=_parse_scales(metadata))
+    return name, list(map(str, classes)), preparation
+
+
+def _parse_scales(metadata: dict[str, str]) -> Scales:
+    if "scales" not in metadata and metadata.get(VERSION_KEY) != SCALED_VERSION:
+        return {}
+    given = json.loads(metadata.get("scales", "{}"))
+    scales = {type_name: Scale(*ends) for type_name, ends in given.items()}
+    if not scales or not all(0 < scale.span < np.inf for scale in scales.values()):
+        raise ValueError(f"its scales {given} do not give a black and a greater white")
+    return scales

@@ -1,18 +1,20 @@
 """Bring labelled images from any source into one checked form."""
 
+from collections import defaultdict
 from math import isqrt
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image
 
-from numbaconv.photos import Preparation
-from numbaconv.training import downloads, folders, formats
+from numbaconv.photos import Preparation, scales
+from numbaconv.photos.preparation import Note, resize
+from numbaconv.photos.scales import Scales
+from numbaconv.training import downloads, folders, formats, image_files
 from numbaconv.training.formats import Part
 
 HELD_OUT = 0.2
-USUAL_WHITES = (1, 255, 65535)
+SOURCES = "a folder of images by class or of IDX files, an .npz, or CIFAR-10's .tar.gz"
 
 
 class Dataset(NamedTuple):
@@ -24,42 +26,66 @@ class Dataset(NamedTuple):
     preparation: Preparation
 
 
-def load(source: str, sizes: range, photo_size: int, seed: int) -> Dataset:
-    """Read a data set, by name or path, at whichever of `sizes` is nearest to its own.
+def locate(source: str) -> Path:
+    """The path of a data set. One that is known by name is downloaded first."""
+    if source in downloads.PUBLISHED:
+        return downloads.fetch(source)
+    if not Path(source).exists():
+        names = ", ".join(downloads.PUBLISHED)
+        raise ValueError(f"--data takes {names} or a path, and {source} does not exist")
+    return Path(source)
+
+
+def load(path: Path, sizes: range, photo_size: int, seed: int, note: Note) -> Dataset:
+    """Read a data set at whichever of `sizes` is nearest to its own, noting what is not used.
 
     Image files count as no larger than `photo_size`, since few want to train on megapixels.
     """
-    path = downloads.fetch(source) if source in downloads.PUBLISHED else Path(source)
-    parts = _read(path, sizes, photo_size)
+    parts, known = _read(path, sizes, photo_size, note)
     with formats.reading(path):
         values, parts = _number_classes(parts)
-        parts = _scale(parts)
         shapes = [part.images.shape[1:] for part in parts]
         if shapes[0] != shapes[-1]:
             raise ValueError(f"its training images are {shapes[0]}, its test images {shapes[-1]}")
         size = _nearest(isqrt(shapes[0][0] * shapes[0][1]), sizes)
         parts = [Part(_resize(images, size), labels) for images, labels in parts]
         train, test = parts if len(parts) == 2 else _hold_out(parts[0], seed)
-    return Dataset(train, test, _class_names(values, path), _measure(train.images))
+    preparation = _measure(train.images, known)
+    if len(known) > 1:
+        each = ", ".join(f"{scale} in {type_name}" for type_name, scale in known.items())
+        note(f"{path} mixes types of pixel; black to white is taken to be {each}")
+    if preparation.is_foreign(test.images):
+        note(f"{path}: the test images' values are far from the training images'")
+    if preparation.channels not in (1, 3):
+        note(f"{path} has {preparation.channels} channels, and `classify` reads only 1 or 3")
+    return Dataset(train, test, _class_names(values, path), preparation)
 
 
-def _read(path: Path, sizes: range, photo_size: int) -> list[Part]:
-    if not path.exists():
-        names = ", ".join(downloads.PUBLISHED)
-        raise ValueError(f"--data takes {names} or a path, and {path} does not exist")
+def _read(path: Path, sizes: range, photo_size: int, note: Note) -> tuple[list[Part], Scales]:
+    """The parts with white at 255, and the scales that they were stored on."""
     if not path.is_dir():
-        is_cifar = path.name.endswith((".tar.gz", ".tgz"))
-        parts = formats.read_cifar(path) if is_cifar else formats.read_npz(path)
-        return [_check(part, str(path)) for part in parts]
-    if pairs := folders.idx_files(path):
-        return [
+        parts = [_check(part, str(path)) for part in _read_file(path, note)]
+    elif pairs := folders.idx_files(path, note):
+        parts = [
             _check(Part(*map(formats.read_idx, pair)), f"{pair[0]} with {pair[1].name}")
             for pair in pairs
         ]
-    listings = folders.image_files(path)
-    side, channels = folders.survey(listings)
-    size = _nearest(min(side, photo_size), sizes)
-    return [folders.read_images(listing, size, channels) for listing in listings]
+    else:
+        listings = folders.list_images(path, note)
+        side, channels, known = image_files.survey(listings)
+        size = _nearest(min(side, photo_size), sizes)
+        return [image_files.read(each, size, channels, known, note) for each in listings], known
+    with formats.reading(path):
+        return _scale(parts)
+
+
+def _read_file(path: Path, note: Note) -> list[Part]:
+    if path.name.lower().endswith((".tar.gz", ".tgz")):
+        return formats.read_cifar(path)
+    if formats.is_npz(path):
+        return formats.read_npz(path, note)
+    what = f"a {path.suffix} file" if path.suffix else "a file of an unknown format"
+    raise ValueError(f"{path} is {what}; --data takes {SOURCES}")
 
 
 def _check(part: Part, source: str) -> Part:
@@ -118,20 +144,15 @@ def _class_names(values: list[int | str], path: Path) -> list[str]:
     return list(map(str, values))
 
 
-def _scale(parts: list[Part]) -> list[Part]:
-    """Put white at 255, as in the photographs that the trained model will classify."""
-    if all(images.dtype == np.uint8 for images, _ in parts):
-        return parts
-    with np.errstate(over="ignore", invalid="ignore"):
-        parts = [Part(images.astype(np.float32), labels) for images, labels in parts]
-    if not all(np.isfinite(images).all() for images, _ in parts):
-        raise ValueError("its images hold a NaN or an infinity")
-    black = min(0, *(float(images.min()) for images, _ in parts))
-    white = max(1, *(float(images.max()) for images, _ in parts))
-    if black == 0:
-        white = next((usual for usual in USUAL_WHITES if usual >= white), white)
-    gain = 255 / (white - black)
-    return [Part(images * gain - black * gain, labels) for images, labels in parts]
+def _scale(parts: list[Part]) -> tuple[list[Part], Scales]:
+    extremes = defaultdict(list)
+    for images, _ in parts:
+        rows = np.column_stack([images.min((1, 2, 3)), images.max((1, 2, 3))]).astype(float)
+        if not (np.abs(rows) <= np.finfo(np.float32).max).all():
+            raise ValueError("its images hold a NaN or an infinity")
+        extremes[scales.pixel_type(images)].extend(rows.tolist())
+    known = {name: scales.measure(name, rows) for name, rows in extremes.items()}
+    return [Part(known[scales.pixel_type(x)].apply(x), labels) for x, labels in parts], known
 
 
 def _nearest(side: int, sizes: range) -> int:
@@ -139,13 +160,11 @@ def _nearest(side: int, sizes: range) -> int:
 
 
 def _resize(images: np.ndarray, size: int) -> np.ndarray:
-    count, height, width, channels = images.shape
-    if height == width == size:
+    if images.shape[1:3] == (size, size):
         return np.ascontiguousarray(images)
-    resized = np.empty((count, size, size, channels), images.dtype)
-    for index, channel in np.ndindex(count, channels):
-        plane = Image.fromarray(images[index, ..., channel])
-        resized[index, ..., channel] = plane.resize((size, size), Preparation.resampling)
+    resized = np.empty((len(images), size, size, images.shape[3]), images.dtype)
+    for index, image in enumerate(images):
+        resized[index] = resize(image, size, size)
     return resized
 
 
@@ -162,7 +181,7 @@ def _hold_out(part: Part, seed: int) -> list[Part]:
     return [Part(part.images[chosen], part.labels[chosen]) for chosen in (~held, held)]
 
 
-def _measure(images: np.ndarray) -> Preparation:
+def _measure(images: np.ndarray, known: Scales) -> Preparation:
     count = images[..., 0].size
     mean = images.mean((0, 1, 2), np.float64)
     # Unlike `std`, this makes no float64 copy of the whole data set.
@@ -170,4 +189,5 @@ def _measure(images: np.ndarray) -> Preparation:
     variance = squares - mean**2
     is_constant = variance <= 1e-12 * squares
     std = np.sqrt(np.where(is_constant, 255**2, variance))
-    return Preparation(images.shape[1], tuple((mean / 255).tolist()), tuple((std / 255).tolist()))
+    means, stds = (tuple((each / 255).tolist()) for each in (mean, std))
+    return Preparation(images.shape[1], means, stds, scales=known)

@@ -2,26 +2,29 @@
 
 import gzip
 import io
+import re
 import struct
 import tarfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from math import prod
 from pathlib import Path
 from typing import IO, NamedTuple
+from zipfile import BadZipFile, ZipFile
 
 import numpy as np
 from numpy.lib.npyio import NpzFile
 
+from numbaconv.photos.preparation import Note
+
+TRAIN_WORDS = ("train", "training")
+TEST_WORDS = ("test", "testing", "val", "valid", "validation", "eval", "dev")  # the best first
 IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
 GZIP_MAGIC = b"\x1f\x8b"
 CIFAR_PARTS = ([f"data_batch_{number}.bin" for number in range(1, 6)], ["test_batch.bin"])
 CIFAR_RECORD = np.dtype([("label", "u1"), ("image", "u1", (3, 32, 32))])
-NPZ_LAYOUTS = (
-    [("x_train", "y_train"), ("x_test", "y_test")],
-    [("x_train", "y_train")],
-    [("x", "y")],
-)
+NPZ_IMAGES = ("x", "images", "image", "imgs", "data")
+NPZ_LABELS = ("y", "labels", "label", "targets", "target")
 CHUNK_BYTES = 2**20
 
 
@@ -76,15 +79,43 @@ def read_cifar(path: Path) -> list[Part]:
     return [Part(each["image"], each["label"]) for each in records]
 
 
-def read_npz(path: Path) -> list[Part]:
+def is_npz(path: Path) -> bool:
+    """By its suffix, or else by its content: other formats are zip archives too."""
+    if path.suffix.lower() == ".npz":
+        return True
+    with suppress(BadZipFile), ZipFile(path) as archive:
+        return all(name.endswith(".npy") for name in archive.namelist())
+    return False
+
+
+def read_npz(path: Path, note: Note) -> list[Part]:
     with reading(path), path.open("rb") as file, NpzFile(file, allow_pickle=False) as archive:
-        wanted = {key for layout in NPZ_LAYOUTS for pair in layout for key in pair}
-        for layout in NPZ_LAYOUTS:
-            if {key for pair in layout for key in pair} == wanted.intersection(archive):
-                return [Part(np.asarray(archive[x]), np.asarray(archive[y])) for x, y in layout]
-        raise ValueError(
-            f"it holds {archive.files}, not x_train, y_train, x_test and y_test, or x and y"
-        )
+        train = _npz_pair(archive.files, (*TRAIN_WORDS, ""))
+        if not train:
+            raise ValueError(
+                f"it holds {archive.files}, not x_train and y_train, train_images and "
+                "train_labels, or x and y"
+            )
+        pairs = [train, *filter(None, [_npz_pair(archive.files, TEST_WORDS)])]
+        if unused := [key for key in archive.files if not any(key in pair for pair in pairs)]:
+            used = ", ".join(key for pair in pairs for key in pair)
+            note(f"{path}: not using {', '.join(unused)}; only {used}")
+        return [Part(np.asarray(archive[x]), np.asarray(archive[y])) for x, y in pairs]
+
+
+def _npz_pair(keys: list[str], splits: tuple[str, ...]) -> tuple[str, str] | None:
+    """The keys of the images and the labels of the first of `splits` that has both."""
+    # Of `X` and `x` together, the one in lower case is taken.
+    spelled = {re.sub(r"[-_ ]", "", key.lower()): key for key in sorted(keys)}
+
+    def find(split: str, words: tuple[str, ...]) -> str | None:
+        names = (name for word in words for name in (word + split, split + word))
+        return next((spelled[name] for name in names if name in spelled), None)
+
+    for split in splits:
+        if (images := find(split, NPZ_IMAGES)) and (labels := find(split, NPZ_LABELS)):
+            return images, labels
+    return None
 
 
 def _take(file: IO[bytes] | io.BufferedIOBase, count: int) -> bytearray:

@@ -1,11 +1,15 @@
 """Choose the files of a run, and find out before training that they can be written."""
 
+import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 from typing import NamedTuple
+
+from numbaconv.training import signatures
+from numbaconv.training.classifier import is_saved_by_train
 
 SUFFIX = ".safetensors"
 
@@ -16,10 +20,13 @@ class Outputs(NamedTuple):
 
 
 @contextmanager
-def reserve(output: Path, model: str) -> Iterator[Outputs]:
+def reserve(output: str, model: str) -> Iterator[Outputs]:
     """The files that `output` names or, if it is a folder, new ones inside it."""
+    path = Path(output)
     try:
-        outputs = _new_in(output, model) if output.is_dir() else _named(output)
+        if output.endswith(("/", os.sep)):  # a `Path` forgets that it ended so
+            path.mkdir(parents=True, exist_ok=True)
+        outputs = _new_in(path, model) if path.is_dir() else _named(path)
     except OSError as error:
         raise OSError(f"cannot write to {output}: {error.strerror}") from None
     try:
@@ -42,8 +49,16 @@ def _new_in(folder: Path, model: str) -> Outputs:
 
 
 def _named(output: Path) -> Outputs:
-    outputs = _files(output.with_suffix("") if output.suffix == SUFFIX else output)
+    """Only an earlier run's files are replaced. The plot gives way to any other of its name."""
+    stem = output.with_suffix("") if output.suffix == SUFFIX else output
+    weights, plot = _files(stem)
     tempfile.TemporaryFile(dir=output.parent).close()
+    if weights.exists() and not is_saved_by_train(weights):
+        raise ValueError(
+            f"{weights} exists, and `numbaconv train` did not write it; choose another --output"
+        )
+    plots = chain([plot], (Path(f"{stem}-plot{number}.png") for number in count(1)))
+    outputs = Outputs(weights, next(each for each in plots if signatures.is_free(each, "train")))
     for path in filter(Path.exists, outputs):
         path.open("ab").close()
     return outputs

@@ -1,17 +1,17 @@
 """Draw the loss and the accuracy of a run."""
 
-import io
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 
+from numbaconv.training import signatures
 from numbaconv.training.loop import Epoch
 
 POINTS_PER_EPOCH = 20
 
 
-def loss_plot(history: Sequence[Epoch], title: str) -> bytes:
-    """The picture, as a PNG."""
+def save_loss_plot(history: Sequence[Epoch], title: str, path: Path) -> None:
     from matplotlib.figure import Figure  # slow to import, and only needed here
     from matplotlib.ticker import MaxNLocator
 
@@ -34,6 +34,4 @@ def loss_plot(history: Sequence[Epoch], title: str) -> bytes:
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.grid(alpha=0.3)
 
-    picture = io.BytesIO()
-    figure.savefig(picture, format="png")
-    return picture.getvalue()
+    signatures.save_signed(figure, path, "train")
