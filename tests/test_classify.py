@@ -8,6 +8,7 @@ import imagecodecs
 import numpy as np
 import pytest
 from helpers import run_python
+from huggingface_hub.constants import HF_HUB_CACHE
 from PIL import Image
 from skimage import data
 
@@ -55,15 +56,21 @@ def test_the_top_five_by_name(cat, command):
     assert float(shares[0]) / float(shares[1]) == pytest.approx(np.exp(2.4170 + 1.5846), rel=0.05)
 
 
-def test_cached_weights_need_no_request(monkeypatch):
+def test_cached_weights_need_no_request(tmp_path):
     Classifier.pretrained("resnet18")
-    requests = []
-    monkeypatch.setattr(
-        "huggingface_hub.file_download.get_hf_file_metadata",
-        lambda url, **_: requests.append(url),
-    )
-    assert Classifier.pretrained("resnet18").classes[285] == "Egyptian cat"
-    assert not requests
+    code = """
+        import os, socket
+        silent_hub = socket.create_server(("127.0.0.1", 0))
+        os.environ["HF_ENDPOINT"] = f"http://127.0.0.1:{silent_hub.getsockname()[1]}"
+        from select import select
+        from numbaconv.training.classifier import Classifier
+        name = Classifier.pretrained("resnet18").classes[285]
+        waiting, _, _ = select([silent_hub], [], [], 0)
+        print(name, len(waiting))
+    """
+    only_the_weights = {"HF_HOME": tmp_path, "HF_HUB_CACHE": HF_HUB_CACHE}
+    output = run_python(code, **only_the_weights, HF_HUB_ETAG_TIMEOUT=1, no_proxy="127.0.0.1")
+    assert output == "Egyptian cat 0"
 
 
 def write_samples(folder):

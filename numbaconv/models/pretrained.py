@@ -28,10 +28,14 @@ LINEAR_LAYERS = {
 
 def fetch(repository: str, filename: str) -> Path:
     """A file of a model, from Hugging Face's cache or else from its hub."""
-    from huggingface_hub import hf_hub_download  # slow to import
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache  # slow to import
 
+    revision = REVISIONS[repository]
+    # Even for a cached file, `hf_hub_download` may call the hub while it builds its headers.
+    if isinstance(cached := try_to_load_from_cache(repository, filename, revision=revision), str):
+        return Path(cached)
     try:
-        return Path(hf_hub_download(repository, filename, revision=REVISIONS[repository]))
+        return Path(hf_hub_download(repository, filename, revision=revision))
     except Exception as error:  # its HTTP library's errors share no base class with its own
         cause = str(error).strip().partition("\n")[0]
         raise OSError(f"cannot fetch {filename} of {repository}: {cause}") from error
