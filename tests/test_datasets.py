@@ -223,6 +223,13 @@ def test_folders_that_are_left_out_or_in_doubt_are_named(names, classes, said, t
     assert said in notes
 
 
+@pytest.mark.parametrize("names", [["negative_test", "positive_test"], ["invalid", "valid"]])
+def test_classes_may_have_a_splits_word(names, tmp_path):
+    write_tree(tmp_path, *names)
+    data, notes = load_with_notes(tmp_path)
+    assert (data.classes, notes) == (names, "")
+
+
 def test_files_that_are_not_used_are_named(tmp_path):
     write_tree(tmp_path, "a", "b")
     (tmp_path / "c").mkdir()

@@ -93,6 +93,12 @@ def test_what_is_guessed_or_left_out_is_said(values, options, remark, tmp_path):
     assert [remark in note for note in notes] == [True]
 
 
+@pytest.mark.parametrize(("white", "count"), [(255, 0), (65535, 1)])
+def test_deep_colour_in_a_ppm_gets_a_remark(white, count, tmp_path):
+    (tmp_path / "dot.ppm").write_bytes(b"P6 1 1 %d " % white + bytes(6))
+    assert len(decoding.read_picture(tmp_path / "dot.ppm").remarks) == count
+
+
 def white_png(width, height, rows):
     """A PNG of one bit a pixel that holds so many rows, made with little time or memory."""
 

@@ -16,6 +16,7 @@ import imagecodecs
 import numpy as np
 import tifffile
 from PIL import ExifTags, Image, ImageOps
+from PIL.PpmImagePlugin import PpmImageFile
 from PIL.TiffImagePlugin import EXTRASAMPLES, TiffImageFile
 from tifffile import EXTRASAMPLE, PHOTOMETRIC
 
@@ -103,12 +104,7 @@ def _header(file: BufferedReader) -> Header:
 
 
 def _decode_with_pillow(image: Image.Image, channels: int, is_8_bit: bool) -> Picture:
-    remarks = []
-    # The other frames of a telephone's JPEG are its previews and depth maps.
-    if image.format != "MPO" and getattr(image, "is_animated", False):
-        remarks.append(FIRST_FRAME_ONLY)
-    if isinstance(image, TiffImageFile) and 0 in image.tag_v2.get(EXTRASAMPLES, ()):
-        remarks.append(COLOUR_ONLY)  # 0 marks a channel that is not alpha, such as infrared
+    remarks = tuple(_left_out_by_pillow(image))
     ImageOps.exif_transpose(image, in_place=True)
     if is_8_bit:
         if image.has_transparency_data:
@@ -116,7 +112,19 @@ def _decode_with_pillow(image: Image.Image, channels: int, is_8_bit: bool) -> Pi
             image = Image.alpha_composite(paper, image.convert("RGBA"))
         mode = "L" if channels == 1 else "RGB"
         image = image if image.mode == mode else image.convert(mode)
-    return Picture(np.atleast_3d(np.asarray(image)), None, tuple(remarks))
+    return Picture(np.atleast_3d(np.asarray(image)), None, remarks)
+
+
+def _left_out_by_pillow(image: Image.Image) -> Iterator[str]:
+    # The other frames of a telephone's JPEG are its previews and depth maps.
+    if image.format != "MPO" and getattr(image, "is_animated", False):
+        yield FIRST_FRAME_ONLY
+    if isinstance(image, TiffImageFile) and 0 in image.tag_v2.get(EXTRASAMPLES, ()):
+        yield COLOUR_ONLY  # 0 marks a channel that is not alpha, such as infrared
+    if isinstance(image, PpmImageFile) and image.mode == "RGB":
+        *_, arguments = image.tile[0]  # the decoder's, which end with white unless that is 255
+        if isinstance(arguments, tuple) and arguments[-1] > 255:
+            yield "its colour is read at 8 bits; a PNG or a TIFF would keep them all"
 
 
 def _decode_png(file: BufferedReader, image: Image.Image, channels: int) -> Picture:

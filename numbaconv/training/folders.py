@@ -46,7 +46,10 @@ def list_images(folder: Path, note: Note) -> list[Listing]:
     listings = splits or [_classes(top)]
     _note_unused(folder, [path for listing in listings for path in listing], note)
     if not listings[0]:
-        raise ValueError(f"{folder} holds neither IDX files nor a folder of images for each class")
+        raise ValueError(
+            f"{folder} holds neither IDX files nor a folder of images for each class "
+            "(AVIF, BMP, GIF, JPEG, PNG, PNM, TIFF or WebP)"
+        )
     if not splits:
         _question_classes(top, listings[0], note)
     return listings
@@ -85,7 +88,9 @@ def _question_classes(folder: Path, listing: Listing, note: Note) -> None:
     """Speak up where the folders that were taken for classes look like splits."""
     classes = [folder / name for name in sorted(set(listing.values()))]
     trains, tests = _named(classes, TRAIN_WORDS), _named(classes, TEST_WORDS)
-    if tests and {*trains, *tests} == set(classes):
+    # A word that all share, as in negative_test and positive_test, says nothing of splits.
+    shared_words = set.intersection(*(set(_words(each.name)) for each in classes))
+    if tests and {*trains, *tests} == set(classes) and shared_words.isdisjoint(TEST_WORDS):
         raise ValueError(
             f"{mention(classes)}: these look like splits, so {folder} needs a folder of images "
             "for each class inside train/"
