@@ -11,9 +11,11 @@ from numbaconv.cpu.blocks import records
 from numbaconv.cpu.gemm.product import Panels, locate_panel
 from numbaconv.cpu.gemm.transfer import gather, scatter
 from numbaconv.cpu.jit import compiled
-from numbaconv.cpu.simd import keep_small, read, write
+from numbaconv.cpu.simd import keep_small, lanes_of, prefetch, read, write
 from numbaconv.cpu.threads import flat_operand, flat_result, parallel
 from numbaconv.problem import ConvProblem
+
+UNPACKED_ROWS = 64  # at a time, so that their sums are fetched only once
 
 
 class Packing:
@@ -115,7 +117,12 @@ def unpack(
         start, stop = share(sizes, len(offsets), part, panel)
         group, column, columns = locate_panel(sizes, panel)
         rows = partial_sums[panel * sizes.panel_size :]
-        for other in range(set_size, len(partial_sums), set_size):
-            add_rows(rows, rows[other:], slots[start:stop], sizes.width)
         target = weight[group * sizes.group_step + column * sizes.column_step :]
-        scatter(target, offsets[start:stop], sizes.column_step, rows, slots[start:stop], columns)
+        for first in range(start, stop, UNPACKED_ROWS):
+            own = slice(first, min(first + UNPACKED_ROWS, stop))
+            for slot in slots[own.stop :][:UNPACKED_ROWS]:
+                for index in range(slot, slot + sizes.width, lanes_of(rows)):
+                    prefetch(rows, index)
+            for other in range(set_size, len(partial_sums), set_size):
+                add_rows(rows, rows[other:], slots[own], sizes.width)
+            scatter(target, offsets[own], sizes.column_step, rows, slots[own], columns)

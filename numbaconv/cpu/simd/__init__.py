@@ -13,7 +13,7 @@ from numbaconv.cpu.simd.moves import (
     store_square,
     transpose,
 )
-from numbaconv.cpu.simd.patches import add_patch, energy_of, peak_of, sandwich, store_patch
+from numbaconv.cpu.simd.patches import ENERGY, PEAK, Measure, add_patch, sandwich, store_patch
 from numbaconv.cpu.simd.sliding import sliding, store_line
 from numbaconv.cpu.simd.target import MAX_VECTORS, TARGET, lanes, lanes_of, tile_height
 from numbaconv.cpu.simd.tile import (
@@ -28,10 +28,12 @@ from numbaconv.cpu.simd.tile import (
 )
 from numbaconv.cpu.simd.vector import (
     add_to,
+    bit_lanes,
     count_bits,
     double_width,
     first_lanes,
     lane_bits,
+    lane_of,
     larger,
     largest,
     load,
@@ -45,9 +47,12 @@ from numbaconv.cpu.simd.vector import (
 )
 
 __all__ = [
+    "ENERGY",
     "MAX_VECTORS",
+    "PEAK",
     "SHORT_FLOATS",
     "TARGET",
+    "Measure",
     "add_outer",
     "add_patch",
     "add_products",
@@ -56,16 +61,17 @@ __all__ = [
     "add_rows_to",
     "add_to",
     "bind",
+    "bit_lanes",
     "clear_vector",
     "copy_shifted",
     "copy_vector",
     "count_bits",
     "double_width",
-    "energy_of",
     "first_lanes",
     "has_failed",
     "keep_small",
     "lane_bits",
+    "lane_of",
     "lanes",
     "lanes_of",
     "larger",
@@ -74,7 +80,6 @@ __all__ = [
     "load_each",
     "load_square",
     "lowest_bit",
-    "peak_of",
     "prefetch",
     "read",
     "run_part",

@@ -5,7 +5,7 @@ In memory, its vector `(i, j)` lies at `start + i * steps[0] + j * steps[1]`.
 
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba import types
@@ -17,7 +17,6 @@ from numbaconv.cpu.simd.tile import Tile, add_terms
 from numbaconv.cpu.simd.vector import FUSABLE, Vector, absolute, larger_size
 
 Matrix = Sequence[Sequence[Any]]
-Emitter = Callable[..., ir.Value]
 STEPS = types.UniTuple(types.intp, 2)
 
 
@@ -73,64 +72,49 @@ def _times(builder: ir.IRBuilder, matrix: Matrix, vectors: list[ir.Value]) -> li
     return results
 
 
-def sandwich(left: Matrix, right: Matrix) -> Any:
-    """Make `transform(array, start, steps)`: `left @ patch @ right.T`, of a patch in memory."""
+class Measure(NamedTuple):
+    """A reduction of a patch to one vector."""
+
+    term: Callable[[ir.IRBuilder, ir.Value], ir.Value]
+    combine: Callable[[ir.IRBuilder, ir.Value, ir.Value], ir.Value]
+
+
+ENERGY = Measure(
+    lambda builder, vector: builder.fmul(vector, vector, flags=FUSABLE),
+    lambda builder, *pair: builder.fadd(*pair, flags=FUSABLE),
+)
+PEAK = Measure(absolute, larger_size)
+
+
+def sandwich(left: Matrix, right: Matrix, measure: Measure) -> Any:
+    """Make `transform(array, start, steps)`, for a patch in memory.
+
+    It returns `left @ patch @ right.T`, and a vector with the measure of the patch in each lane.
+    """
     height, width = len(left[0]), len(right[0])
 
     @intrinsic
     def transform(_: Any, array: Any, start: Any, steps: Any) -> Any:
-        patch = Tile(array.dtype, len(left), len(right))
+        results = types.Tuple([Tile(array.dtype, len(left), len(right)), Vector.like(array)])
 
         def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
-            memory, result = Memory(context, builder, array, args[0]), context.get_value_type(patch)
+            memory, kind = (
+                Memory(context, builder, array, args[0]),
+                context.get_value_type(results[1]),
+            )
             indices = _indices(builder, height, width, args[1], args[2])
-            columns = [
-                _times(builder, left, [memory.load(at, result.element) for at in indices[j::width]])
-                for j in range(width)
-            ]
+            columns, measures, combine = [], [], partial(measure.combine, builder)
+            for column in range(width):
+                vectors = [memory.load(at, kind) for at in indices[column::width]]
+                measures.append(reduce(combine, [measure.term(builder, each) for each in vectors]))
+                columns.append(_times(builder, left, vectors))
             rows = [_times(builder, right, list(row)) for row in zip(*columns, strict=True)]
-            return cgutils.pack_array(builder, [vector for row in rows for vector in row])
+            patch = cgutils.pack_array(builder, [vector for row in rows for vector in row])
+            return context.make_tuple(builder, results, [patch, reduce(combine, measures)])
 
-        return patch(array, types.intp, STEPS), codegen
+        return results(array, types.intp, STEPS), codegen
 
     return transform
-
-
-def _measure(rows: int, columns: int, term: Emitter, combine: Emitter) -> Any:
-    """Make `measure(array, start, steps)`, which reduces a patch in memory to one vector."""
-
-    @intrinsic
-    def measure(_: Any, array: Any, start: Any, steps: Any) -> Any:
-        result = Vector.like(array)
-
-        def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
-            memory, kind = Memory(context, builder, array, args[0]), context.get_value_type(result)
-            indices = _indices(builder, rows, columns, *args[1:])
-            terms, join = (
-                [term(builder, memory.load(at, kind)) for at in indices],
-                partial(combine, builder),
-            )
-            # A chain for each column, so that no step waits for the one before.
-            return reduce(join, [reduce(join, terms[column::columns]) for column in range(columns)])
-
-        return result(array, types.intp, STEPS), codegen
-
-    return measure
-
-
-def energy_of(rows: int, columns: int) -> Any:
-    """The measure that sums the squares of a patch."""
-    return _measure(
-        rows,
-        columns,
-        lambda builder, vector: builder.fmul(vector, vector, flags=FUSABLE),
-        lambda builder, *pair: builder.fadd(*pair, flags=FUSABLE),
-    )
-
-
-def peak_of(rows: int, columns: int) -> Any:
-    """The measure that finds the largest absolute value of a patch."""
-    return _measure(rows, columns, absolute, larger_size)
 
 
 @intrinsic

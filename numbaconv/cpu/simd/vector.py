@@ -95,6 +95,7 @@ _define(operator.sub, lambda builder, *pair: builder.fsub(*pair, flags=FUSABLE))
 _define(operator.mul, lambda builder, *pair: builder.fmul(*pair, flags=FUSABLE))
 _define(operator.truediv, lambda builder, *pair: builder.fdiv(*pair))
 _define(operator.and_, lambda builder, *pair: builder.and_(*pair))
+_define(operator.lshift, lambda builder, *pair: builder.shl(*pair))
 _define(operator.or_, lambda builder, *pair: builder.or_(*pair))
 _define(operator.lt, lambda builder, *pair: builder.fcmp_ordered("<", *pair), 2, types.boolean)
 _define(operator.gt, lambda builder, *pair: builder.fcmp_ordered(">", *pair), 2, types.boolean)
@@ -210,6 +211,14 @@ def largest(_: Any, vector: Any) -> Any:
 
 
 @intrinsic
+def lane_of(_: Any, vector: Any, lane: Any) -> Any:
+    """`vector[lane]`"""
+    return vector.dtype(
+        vector, types.intp
+    ), lambda _, builder, signature, args: builder.extract_element(*args)
+
+
+@intrinsic
 def lane_bits(_: Any, condition: Any) -> Any:
     """A comparison's result as an integer, with a bit for each lane."""
 
@@ -217,6 +226,18 @@ def lane_bits(_: Any, condition: Any) -> Any:
         return builder.zext(builder.bitcast(args[0], ir.IntType(condition.lanes)), INDEX)
 
     return types.intp(condition), codegen
+
+
+@intrinsic
+def bit_lanes(_: Any, like: Any, bits: Any) -> Any:
+    """The inverse of `lane_bits`, for a vector like this one. Higher bits are ignored."""
+    condition = Vector(types.boolean, like.lanes)
+
+    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        short = builder.trunc(args[1], ir.IntType(like.lanes))
+        return builder.bitcast(short, context.get_value_type(condition))
+
+    return condition(like, types.intp), codegen
 
 
 @intrinsic

@@ -29,7 +29,7 @@ from numbaconv.cpu.winograd.filters import (
     transformers,
 )
 from numbaconv.cpu.winograd.tiling import Scheme
-from numbaconv.cpu.winograd.transforms import measures_of, transforms_of
+from numbaconv.cpu.winograd.transforms import transforms_of
 
 TABLES = 4
 OFFSETS, SLOTS, DIRECT_SOURCE, DIRECT_TARGET = range(TABLES)
@@ -38,17 +38,26 @@ MOST_DOTS = 8
 
 
 @compiled
-def dot(window: np.ndarray, weight: np.ndarray, sizes: Any, taps: np.ndarray) -> float:
-    """One output by the definition, from the start of its window and of its filter."""
+def dot(
+    window: np.ndarray, weight: np.ndarray, sizes: Any, taps: np.ndarray, just_sign: bool
+) -> float:
+    """One output by the definition, from the start of its window and of its filter.
+
+    If `just_sign` is in doubt, stop with NaN at terms of both signs: either sign is then as good.
+    """
     simd.keep_small()
     in_window, in_filter, total = taps[DIRECT_DEPTH], taps[DIRECT_WEIGHTS], 0.0
     count, row_step = len(in_window) // sizes.channels, sizes.row_step
+    has_positive = has_negative = False
     for channel in range(sizes.channels):
         share = 0.0
         for tap in range(count):
             factor = simd.read(weight, simd.read(in_filter, tap) + channel * row_step)
             share += simd.read(window, simd.read(in_window, tap) + channel) * factor
         total += share
+        has_positive, has_negative = has_positive or share > 0, has_negative or share < 0
+        if just_sign and has_positive and has_negative:
+            return np.nan
     return total
 
 
@@ -75,7 +84,6 @@ def multiply_directly(
 @cache
 def kernel_for(scheme: Scheme) -> Callable[..., None]:
     (inputs, _, outputs, *_), (transform_filters, _) = transforms_of(scheme), transformers(scheme)
-    energy_of, *_, peak_of = measures_of(scheme)
     width, points, planes = scheme.width.cells, scheme.points, scheme.planes
     tile_width = scheme.width.outputs
 
@@ -93,10 +101,10 @@ def kernel_for(scheme: Scheme) -> Callable[..., None]:
                 for first in range(0, sizes.channels, sizes.slab):
                     for channel in range(0, min(sizes.slab, sizes.channels - first), lanes):
                         start = tiles[number].source + layers[layer] + first + channel
-                        patch = inputs(stage, start, steps)
-                        simd.store_patch(patch, target, slot + channel, point_steps)
-                        energy = guard.scaled(energy_of(stage, start, steps), sizes)
+                        patch, energy = inputs(stage, start, steps)
+                        energy = guard.scaled(energy, sizes)
                         simd.store(energy, target, slot + channel + points * point_steps[1], lanes)
+                        simd.store_patch(patch, target, slot + channel, point_steps)
                     slot += planes * sizes.input_step
 
     @compiled
@@ -130,10 +138,10 @@ def kernel_for(scheme: Scheme) -> Callable[..., None]:
         for number in range(len(tiles)):
             for column in range(0, panel_width, lanes):
                 start = number * panel_width + column
-                simd.store_patch(outputs(products, start, point_steps), results, column, row_steps)
+                patch, peak = outputs(products, start, point_steps)
                 energy = simd.load(stage, products, start + points * point_steps[1], lanes)
-                peak = peak_of(products, start, point_steps)
                 simd.store(guard.estimate_noise(energy, peak, sizes), estimates, column, lanes)
+                simd.store_patch(patch, results, column, row_steps)
             noise, tile = guard.summarise(estimates, columns), tiles[number]
             corner = tile.target
             ahead = tiles[min(number + 1, len(tiles) - 1)].target - corner
@@ -141,13 +149,15 @@ def kernel_for(scheme: Scheme) -> Callable[..., None]:
                 for column in range(tile.columns):
                     pixel = row * row_steps[0] + column * row_steps[1]
                     place = corner + row * steps[0] + column * steps[1]
-                    doubts = guard.doubts(results, pixel, estimates, noise)
+                    doubts, just_signs = guard.doubts(results, pixel, estimates, noise)
                     if simd.unlikely(doubts != 0):
                         window, _ = locate_output(tile, sizes, row, column)
                         if dots and simd.count_bits(doubts) == 1 and not noise.non_finite:
-                            lane, dots = simd.lowest_bit(doubts), dots - 1
+                            lane = simd.lowest_bit(doubts)
                             own = weight[lane * sizes.column_step :]
-                            results[pixel + lane] = dot(stage[window:], own, sizes, taps)
+                            total = dot(stage[window:], own, sizes, taps, just_signs)
+                            if not np.isnan(total):
+                                results[pixel + lane], dots = total, dots - 1
                         else:
                             doubted[0][count], doubted[1][count] = window, place
                             count += 1

@@ -20,7 +20,7 @@ from numbaconv.cpu.threads import parallel
 from numbaconv.cpu.winograd import guard
 from numbaconv.cpu.winograd.blocks import Blocks
 from numbaconv.cpu.winograd.tiling import Scheme, Tiling
-from numbaconv.cpu.winograd.transforms import measures_of, transforms_of
+from numbaconv.cpu.winograd.transforms import transforms_of
 
 WEIGHT_OFFSETS, WEIGHT_SLOTS, DIRECT_WEIGHTS, DIRECT_DEPTH = range(4)
 CHUNK = 16  # so many rows of a panel's filters are gathered at a time
@@ -66,7 +66,6 @@ def transformers(scheme: Scheme) -> tuple[Any, Callable[..., None]]:
     """The function that transforms some filters, and the kernel that transforms all beforehand."""
     filters, wide = transforms_of(scheme).filters, scheme.width.taps
     width, points, planes = scheme.width.cells, scheme.points, scheme.planes
-    energy_of = measures_of(scheme).filter_energy
 
     @compiled
     def transform_filters(
@@ -87,9 +86,10 @@ def transformers(scheme: Scheme) -> tuple[Any, Callable[..., None]]:
                 for column in range(0, sizes.width, lanes):
                     start = row * sizes.taps * sizes.width + column
                     slot = (first - rows[0] + row) * sizes.width + column
-                    simd.store_patch(filters(buffer, start, tap_steps), target, slot, point_steps)
-                    energy = guard.scaled(energy_of(buffer, start, tap_steps), sizes)
+                    patch, energy = filters(buffer, start, tap_steps)
+                    energy = guard.scaled(energy, sizes)
                     simd.store(energy, target, slot + points * sizes.filter_step, lanes)
+                    simd.store_patch(patch, target, slot, point_steps)
 
     def pack(
         part: int,

@@ -24,23 +24,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numbaconv.algorithm import Pass
 from numbaconv.cpu import simd
 from numbaconv.cpu.jit import compiled
 from numbaconv.formulas import square_root
 
 # The noise over the formula above, in epsilons for each root of a term. It is about four times the
 # largest error measured on random data and on outliers, and twice that on identical channels.
-NOISE = {Pass.CONV: 6, Pass.CONV_INPUT: 6, Pass.CONV_WEIGHT: 1.5}
+NOISE = 6
+WEIGHT_NOISE = {3: 0.9, 5: 2.3}  # by the taps along an axis
 TRANSFORM_TERMS = 16  # the transforms round about as much as a sum of this many terms
 LONGEST_SUM = 128  # a longer one is added up in parts, or its errors would outgrow the noise
 CLEAR = 1250  # so that a quarter of the noise is 2e-4 of the signal
 
 
-def constants(pass_: Pass, dtype: np.dtype, terms: int) -> dict[str, float]:
+def constants(noise: float, dtype: np.dtype, terms: int) -> dict[str, float]:
     """The fields of a kernel's sizes that the guard reads, for sums of so many terms."""
     limits = np.finfo(dtype)
-    noise = NOISE[pass_] * float(limits.eps) * sqrt(min(terms, LONGEST_SUM) + TRANSFORM_TERMS)
+    noise *= float(limits.eps) * sqrt(min(terms, LONGEST_SUM) + TRANSFORM_TERMS)
     # Squares use up twice the exponents. With the gain, float32 serves terms from 1e-28 to 1e9.
     # Beyond those the noise comes out too large or infinite, which costs only time.
     gain, underflow = 2.0 ** (limits.maxexp // 4), 64 * float(limits.tiny)
@@ -92,18 +92,17 @@ def first_columns(count: int) -> int:
 
 
 @compiled(forceinline=True)
-def doubts(results: np.ndarray, start: int, estimates: np.ndarray, noise: Noise) -> int:
-    """The set of the doubted results in the row that begins at `start`."""
+def doubts(
+    results: np.ndarray, start: int, estimates: np.ndarray, noise: Noise
+) -> tuple[int, bool]:
+    """The set of doubted results in the row from `start` on, and whether just their signs are."""
     lanes, existing = simd.lanes_of(results), first_columns(noise.columns)
-    doubted, clear = noise.non_finite, 0
+    unsure = weak = clear = 0
     for column in range(0, noise.columns, lanes):
         size = abs(simd.load(results, results, start + column, lanes))
-        doubted |= simd.lane_bits(size < simd.load(size, estimates, column, lanes)) << column
+        own = simd.load(estimates, estimates, column, lanes)
+        unsure |= simd.lane_bits(size < own) << column
+        weak |= simd.lane_bits(size < own * CLEAR) << column
         clear |= simd.lane_bits(size > noise.clear) << column
-    if simd.unlikely(4 * simd.count_bits(clear & existing) < noise.columns):
-        for column in range(0, noise.columns, lanes):
-            size = abs(simd.load(results, results, start + column, lanes))
-            doubted |= (
-                simd.lane_bits(size < simd.load(size, estimates, column, lanes) * CLEAR) << column
-            )
-    return doubted & existing
+    is_chance = 4 * simd.count_bits(clear & existing) >= noise.columns and not noise.non_finite
+    return (unsure if is_chance else weak | noise.non_finite) & existing, is_chance

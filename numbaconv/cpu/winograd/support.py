@@ -1,11 +1,8 @@
 """Compute a weight gradient's doubted sums again, from just the terms that are not zero.
 
 Where both `x` and `dy` are sparse, as they are deep in a network, many sums have no such term or
-only a few, and the guard doubts them all. So each operand's support is noted on demand, with a bit
-for each of a block's outputs: the terms that count are the bits that both have.
-
-A *group* is one vector of `x`'s channels under one tap, or one vector of `dy`'s. Its support is
-`bits[group, word, lane]`, and `is_noted[group]` says whether that is up to date.
+only a few, and the guard doubts them all. So a channel's *support* is noted on demand, with a bit
+for each of a block's outputs. The terms that count are the bits that both operands have.
 """
 
 from typing import NamedTuple
@@ -17,74 +14,78 @@ from numbaconv.cpu.jit import compiled
 
 
 class Terms(NamedTuple):
-    """A block's sums. Term `i` of one is `x[windows[i] + tap] * dy[outputs[i] + column]`."""
+    """A block's sums. Term `i` of one is `x[windows[i] + offset] * dy[outputs[i] + column]`."""
 
     x: np.ndarray
     windows: np.ndarray
     dy: np.ndarray
     outputs: np.ndarray
-    bits: np.ndarray
-    is_noted: np.ndarray
+    # [number, word]: for each of dy's columns, then for each tap and channel of x, in whole vectors
+    supports: np.ndarray
+    is_noted: np.ndarray  # for all of dy's, then for each vector of x's
 
 
 @compiled
-def note_support(values: np.ndarray, offsets: np.ndarray, words: np.ndarray) -> None:
-    """Set bit `i` of `words[:, lane]` where `values[offsets[i] + lane]` is not zero."""
+def note_supports(values: np.ndarray, offsets: np.ndarray, supports: np.ndarray) -> None:
+    """Set bit `i` of `supports[lane]` where `values[offsets[i] + lane]` is not zero."""
     simd.keep_small()
-    lanes, length, none = simd.lanes_of(words), 8 * words.itemsize, simd.splat(words, 0)
-    for first in range(0, len(offsets), length):
-        word = none
-        for bit in range(min(length, len(offsets) - first)):
-            vector = simd.load(values, values, simd.read(offsets, first + bit), lanes)
-            word = word | simd.where(vector != 0, simd.splat(words, 1 << bit), none)
-        simd.store(word, words, first // length * lanes, lanes)
+    length, one = 8 * supports.itemsize, simd.splat(supports, 1)
+    for word in range(supports.shape[1]):
+        bits = simd.splat(supports, 0)
+        for term in range(min((word + 1) * length, len(offsets)) - 1, word * length - 1, -1):
+            vector = simd.load(values, values, simd.read(offsets, term), simd.lanes_of(values))
+            bits = simd.where(vector != 0, bits << 1 | one, bits << 1)
+        for lane in range(simd.lanes_of(values)):
+            supports[lane, word] = simd.lane_of(bits, lane)
 
 
-@compiled
-def add_doubted(
-    terms: Terms, group: int, tap: int, lane: int, doubts: int, old: np.ndarray, new: np.ndarray
-) -> int:
-    """Make `new` the `old` sums plus the block's terms, in the columns that are bits of `doubts`.
+@compiled(forceinline=True)
+def ensure_noted(terms: Terms, width: int, number: int, offset: int) -> None:
+    """Note the supports of `dy`, and that of `x` at `offset`, which has this number."""
+    lanes, is_noted = simd.lanes_of(terms.x), terms.is_noted
+    if simd.unlikely(not is_noted[0]):
+        is_noted[0] = True
+        for column in range(0, width, lanes):
+            note_supports(terms.dy[column:], terms.outputs, terms.supports[column:])
+    vector, lane = divmod(number, lanes)
+    if simd.unlikely(not simd.read(is_noted, vector)):
+        is_noted[vector] = True
+        note_supports(terms.x[offset - lane :], terms.windows, terms.supports[number - lane :])
 
-    The row of sums is that of the group which starts at the offset `tap`, and of one lane in it.
-    Return how many terms that took.
-    """
-    simd.keep_small()
-    x, windows, dy, outputs, bits, is_noted = terms
-    lanes, length, taken = simd.lanes_of(x), 8 * bits.itemsize, 0
-    words = (len(windows) - 1) // length + 1
-    if not is_noted[group]:
-        is_noted[group] = True
-        note_support(x[tap:], windows, bits[group])
-    x_words = bits[group][lane:]
-    for column in range(0, len(new), lanes):
-        if not doubts >> column & (1 << lanes) - 1:
-            continue
-        dy_words = bits[column // lanes]
-        if not is_noted[column // lanes]:
-            is_noted[column // lanes] = True
-            note_support(dy[column:], outputs, dy_words)
-        shared = simd.splat(x_words, 0)
-        for index in range(0, words * lanes, lanes):
-            shared = shared | simd.load(dy_words, dy_words, index, lanes) & simd.read(
-                x_words, index
-            )
-        has_terms = shared != 0
-        before, after = simd.load(old, old, column, lanes), simd.load(new, new, column, lanes)
-        simd.store(simd.where(has_terms, after, before), new, column, lanes)
 
-        remaining = doubts >> column & simd.lane_bits(has_terms)
-        while remaining:
-            own, remaining = simd.lowest_bit(remaining), remaining & (remaining - 1)
-            total = np.float64(old[column + own])
-            for word in range(words):
-                both = np.int64(
-                    simd.read(x_words, word * lanes) & simd.read(dy_words, word * lanes + own)
-                )
-                while both:
-                    term, both = word * length + simd.lowest_bit(both), both & (both - 1)
-                    factor = simd.read(dy, simd.read(outputs, term) + column + own)
-                    total += simd.read(x, simd.read(windows, term) + tap + lane) * factor
-                    taken += 1
-            new[column + own] = total
-    return taken
+@compiled(forceinline=True)
+def shared_words(x_words: np.ndarray, dy_words: np.ndarray) -> int:
+    """The set of the words in which two supports have a bit in common."""
+    lanes, words = simd.lanes_of(x_words), 0
+    for first in range(0, len(x_words), lanes):
+        both = simd.load(x_words, x_words, first, lanes) & simd.load(
+            dy_words, dy_words, first, lanes
+        )
+        words |= simd.lane_bits(both != 0) << first
+    return words
+
+
+@compiled(forceinline=True)
+def add_terms(terms: Terms, number: int, offset: int, doubts: int, sums: np.ndarray) -> int:
+    """Add their terms to the doubted sums of one row, which has this support. Count the terms."""
+    ensure_noted(terms, len(sums), number, offset)
+    x_words, length = terms.supports[np.uintp(number)], 8 * terms.supports.itemsize
+    simd.prefetch(x_words, len(x_words))  # the next channel's
+    with_terms = count = 0
+    while doubts:  # first with no branch on the bits, which would often be mispredicted
+        column, doubts = simd.lowest_bit(doubts), doubts & (doubts - 1)
+        with_terms |= (shared_words(x_words, terms.supports[np.uintp(column)]) != 0) << column
+    while with_terms:
+        column, with_terms = simd.lowest_bit(with_terms), with_terms & (with_terms - 1)
+        dy_words, total = terms.supports[column], 0.0
+        words = shared_words(x_words, dy_words)
+        while words:
+            word, words = simd.lowest_bit(words), words & (words - 1)
+            both = np.int64(x_words[word] & dy_words[word])
+            while both:
+                term, both = word * length + simd.lowest_bit(both), both & (both - 1)
+                factor = simd.read(terms.dy, simd.read(terms.outputs, term) + column)
+                total += simd.read(terms.x, simd.read(terms.windows, term) + offset) * factor
+                count += 1
+        sums[column] += total
+    return count

@@ -1,4 +1,4 @@
-"""The five transforms of a scheme, and the guard's measures of the patches that they read."""
+"""The five transforms of a scheme."""
 
 from collections.abc import Callable
 from functools import cache
@@ -10,7 +10,10 @@ from numbaconv.cpu.winograd.tiling import Scheme
 
 
 class Transforms(NamedTuple):
-    """Each is `transform(array, start, steps)`, and returns a patch."""
+    """Each is `transform(array, start, steps)`, and returns a patch and, for the guard, a vector.
+
+    That is the energy of an operand that goes into the products, or the peak of the products.
+    """
 
     inputs: Any
     filters: Any
@@ -19,35 +22,15 @@ class Transforms(NamedTuple):
     filter_gradients: Any
 
 
-class Measures(NamedTuple):
-    """Each returns a vector: see `simd.energy_of` and `simd.peak_of`."""
-
-    input_energy: Any
-    filter_energy: Any
-    gradient_energy: Any
-    product_peak: Any
-
-
-@cache
-def measures_of(scheme: Scheme) -> Measures:
-    height, width = scheme
-    return Measures(
-        simd.energy_of(height.cells, width.cells),
-        simd.energy_of(height.taps, width.taps),
-        simd.energy_of(height.outputs, width.outputs),
-        simd.peak_of(height.cells, width.cells),
-    )
-
-
 @cache
 def transforms_of(scheme: Scheme) -> Transforms:
-    def both_axes(matrix_of: Callable[[Form], Matrix]) -> Any:
-        return simd.sandwich(matrix_of(scheme.height), matrix_of(scheme.width))
+    def both_axes(matrix_of: Callable[[Form], Matrix], measure: simd.Measure) -> Any:
+        return simd.sandwich(matrix_of(scheme.height), matrix_of(scheme.width), measure)
 
     return Transforms(
-        both_axes(Form.basis),
-        both_axes(Form.weighted),
-        both_axes(lambda form: transposed(form.at_points(form.outputs))),
-        both_axes(lambda form: form.at_points(form.outputs)),
-        both_axes(lambda form: transposed(form.weighted())),
+        both_axes(Form.basis, simd.ENERGY),
+        both_axes(Form.weighted, simd.ENERGY),
+        both_axes(lambda form: transposed(form.at_points(form.outputs)), simd.PEAK),
+        both_axes(lambda form: form.at_points(form.outputs), simd.ENERGY),
+        both_axes(lambda form: transposed(form.weighted()), simd.PEAK),
     )

@@ -8,7 +8,7 @@ of it is computed again by the definition.
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,13 +22,29 @@ from numbaconv.cpu.jit import compiled
 from numbaconv.cpu.threads import parallel
 from numbaconv.cpu.winograd import alarms, guard
 from numbaconv.cpu.winograd.blocks import list_tiles, locate_output
-from numbaconv.cpu.winograd.support import Terms, add_doubted
+from numbaconv.cpu.winograd.support import Terms, add_terms
 from numbaconv.cpu.winograd.tiling import Scheme
-from numbaconv.cpu.winograd.transforms import measures_of, transforms_of
+from numbaconv.cpu.winograd.transforms import transforms_of
 
 TABLES = 7
 OFFSETS, SLOTS, WINDOWS, OUTPUTS, IS_NOTED, DIRECT_TAPS, DIRECT_SUMS = range(TABLES)
 CHUNK = 32  # channels
+
+
+class Sums(NamedTuple):
+    """One panel's partial sums, `values[row, column]`. A row is a layer, a tap and a channel."""
+
+    values: np.ndarray
+    columns: int  # those that exist
+    is_empty: bool  # whether this block is their first
+    taps: np.ndarray  # each row's offset from a window
+
+
+class Progress(NamedTuple):
+    """How the doubts of one block and panel have been dealt with so far."""
+
+    rows_left: int  # to the plain product, and listed in the tables
+    terms_allowed: int  # in sparse dot products; then it is quicker to leave whole rows
 
 
 @compiled
@@ -44,10 +60,21 @@ def list_outputs(tiles: np.ndarray, sizes: Any, tables: np.ndarray) -> int:
     return count
 
 
+@compiled(forceinline=True)
+def store_trusted(new: np.ndarray, sums: np.ndarray, doubts: int, is_empty: bool) -> None:
+    """Replace a row of sums by the new ones, except where those are doubted."""
+    lanes = simd.lanes_of(sums)
+    for column in range(0, len(sums), lanes):
+        old = simd.splat(sums, 0) if is_empty else simd.load(sums, sums, column, lanes)
+        is_doubted = simd.bit_lanes(old, doubts >> column)
+        simd.store(
+            simd.where(is_doubted, old, simd.load(new, new, column, lanes)), sums, column, lanes
+        )
+
+
 @cache
 def kernel_for(scheme: Scheme) -> Callable[..., None]:
     inputs, _, _, output_gradients, filter_gradients = transforms_of(scheme)
-    input_energy, _, gradient_energy, peak_of = measures_of(scheme)
     width, points, planes = scheme.width.cells, scheme.points, scheme.planes
     wide, tile_taps = scheme.width.taps, scheme.taps
 
@@ -68,9 +95,10 @@ def kernel_for(scheme: Scheme) -> Callable[..., None]:
                     for channel in range(0, min(CHUNK, sizes.channels - first), lanes):
                         start = tiles[number].source + layers[layer] + first + channel
                         slot = number * CHUNK + channel
-                        simd.store_patch(inputs(stage, start, steps), chunk, slot, point_steps)
-                        energy = guard.scaled(input_energy(stage, start, steps), sizes)
+                        patch, energy = inputs(stage, start, steps)
+                        energy = guard.scaled(energy, sizes)
                         simd.store(energy, chunk, slot + points * sizes.input_step, lanes)
+                        simd.store_patch(patch, chunk, slot, point_steps)
 
     @compiled
     def transform_gradients(
@@ -83,9 +111,10 @@ def kernel_for(scheme: Scheme) -> Callable[..., None]:
         for number in range(len(tiles)):
             for column in range(0, sizes.width, lanes):
                 start, slot = tiles[number].target + column, number * sizes.width + column
-                simd.store_patch(output_gradients(stage, start, steps), target, slot, point_steps)
-                energy = guard.scaled(gradient_energy(stage, start, steps), sizes)
+                patch, energy = output_gradients(stage, start, steps)
+                energy = guard.scaled(energy, sizes)
                 simd.store(energy, target, slot + points * sizes.gradient_step, lanes)
+                simd.store_patch(patch, target, slot, point_steps)
 
     @compiled
     def multiply_points(a: np.ndarray, stage: np.ndarray, sizes: Any, indices: tuple) -> None:
@@ -111,62 +140,49 @@ def kernel_for(scheme: Scheme) -> Callable[..., None]:
         sizes: Any,
         tables: np.ndarray,
         terms: Terms,
-        taps: np.ndarray,
-        shape: tuple[int, int],
-        sums: tuple,
-        progress: tuple[int, int],
-    ) -> tuple[int, int]:
-        """Add one chunk's products to the sums, except in rows that are left to the plain product.
-
-        `shape` is the chunk's channels and the panel's columns. `sums` is the panel's array of
-        them, the chunk's first row there, and whether it is still empty. `progress` is the rows
-        left so far and the dots still allowed, and is returned updated.
-        """
+        sums: Sums,
+        layer: int,
+        chunk: tuple[int, int],
+        progress: Progress,
+    ) -> Progress:
+        """Transform the products of a chunk, a range of channels, and add them to the sums."""
         simd.keep_small()
-        (target, layer, first, is_empty, zeros), (count, budget) = sums, progress
-        first_row = layer * tile_taps * sizes.channels + first
-        products, results, estimates = (
-            stage[sizes.products :],
-            stage[sizes.results :],
-            stage[sizes.estimates :],
-        )
-        lanes, panel_width = simd.lanes_of(stage), sizes.width
+        products, results = stage[sizes.products :], stage[sizes.results :]
+        estimates, values = stage[sizes.estimates :], sums.values
+        lanes, panel_width, channels = simd.lanes_of(stage), sizes.width, sizes.channels
         point_steps = width * sizes.product_step, sizes.product_step
-        tap_steps = wide * sizes.channels * panel_width, sizes.channels * panel_width
-        channels = sizes.channels
-        for channel in range(shape[0]):
+        tap_steps = wide * channels * panel_width, channels * panel_width
+        rows_left, terms_allowed = progress
+        for channel in range(*chunk):
+            first_row = layer * tile_taps * channels + channel
             for column in range(0, panel_width, lanes):
-                start = channel * panel_width + column
-                patch = filter_gradients(products, start, point_steps)
-                if not is_empty:
+                start = (channel - chunk[0]) * panel_width + column
+                patch, peak = filter_gradients(products, start, point_steps)
+                energy = simd.load(stage, products, start + points * point_steps[1], lanes)
+                simd.store(guard.estimate_noise(energy, peak, sizes), estimates, column, lanes)
+                if not sums.is_empty:
                     patch = simd.add_patch(
-                        patch, target, first_row * panel_width + start, tap_steps
+                        patch, values, first_row * panel_width + column, tap_steps
                     )
                 simd.store_patch(patch, results, column, (wide * panel_width, panel_width))
-                energy = simd.load(stage, products, start + points * sizes.product_step, lanes)
-                peak = peak_of(products, start, point_steps)
-                simd.store(guard.estimate_noise(energy, peak, sizes), estimates, column, lanes)
-            noise = guard.summarise(estimates, shape[1])
+            noise = guard.summarise(estimates, sums.columns)
             for tap in range(tile_taps):
-                row = first_row + tap * channels + channel
+                row = first_row + tap * channels
                 new, old = tap * panel_width, row * panel_width
-                doubts = guard.doubts(results, new, estimates, noise)
-                if simd.unlikely(doubts != 0):
-                    if budget <= 0 or noise.non_finite:
-                        tables[DIRECT_TAPS][count], tables[DIRECT_SUMS][count] = taps[row], old
-                        count += 1
-                        continue
-                    vector, lane = divmod(first + channel, lanes)
-                    group = (
-                        sizes.vectors + (layer * tile_taps + tap) * sizes.channel_vectors + vector
-                    )
-                    before, after = zeros if is_empty else target[old:], results[new:][:panel_width]
-                    budget -= add_doubted(
-                        terms, group, taps[row - lane], lane, doubts, before, after
-                    )
-                for lane in range(0, panel_width, lanes):
-                    simd.copy_vector(stage, results, new + lane, target, old + lane, lanes)
-        return count, budget
+                doubts, _ = guard.doubts(results, new, estimates, noise)
+                if not simd.unlikely(doubts != 0):
+                    for column in range(0, panel_width, lanes):
+                        simd.copy_vector(stage, results, new + column, values, old + column, lanes)
+                elif terms_allowed > 0 and not noise.non_finite:
+                    own = values[old:][:panel_width]
+                    store_trusted(results[new:], own, doubts, sums.is_empty)
+                    support = panel_width + (layer * tile_taps + tap) * sizes.padded + channel
+                    terms_allowed -= add_terms(terms, support, sums.taps[row], doubts, own)
+                else:
+                    tables[DIRECT_TAPS, rows_left] = sums.taps[row]
+                    tables[DIRECT_SUMS, rows_left] = old
+                    rows_left += 1
+        return Progress(rows_left, terms_allowed)
 
     def sum_slices(
         part: int,
@@ -214,7 +230,7 @@ def kernel_for(scheme: Scheme) -> Callable[..., None]:
                 transform_inputs(stage, sizes, tiles, layers, stage[sizes.transformed :])
                 count = list_outputs(tiles, sizes, tables)
                 windows, outputs = tables[WINDOWS][:count], tables[OUTPUTS][:count]
-                is_noted = tables[IS_NOTED][: supports.shape[1]]
+                is_noted = tables[IS_NOTED][: supports.shape[1] // simd.lanes_of(stage)]
                 is_noted[:] = False
                 terms = Terms(stage, windows, dy_stage, outputs, supports[part], is_noted)
 
@@ -231,41 +247,42 @@ def kernel_for(scheme: Scheme) -> Callable[..., None]:
                         add_columns(bias_sums[job.slice][own_bias], dy_stage, slots[:cells])
                     transform_gradients(dy_stage, sizes, tiles, gradients)
 
-                    sums = partial_sums[(job.slice * sizes.panels + panel) * panel_size :]
-                    a, is_empty = stage[sizes.transformed :], block == job.first_block
-                    is_noted[: sizes.vectors] = False
-                    progress = 0, len(windows) * (4 + len(taps) // 32)
+                    values = partial_sums[(job.slice * sizes.panels + panel) * panel_size :]
+                    sums = Sums(values, columns, block == job.first_block, taps)
+                    a, progress = stage[sizes.transformed :], Progress(0, sizes.terms_allowed)
+                    is_noted[0] = False
                     for layer in range(len(layers)):
                         for first in range(0, sizes.channels, CHUNK):
                             rows = min(CHUNK, sizes.channels - first)
-                            indices = (
-                                depth[: len(tiles)],
-                                chunk_rows[:rows],
-                                panel_rows[:rows],
-                                zeros,
+                            a_rows, c_rows = chunk_rows[:rows], panel_rows[:rows]
+                            multiply_points(
+                                a, stage, sizes, (depth[: len(tiles)], a_rows, c_rows, zeros)
                             )
-                            multiply_points(a, stage, sizes, indices)
-                            own = sums, layer, first, is_empty, zeros
+                            chunk = first, first + rows
                             progress = add_products(
-                                stage, sizes, tables, terms, taps, (rows, columns), own, progress
+                                stage, sizes, tables, terms, sums, layer, chunk, progress
                             )
                             a = a[planes * sizes.input_step :]
-                    count = progress[0]
-                    item = number if is_empty and panel == job.first_panel else -1
-                    if alarms.report(alarm_counts, pilots, item, count, len(taps)):
+
+                    left = progress.rows_left
+                    item = number if sums.is_empty and panel == job.first_panel else -1
+                    if alarms.report(alarm_counts, pilots, item, left, len(taps)):
                         return
-                    if count:
+                    if left:
                         gather(dy_stage, outputs, 1, gradients, panel_rows, sizes.width)
+                        a_rows, c_rows = tables[DIRECT_TAPS][:left], tables[DIRECT_SUMS][:left]
+                        none = zeros[:0]
+                        start = zeros if sums.is_empty else none
                         multiply(
                             sizes.vectors,
                             stage,
-                            tables[DIRECT_TAPS][:count],
+                            a_rows,
                             windows,
                             gradients,
-                            sums,
-                            tables[DIRECT_SUMS][:count],
-                            zeros if is_empty else zeros[:0],
-                            zeros[:0],
+                            values,
+                            c_rows,
+                            start,
+                            none,
                         )
 
     return parallel(sum_slices, f"winograd_weights_{scheme}")

@@ -46,26 +46,29 @@ def plan(task: Task, tiling: Tiling, threads: int) -> Plan:
         "estimates": panels.width,
         "dy_stage": blocks.target_size,
     }
-    channel_vectors = ceil_div(tiling.channels, tiling.lanes)
-    groups = panels.vectors + blocks.taps.size * channel_vectors
-    support_shape = groups, ceil_div(blocks.target_cells, 8 * dtype.itemsize) * tiling.lanes
-    blocks.entries = max(blocks.entries, blocks.taps.size * tiling.channels, groups)
+    words = tiling.padded(ceil_div(blocks.target_cells, 8 * dtype.itemsize))
+    supports_shape = panels.width + blocks.taps.size * tiling.padded(tiling.channels), words
+    taps = np.add.outer(blocks.taps.ravel(), np.arange(tiling.channels)).ravel()
+    blocks.entries = max(blocks.entries, len(taps), supports_shape[0] // tiling.lanes)
     scratch = Scratch(blocks, buffers, TABLES, "dy_stage")
-    part_bytes = scratch.part_bytes + prod(support_shape) * dtype.itemsize
+    part_bytes = scratch.part_bytes + prod(supports_shape) * dtype.itemsize
     parts = min(parts, limits.affordable(part_bytes), len(jobs))
     sizes = records(
         blocks.sizes
         | scratch.starts
-        | guard.constants(task.pass_, dtype, blocks.tiles)
+        | guard.constants(
+            guard.WEIGHT_NOISE[max(form.taps for form in scheme)], dtype, blocks.tiles
+        )
         | {
             "chunks": chunks,
-            "channel_vectors": channel_vectors,
+            "padded": tiling.padded(tiling.channels),
+            # A term taken alone costs about as much as a term of a whole row.
+            "terms_allowed": blocks.target_cells * (4 + len(taps) // 32),
             "input_step": input_step,
             "gradient_step": gradient_step,
             "product_step": product_step,
         }
     )
-    taps = np.add.outer(blocks.taps.ravel(), np.arange(tiling.channels)).ravel()
     panel_rows = np.arange(max(len(taps), blocks.target_cells)) * panels.width
     pilots = np.arange(parts) * len(jobs) // parts
     arguments = (
@@ -85,7 +88,7 @@ def plan(task: Task, tiling: Tiling, threads: int) -> Plan:
         bias_sums = np.zeros((0 if dbias is None else slices, panels.columns))
         partial_sums = arrays.empty((slices * packing.size,), Format(dtype))
         operands = flat_operand(x), flat_operand(dy), bias_sums, partial_sums
-        supports = arrays.empty((parts, *support_shape), Format(np.dtype(f"u{dtype.itemsize}")))
+        supports = arrays.empty((parts, *supports_shape), Format(np.dtype(f"u{dtype.itemsize}")))
         counts = alarms.new_alarms()
         sum_slices(parts, *operands, *scratch.arrays(parts), supports, counts, *arguments)
         if alarms.is_abandoned(counts, pilots):
