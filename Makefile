@@ -31,6 +31,10 @@ bench: .venv/has-peers
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE MALLOC_MMAP_MAX_=0 \
 		MALLOC_TRIM_THRESHOLD_=4000000000 $(BIN)/python perf/cpu.py $(ARGS)
 
+# Where Numba does not look, or it would take TBB for every test and the benchmark.
+.venv/tbb/lib/libtbb.so.12: | $(BIN)/python
+	$(BIN)/pip install --quiet --prefix .venv/tbb --ignore-installed --no-deps "tbb>=2021.6"
+
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 

@@ -2,12 +2,17 @@
 
 import os
 import shutil
+import sys
+from itertools import count
 from pathlib import Path
 
+import numpy as np
 import pytest
 from helpers import needs, run_python
 
 import numbaconv as nc
+from numbaconv import cache
+from numbaconv.cpu import threads
 
 PRELUDE = """
 import numpy as np, numbaconv as nc
@@ -23,6 +28,8 @@ with event.install_recorder("numba:compile") as recorder:
 print(len(recorder.buffer) > 0)
 """
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="no fork on this system")
+TBB = Path(sys.prefix, "tbb", "lib", "libtbb.so.12")
+needs_tbb = pytest.mark.skipif(not TBB.exists(), reason="make .venv/tbb/lib/libtbb.so.12")
 
 
 def test_importing_and_counting_are_light(tmp_path):
@@ -79,11 +86,97 @@ print(child.exitcode)
     assert run_python(code, NUMBA_NUM_THREADS=2, OMP_NUM_THREADS=2) == "0"
 
 
-def test_pytorch_keeps_its_thread_count():
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux marks a forked process")
+def test_first_import_after_a_bare_fork():
+    pytest.importorskip("torch")
+    code = f"""
+import os, signal, torch
+torch.ones(2**22).exp()
+if os.fork() == 0:
+    signal.alarm(60)
+    exec({PRELUDE + "convolve()"!r}, {{}})
+    os._exit(0)
+from numbaconv.cpu import threads
+print(os.wait()[1], threads._forked)
+"""
+    assert run_python(code, NUMBA_NUM_THREADS=2, OMP_NUM_THREADS=2) == "0 False"
+
+
+@needs_tbb
+def test_forking_is_silent_under_tbb():
+    code = """
+import multiprocessing, numba, os
+os.dup2(1, 2)  # TBB's complaint comes from C
+expected = convolve()
+with multiprocessing.get_context("fork").Pool(2) as pool:
+    print(numba.threading_layer(), pool.map_async(convolve, range(4)).get(60) == [expected] * 4)
+"""
+    settings = {"LD_LIBRARY_PATH": TBB.parent, "PYTHONWARNINGS": "ignore::DeprecationWarning"}
+    assert run_python(PRELUDE + code, NUMBA_NUM_THREADS=2, **settings) == "tbb True"
+
+
+def test_a_missing_threading_layer_gets_numbas_message():
+    code = """
+import multiprocessing, os, sys
+os.dup2(1, 2)
+sys.modules["numba.np.ufunc.tbbpool"] = None
+for _ in range(2):
+    try:
+        convolve()
+    except ValueError as error:
+        print(str(error).splitlines()[0])
+multiprocessing.set_start_method("spawn")
+"""
+    lines = run_python(PRELUDE + code, NUMBA_THREADING_LAYER="tbb").splitlines()
+    assert lines == ["No threading layer could be loaded."] * 2
+
+
+def interrupted_everywhere(work):
+    """Run `work` with Ctrl-C at each call and return of a C function in turn. Yield after each."""
+    for moment in count():
+        moments = count()
+
+        def interrupt(frame, event, _, moment=moment, moments=moments):
+            is_ours = frame.f_globals.get("__name__", "").startswith(("numbaconv", "contextlib"))
+            if is_ours and event in ("call", "c_return") and next(moments) == moment:
+                raise KeyboardInterrupt
+
+        try:
+            sys.setprofile(interrupt)
+            work()
+        except KeyboardInterrupt:
+            yield  # while the traceback lives, as it does at a prompt
+        else:
+            return
+        finally:
+            sys.setprofile(None)
+
+
+def test_an_interrupt_leaves_the_threads_free(replan):
+    replan(2, SMALLEST_PART=1)
+    x = np.ones((2, 3, 8), np.float32)
+    nc.avg_pool1d(x, 2)
+    locks = [
+        threads._pool_in_use.locked() for _ in interrupted_everywhere(lambda: nc.avg_pool1d(x, 2))
+    ]
+    assert set(locks) == {False}
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        pytest.param(
+            {"LD_LIBRARY_PATH": TBB.parent, "NUMBA_THREADING_LAYER": "omp"}, marks=needs_tbb
+        ),
+    ],
+    ids=["default", "OpenMP beside TBB"],
+)
+def test_pytorch_keeps_its_thread_count(settings):
     pytest.importorskip("torch")
     code = "import torch; torch.set_num_threads(1); torch.ones(9).sum()"
     code += PRELUDE + "convolve(); print(torch.get_num_threads())"
-    assert run_python(code, NUMBA_NUM_THREADS=2) == "1"
+    assert run_python(code, NUMBA_NUM_THREADS=2, **settings) == "1"
 
 
 def test_the_thread_count_is_numbas_and_subnormals_survive():
@@ -114,12 +207,14 @@ KernelCache.load_overload = NullCache.load_overload
     assert run_python(PRELUDE + code + COUNT_COMPILATIONS) == "False"
 
 
-def test_the_disk_cache(tmp_path):
-    package = shutil.copytree(
-        Path(nc.__file__).parent,
-        tmp_path / "numbaconv",
-        ignore=shutil.ignore_patterns("__pycache__"),
-    )
+@pytest.fixture
+def package(tmp_path):
+    """A copy of the sources, which a test may edit."""
+    skipped = shutil.ignore_patterns("__pycache__")
+    return shutil.copytree(Path(nc.__file__).parent, tmp_path / "numbaconv", ignore=skipped)
+
+
+def test_the_disk_cache(package, tmp_path):
     code = f"import sys; sys.path.insert(0, {str(tmp_path)!r})" + PRELUDE
     code += "def convolve(): assert nc.avg_pool1d([1.0, 2.0], 2) == 1.5" + COUNT_COMPILATIONS
 
@@ -128,11 +223,51 @@ def test_the_disk_cache(tmp_path):
 
     assert [compiles(), compiles()] == [True, False]
     for entry in (tmp_path / "cache").rglob("*.nbc"):
-        entry.write_bytes(entry.read_bytes()[:100])
+        content = entry.read_bytes()
+        entry.write_bytes(content[:1024] + bytes(4096) + content[5120:])
     assert [compiles(), compiles()] == [True, False]
     with (package / "cpu" / "simd" / "memory.py").open("a") as source:
         source.write("# An edit to a file that the kernel only calls into.\n")
     assert compiles()
+
+
+def test_no_damaged_entry_is_loaded(tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "_folder", lambda: tmp_path)
+    disk, value = cache.DiskCache("cpu"), ("a symbol", b"machine code")
+    disk.save(value, "kernel")
+    assert disk.load("kernel") == value
+    (entry,) = tmp_path.iterdir()
+    content = entry.read_bytes()
+    for at, byte in enumerate(content):
+        for damaged in content[:at], content[:at] + bytes([byte ^ 0x80]) + content[at + 1 :]:
+            entry.write_bytes(damaged)
+            assert disk.load("kernel") is None
+
+
+def test_an_entry_belongs_to_the_sources_that_were_imported(package, tmp_path):
+    """A kernel compiles in constants from outside its folder, and files can change under it."""
+    code = f"""
+        import sys
+        sys.path.insert(0, {str(tmp_path)!r})
+        from numbaconv.cache import DiskCache
+        disk = DiskCache("cpu")
+        open({str(package / "arrays.py")!r}, "a").write({{!r}})
+        print(disk.load("kernel"))
+        disk.save("saved", "kernel")
+    """
+    edits = "", "CACHE_LINE = 128\n", ""
+    loaded = [run_python(code.format(edit), NUMBA_CACHE_DIR=tmp_path / "cache") for edit in edits]
+    assert loaded == ["None", "saved", "None"]
+
+
+def test_numbas_simulator_is_named():
+    code = """
+        import numbaconv as nc
+        print(*nc.devices(), nc.avg_pool1d([1.0, 2.0], 2), sep="\\n")
+    """
+    _, *others, average = run_python(code, NUMBA_ENABLE_CUDASIM=1).splitlines()
+    assert ["unset NUMBA_ENABLE_CUDASIM" in line for line in others] == [True, True]
+    assert average == "[1.5]"
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,9 @@
 
 import copy
 import sys
+from contextlib import contextmanager, nullcontext
+from types import SimpleNamespace
+from typing import NamedTuple
 
 import pytest
 
@@ -9,12 +12,14 @@ torch = pytest.importorskip("torch")
 
 import numba  # noqa: E402
 from test_accelerate import assert_close, network, outcome, with_twin  # noqa: E402
+from test_guest import interrupted_everywhere  # noqa: E402
 from torch import distributed, nn  # noqa: E402
 
 from numbaconv import dispatch  # noqa: E402
 from numbaconv.cpu.threads import thread_count  # noqa: E402
 from numbaconv.functional.call import Step  # noqa: E402
 from numbaconv.torch import accelerate  # noqa: E402
+from numbaconv.torch.tensors import _pytorchs_stream  # noqa: E402
 
 operators = torch.ops.numbaconv
 X = (1, 2, 4, 3)
@@ -116,6 +121,59 @@ def test_kernels_follow_pytorchs_thread_count_and_leave_both_counts(monkeypatch)
     finally:
         torch.set_num_threads(before[0])
     assert asked == [1, 2]
+
+
+def test_an_interrupt_leaves_the_thread_count(monkeypatch):
+    if (before := thread_count()) < 2:
+        pytest.skip("Numba has one thread")
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    x = torch.ones(X)
+    values("avg_pool", x)
+    assert {thread_count() for _ in interrupted_everywhere(lambda: values("avg_pool", x))} == {
+        before
+    }
+
+
+class PretendedStream(NamedTuple):
+    cuda_stream: int
+
+    def __cuda_stream__(self):
+        return 0, self.cuda_stream
+
+
+@pytest.mark.parametrize(("pytorchs", "cupys"), [(0, 1), (0xABC0, 0xABC0)])
+def test_cupy_gets_pytorchs_stream_though_its_own_default_is_per_thread(
+    pytorchs, cupys, monkeypatch
+):
+    """Both libraries' streams are pretended. PyTorch's `__dlpack__` is the real one."""
+    gpu, entered = torch.device("cuda", 0), []
+
+    @contextmanager
+    def from_external(foreign):
+        entered.append(foreign.__cuda_stream__()[1] or 2)  # for CuPy, 0 now means stream 2
+        yield
+
+    def ignore(_):
+        return nullcontext()
+
+    cuda = SimpleNamespace(
+        Device=ignore, using_allocator=ignore, Stream=SimpleNamespace(from_external=from_external)
+    )
+    monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(cuda=cuda))
+    monkeypatch.setattr("numbaconv.torch.tensors.find_device", ignore)
+    monkeypatch.setattr(torch._C, "_to_dlpack", lambda *_, **__: "a capsule")
+    for name, pretence in {
+        "device": ignore,
+        "current_device": lambda: 0,
+        "current_stream": lambda *_: PretendedStream(pytorchs),
+        "default_stream": lambda: PretendedStream(0),
+        "ExternalStream": PretendedStream,
+    }.items():
+        monkeypatch.setattr(torch.cuda, name, pretence)
+    tensor = SimpleNamespace(device=gpu, layout=torch.strided, requires_grad=False, is_conj=bool)
+    with _pytorchs_stream(gpu):
+        assert torch.Tensor.__dlpack__(tensor, stream=entered[0]) == "a capsule"
+    assert entered == [cupys]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only there is a remedy known")

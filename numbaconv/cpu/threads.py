@@ -3,25 +3,38 @@
 import multiprocessing
 import os
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
-from typing import Any
+from importlib import import_module
+from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
-from numba import njit, prange
+from numba import config, njit, prange
 from numba.core.compiler_lock import global_compiler_lock
 from numba.np.ufunc import parallel as pool
 
 from numbaconv.cpu.jit import OPTIONS, KernelCache, compiled
 from numbaconv.cpu.simd import SHORT_FLOATS, bind, has_failed, run_part
 
+Result = TypeVar("Result")
+PF_FORKNOEXEC = 0x40  # Linux's flag for a process that was forked and has run no new program
+
+
+def _was_forked() -> bool:
+    """Whether this process came from a fork, before it imported this module."""
+    with suppress(OSError):
+        after_name = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()
+        if int(after_name[6]) & PF_FORKNOEXEC:
+            return True
+    is_child = multiprocessing.parent_process() is not None
+    return is_child and multiprocessing.get_start_method(allow_none=True) == "fork"
+
+
 _pool_in_use = threading.Lock()
 # GNU OpenMP does not survive a fork, whichever library started it in the parent.
-_forked = (
-    multiprocessing.parent_process() is not None
-    and multiprocessing.get_start_method(allow_none=True) == "fork"
-)
+_forked = _was_forked()
 
 
 def _note_fork() -> None:
@@ -68,13 +81,11 @@ def parallel(function: Callable[..., None], name: str = "") -> Callable[..., Non
 
     def kernel(parts: int, *arguments: Any) -> None:
         # Numba's workqueue layer aborts on concurrent use, so a second caller works alone.
-        if parts == 1 or _forked or not _pool_in_use.acquire(blocking=False):
+        if parts == 1 or _forked or _pool_in_use.locked():
             failed = dispatcher(parts, False, *arguments)
         else:
-            try:
+            with _pool_in_use:  # unlike `acquire` and `try`, this leaves no gap for an interrupt
                 failed = dispatcher(parts, True, *arguments)
-            finally:
-                _pool_in_use.release()
         if failed:  # only possible under NUMBA_BOUNDSCHECK=1
             raise IndexError(f"the kernel {function.__name__} went out of bounds")
 
@@ -83,13 +94,37 @@ def parallel(function: Callable[..., None], name: str = "") -> Callable[..., Non
 
 @cache
 def _start_pool() -> None:
-    # Starting sets the OpenMP thread count of the thread that does it, which PyTorch would inherit.
-    starter = threading.Thread(target=pool._launch_threads)
+    """OpenMP sets the thread count of the thread that starts it, which PyTorch would inherit, so a
+    spare thread does that. TBB lets only the thread that started it fork, so this one must.
+    """
     with global_compiler_lock:
         start_method = multiprocessing.get_start_method(allow_none=True)
-        starter.start()
-        starter.join()
-        multiprocessing.set_start_method(start_method, force=True)  # Numba has just fixed it
+        try:
+            if not _numba_takes_tbb():
+                spare = threading.Thread(target=_try_launch)
+                spare.start()
+                spare.join()
+            pool._launch_threads()  # does nothing after a success, and raises again after a failure
+        finally:
+            multiprocessing.set_start_method(start_method, force=True)  # Numba has just fixed it
+
+
+def _try_launch() -> None:
+    with suppress(Exception):
+        pool._launch_threads()
+
+
+def _numba_takes_tbb() -> bool:
+    layer = config.THREADING_LAYER.lower()
+    first_choice = config.THREADING_LAYER_PRIORITY[0] if layer == "default" else layer
+    if first_choice in ("omp", "workqueue"):
+        return False
+    try:
+        pool._check_tbb_version_compatible()
+        import_module("numba.np.ufunc.tbbpool")
+    except ImportError:
+        return False
+    return True
 
 
 def thread_count() -> int:
@@ -98,13 +133,15 @@ def thread_count() -> int:
     return pool._get_num_threads()
 
 
-@contextmanager
-def at_most(threads: int) -> Iterator[None]:
-    """Lower this thread's count for a while, again without that lock."""
+def at_most(threads: int, work: Callable[[], Result]) -> Result:
+    """Do `work` with this thread's count lowered, again without that lock.
+
+    A context manager would not do: an interrupt inside it could leave the count low.
+    """
     before = thread_count()
-    pool._set_num_threads(min(before, threads))
     try:
-        yield
+        pool._set_num_threads(min(before, threads))
+        return work()
     finally:
         pool._set_num_threads(before)
 

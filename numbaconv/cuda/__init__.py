@@ -3,6 +3,8 @@
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from numba import config
+
 from numbaconv import arrays
 from numbaconv.algorithm import Epilogue, Plan, Planner, Task
 from numbaconv.device import Device
@@ -13,10 +15,14 @@ if TYPE_CHECKING:
 GPU_EXTRA = 'install the extra for your driver: pip install ".[cuda13]" or ".[cuda12]"'
 EMULATOR_EXTRA = 'install NVIDIA\'s compiler, which needs no GPU: pip install ".[emulator]"'
 NO_GPU = 'check the GPU and its driver with nvidia-smi, or use device="emulator"'
+SIMULATOR = "Numba's CUDA simulator is on, and it compiles nothing"
+NO_SIMULATOR = "unset NUMBA_ENABLE_CUDASIM and start Python again"
 
 
 def emulator_device() -> Device:
     description = "the CUDA kernels, executed on the CPU"
+    if config.ENABLE_CUDASIM:
+        return Device("emulator", description, SIMULATOR, NO_SIMULATOR)
     if reason := _missing_compiler():
         return Device("emulator", description, reason, EMULATOR_EXTRA)
     from numbaconv.cuda.emulated import Emulated
@@ -27,6 +33,8 @@ def emulator_device() -> Device:
 def find_gpus() -> tuple[int, Device]:
     """How many GPUs can be used and, for when that is none, the record that says why."""
     unavailable = partial(Device, "cuda", "an NVIDIA GPU")
+    if config.ENABLE_CUDASIM:
+        return 0, unavailable(SIMULATOR, NO_SIMULATOR)
     try:
         import cupy
     except ImportError as error:

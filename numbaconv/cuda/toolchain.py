@@ -122,7 +122,8 @@ def loadable(function: Any, argument_types: tuple, capability: tuple[int, int]) 
 
 def _cached(build: Callable[[], Any], function: Any, *key: object) -> Any:
     name = function.py_func.__qualname__
-    key += version("numba-cuda"), nvvm.NVVM().get_version()
+    # NVVM's own version does not tell CUDA 12 from 13.
+    key += version("numba-cuda"), version("cuda-bindings"), nvvm.NVVM().get_version()
     result = _CACHE.load(name, *key)
     if result is None:
         result = build()

@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 from numbaconv import functional
 from numbaconv.functional.call import Call
 from numbaconv.options import per_axis
-from numbaconv.torch.tensors import DTYPES, as_array, working_on
+from numbaconv.torch.tensors import DTYPES, as_array, run_on
 from numbaconv.window import Window
 
 
@@ -28,13 +28,15 @@ def define(
     fake kernel, so `torch.compile` cannot be told other strides than the real ones.
     """
 
+    def compute(arguments: tuple) -> Any:
+        call = prepare(*arguments)
+        results = allocate(*arguments)
+        _fill(results if isinstance(results, tuple) else (results,), call)
+        return results
+
     def run(*arguments: Any) -> Any:
         _check(name, [each for each in arguments if isinstance(each, Tensor)])
-        with working_on(arguments[0].device):
-            call = prepare(*arguments)
-            results = allocate(*arguments)
-            _fill(results if isinstance(results, tuple) else (results,), call)
-        return results
+        return run_on(arguments[0].device, lambda: compute(arguments))
 
     operator = torch.library.custom_op(
         f"numbaconv::{name}", run, mutates_args=(), device_types=("cpu", "cuda"), schema=schema

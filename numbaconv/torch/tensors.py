@@ -1,8 +1,9 @@
 """Show PyTorch's memory to the kernels, and run them where PyTorch would run its own."""
 
 import sys
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 import ml_dtypes
@@ -12,14 +13,15 @@ from torch import Tensor
 from torch._prims_common import suggest_memory_format
 
 from numbaconv.arrays import dense_steps
-from numbaconv.cpu.threads import at_most, thread_count
+from numbaconv.cpu.threads import Result, at_most, thread_count
 from numbaconv.dispatch import find_device
 
 DTYPES = torch.float32, torch.float64, torch.float16, torch.bfloat16
+LEGACY_STREAM = 1  # CUDA's own handle for PyTorch's default stream
 
 
 def as_array(tensor: Tensor) -> Any:
-    """A NumPy or CuPy array on the same memory. Call this inside `working_on`."""
+    """A NumPy or CuPy array on the same memory. Call this inside `run_on`."""
     if tensor.dtype is torch.bfloat16:  # NumPy has no such type of its own
         return as_array(tensor.view(torch.int16)).view(ml_dtypes.bfloat16)
     tensor = tensor.detach()
@@ -47,9 +49,12 @@ def threads_compete() -> bool:
     return several and numba.threading_layer() != "omp"
 
 
-def working_on(device: torch.device) -> AbstractContextManager[None]:
+def run_on(device: torch.device, work: Callable[[], Result]) -> Result:
+    if device.type == "cuda":
+        with _pytorchs_stream(device):
+            return work()
     # `torchrun` and `DataLoader` share out the cores by lowering PyTorch's count, so obey it.
-    return _pytorchs_stream(device) if device.type == "cuda" else at_most(torch.get_num_threads())
+    return at_most(torch.get_num_threads(), work)
 
 
 @contextmanager
@@ -64,10 +69,12 @@ def _pytorchs_stream(device: torch.device) -> Iterator[None]:
         memory = cuda.UnownedMemory(owner.data_ptr(), size, owner, device.index)
         return cuda.MemoryPointer(memory, 0)
 
+    # PyTorch calls its default stream 0, which CuPy can be set to read as "one for each thread".
+    handle = torch.cuda.current_stream(device).cuda_stream or LEGACY_STREAM
     with (
         torch.cuda.device(device),
         cuda.Device(device.index),
-        cuda.Stream.from_external(torch.cuda.current_stream(device)),
+        cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, handle))),
         cuda.using_allocator(allocate),
     ):
         yield
