@@ -4,11 +4,15 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from helpers import ORDERS, assert_close, stand_in
+from helpers import MODES, ORDERS, assert_close, stand_in
 
 import numbaconv as nc
+from numbaconv.cpu.gemm import chunks
+from numbaconv.cpu.simd import lanes
+from numbaconv.window import ceil_div
 
 each_order = pytest.mark.parametrize("order", ORDERS.values(), ids=ORDERS)
+LANES = lanes(4)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
@@ -177,3 +181,164 @@ def test_odd_depthwise_gradients_keep_the_memory_promise(
     options, dy = {**options, "groups": x_shape[1]}, np.empty((*x_shape[:2], *outputs), "f4")
     plan = nc.explain(nc.conv2d_backward, dy, x, weight, **options, needs=[need])
     assert plan.workspace_bytes <= x.nbytes + dy.nbytes + 64 * 2**20
+
+
+def call_of(need, x, weight, dy, **options):
+    """One pass, as a function, its arguments and its options."""
+    name = f"conv{x.ndim - 2}d"
+    if need == "forward":
+        return getattr(nc, name), (x, weight), options
+    return getattr(nc, f"{name}_backward"), (dy, x, weight), options | {"needs": [need]}
+
+
+def promised_bytes(need, x, weight, dy, groups=1):
+    """Activations, weights that are packed in whole vectors, and 64 MiB."""
+    columns = weight.shape[1] if need == "input" else weight.shape[0] // groups
+    packed = weight.size // columns * ceil_div(columns, LANES) * LANES * 4
+    return x.nbytes + dy.nbytes + packed + 64 * 2**20
+
+
+def traced(function, *arguments, **options):
+    """The result, and the peak of the memory that it took."""
+    tracemalloc.start()
+    try:
+        return function(*arguments, **options), tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("need", ["forward", "input", "weight"])
+@pytest.mark.parametrize(
+    ("x_shape", "weight_shape", "options"),
+    [
+        ((1, 1, 2**21), (1, 1, 2**20), {}),
+        ((2, 1, 1500, 1500), (1, 1, 1001, 1001), {"padding": 500, "padding_mode": "reflect"}),
+        ((1, 2, 20, 20, 20), (2, 1, 101, 101, 101), {"padding": 50, "groups": 2}),
+        ((1, 1, 2**21), (1, 1, 2**20), {"stride": 2**20}),
+        ((1, 4 * 10**6, 1), (2, 4 * 10**6, 1), {}),
+        ((1, 2, 1), (4 * 10**6, 2, 1), {}),
+        ((1, 10**5, 2), (256, 10**5, 1), {"padding": 2000, "padding_mode": "circular"}),
+    ],
+)
+def test_huge_kernels_keep_the_memory_promise(x_shape, weight_shape, options, need, replan):
+    replan(256)
+    x, weight = stand_in(*x_shape), stand_in(*weight_shape)
+    forward, *_ = call_of("forward", x, weight, None)
+    dy = stand_in(*forward.prepare(x, weight, **options, algorithm="direct").steps[0].shape)
+    function, arguments, named = call_of(need, x, weight, dy, **options, algorithm="gemm")
+    plan, tables = traced(nc.explain, function, *arguments, **named)
+    allowed = promised_bytes(need, x, weight, dy, options.get("groups", 1))
+    assert tables + plan.workspace_bytes <= allowed
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options"),
+    [
+        ("float16", {"padding": 1, "padding_mode": "reflect"}),
+        ("float16", {"padding": 40, "padding_mode": "replicate"}),
+        ("float32", {"padding": 40, "padding_mode": "replicate"}),
+        ("float16", {"algorithm": "direct"}),
+        ("float32", {"algorithm": "direct"}),
+    ],
+)
+def test_wide_sums_of_a_huge_image_keep_the_memory_promise(dtype, options, replan):
+    replan(256)
+    x, weight = np.empty((1, 1, 9001, 9001), dtype), np.ones((1, 1, 3, 3), dtype)
+    side = (8998 + 2 * options.get("padding", 0)) // 4 + 1
+    dy = np.empty((1, 1, side, side), dtype)
+    plan = nc.explain(nc.conv2d_backward, dy, x, weight, 4, **options, needs=["input"])
+    assert plan.workspace_bytes <= promised_bytes("input", x, weight, dy)
+
+
+def run_within_promise(need, x, weight, dy, **options):
+    """One pass's result. Its peak counts the planning, and so the tables that the plan keeps."""
+    function, arguments, named = call_of(need, x, weight, dy, **options)
+    result, peak = traced(function, *arguments, **named)
+    result = result if need == "forward" else getattr(result, need)
+    announced = nc.explain(function, *arguments, **named).workspace_bytes
+    assert peak - result.nbytes - 2**20 <= announced <= promised_bytes(need, x, weight, dy)
+    return result
+
+
+def test_a_million_taps_in_memory(random):
+    taps = 2**20
+    x, weight = random.random((1, 1, taps + 3), np.float32), random.random((1, 1, taps), np.float32)
+    dy = random.random((1, 1, 4), np.float32)
+    nc.conv1d_backward(dy, x[..., :6], weight[..., :3], algorithm="gemm")  # compiles
+    signal, kernel, gradient = (array.ravel().astype(np.float64) for array in (x, weight, dy))
+    y, dweight = (
+        run_within_promise(need, x, weight, dy, algorithm="gemm") for need in ("forward", "weight")
+    )
+    assert_close(y.ravel(), np.correlate(signal, kernel))
+    assert_close(dweight.ravel(), np.correlate(signal, gradient))
+    # With the long signal as `dy`, the input gradient is four sums of a million terms.
+    dx = run_within_promise("input", dy, weight, x, padding=taps - 1, algorithm="gemm")
+    assert_close(dx.ravel(), np.convolve(signal, kernel, "valid"))
+
+
+def test_a_huge_float16_input_gradient_in_memory(random):
+    x, weight = np.empty((1, 16, 1601, 1601), np.float16), np.ones((1, 16, 1, 1), np.float16)
+    dy = random.integers(-9, 9, (1, 1, 202, 202)).astype(np.float16)
+    options = {"stride": 8, "padding": 4, "padding_mode": "reflect"}
+    nc.conv2d_backward(
+        dy[..., :3, :3], x[..., :9, :9], weight, **options, needs=["input"]
+    )  # compiles
+    dx = run_within_promise("input", x, weight, dy, **options)
+    expected = nc.conv_transpose2d(np.float32(dy), np.ones((1, 1, 1, 1), "f4"), **options)
+    assert (dx.view(np.int16) == np.float16(expected).view(np.int16)).all()
+
+
+@each_order
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(
+    ("x_shape", "weight_shape", "options", "table_bytes", "buffer_bytes"),
+    [
+        ((2, 2, 19), (3, 2, 21), {"padding": [(45, 7)], "stride": 2}, 11_000, 250),
+        ((1, 4, 5, 3), (6, 2, 3, 2), {"padding": [(7, 1), (0, 2)], "groups": 2}, 4000, 350),
+        ((1, 2, 7, 6), (2, 2, 5, 6), {"padding": 2, "dilation": (2, 1)}, 16_000, 1000),
+        ((3, 270, 4), (290, 270, 1), {"padding": 2}, 20_000, 10_000),
+        ((1, 21, 2, 3, 4), (21, 1, 1, 1, 2), {"padding": 1, "groups": 21}, 9000, 10**4),
+    ],
+)
+def test_chunks_add_up(
+    x_shape,
+    weight_shape,
+    options,
+    table_bytes,
+    buffer_bytes,
+    mode,
+    order,
+    random,
+    replan,
+    monkeypatch,
+    guarded,
+):
+    """With tiny limits, small problems are cut up as huge ones are."""
+    monkeypatch.setattr(chunks, "TABLE_BYTES", table_bytes)
+    monkeypatch.setattr(chunks, "BUFFER_BYTES", buffer_bytes)
+    replan(2)
+
+    def integers(*shape):
+        return random.integers(-3, 4, shape).astype(np.float32)
+
+    name, options = f"conv{len(x_shape) - 2}d", options | {"padding_mode": mode}
+    x, weight = order(integers(*x_shape)), order(integers(*weight_shape))
+    dy = order(integers(*getattr(nc.reference, name)(x, weight, **options).shape))
+    for function, arrays in [
+        (name, (x, weight, integers(len(weight)))),
+        (f"{name}_backward", (dy, x, weight)),
+    ]:
+        results = getattr(nc, function)(*arrays, **options, algorithm="gemm")
+        np.testing.assert_equal(results, getattr(nc.reference, function)(*arrays, **options))
+    guarded()
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_direct_sums_a_plane_in_rounds(mode, random, replan):
+    replan(2, SCRATCH_BYTES=1)
+    dy, weight = np.float32(random.integers(-3, 4, (2, 1, 1, 5, 5)))
+    arguments, options = (dy, weight, np.float32([7]), 2, 3), {"padding_mode": mode}
+    plan = nc.explain(nc.conv_transpose2d, *arguments, **options, algorithm="direct")
+    result = nc.conv_transpose2d(*arguments, **options, algorithm="direct")
+    assert plan.workspace_bytes < 8 * result.size
+    np.testing.assert_equal(result, nc.reference.conv_transpose2d(*arguments, **options))

@@ -13,6 +13,7 @@ from numbaconv.cpu.jit import compiled
 from numbaconv.cpu.simd import read, write
 from numbaconv.cpu.threads import flat_operand, flat_result, parallel
 from numbaconv.problem import ConvProblem
+from numbaconv.window import ceil_div
 
 source_index = compiled(indexing.source_index)
 
@@ -82,17 +83,20 @@ def input_gradient(
         image, in_channel = divmod(item, sizes.in_channels)
         group, channel = divmod(in_channel, sizes.group_inputs)
         first_output = group * sizes.group_outputs
-        totals[:] = bias[in_channel]
-        for output in range(sizes.outputs):
-            for tap in range(sizes.taps):
-                cell = input_cell(axes, output, tap)
-                if cell < 0:
-                    continue
-                for out_channel in range(first_output, first_output + sizes.group_outputs):
-                    value = np.float64(read(dy, at(steps[0], image, out_channel, output)))
-                    totals[cell] += value * read(weight, at(steps[1], out_channel, channel, tap))
-        for cell in range(len(totals)):
-            write(dx, at(steps[2], image, in_channel, cell), totals[cell])
+        for start in range(0, sizes.inputs, len(totals)):  # once, unless the plane is huge
+            stop = min(start + len(totals), sizes.inputs)
+            totals[:] = bias[in_channel]
+            for output in range(sizes.outputs):
+                for tap in range(sizes.taps):
+                    cell = input_cell(axes, output, tap)
+                    if not start <= cell < stop:
+                        continue
+                    for out_channel in range(first_output, first_output + sizes.group_outputs):
+                        value = np.float64(read(dy, at(steps[0], image, out_channel, output)))
+                        factor = read(weight, at(steps[1], out_channel, channel, tap))
+                        totals[cell - start] += value * factor
+            for cell in range(start, stop):
+                write(dx, at(steps[2], image, in_channel, cell), totals[cell - start])
 
 
 @parallel
@@ -123,10 +127,11 @@ def plan(task: Task, threads: int) -> Plan:
     problem: ConvProblem = task.problem
     x_shape, weight_shape, y_shape = problem.input_shape, problem.weight_shape, problem.output_shape
     parts = limits.parts_for(problem.macs * limits.MOVE_COST, threads)
-    plane = prod(problem.lengths) if task.pass_ is Pass.CONV_INPUT else 0
-    if plane:  # each part sums a plane in float64; together they take no more than the result
-        planes = prod(x_shape[:2]) * task.results[0].dtype.itemsize // 8
-        parts = min(parts, max(planes, limits.affordable(8 * plane)))
+    totals = 0
+    if task.pass_ is Pass.CONV_INPUT:  # the parts' float64 totals take no more room than the result
+        room = max(prod(x_shape) * task.results[0].dtype.itemsize, limits.SCRATCH_BYTES)
+        totals = min(prod(problem.lengths), ceil_div(room, 8))
+        parts = min(parts, ceil_div(room, 8) // totals)
     sizes = {
         "parts": parts,
         "batch": problem.batch,
@@ -134,6 +139,7 @@ def plan(task: Task, threads: int) -> Plan:
         "out_channels": problem.out_channels,
         "group_inputs": problem.in_channels // problem.groups,
         "group_outputs": problem.out_channels // problem.groups,
+        "inputs": prod(problem.lengths),
         "outputs": prod(y_shape[2:]),
         "taps": prod(weight_shape[2:]),
     }
@@ -148,7 +154,7 @@ def plan(task: Task, threads: int) -> Plan:
         dense_steps(shape, form.channels_last) for shape, form in zip(shapes, formats, strict=True)
     ]
     tables = records(sizes), records(*axes), np.array([(*step[:2], step[-1]) for step in steps])
-    scratch_shape = parts, plane
+    scratch_shape = parts, totals
 
     def run(first: np.ndarray, second: np.ndarray, *bias_and_result: np.ndarray) -> None:
         *given_bias, result = bias_and_result

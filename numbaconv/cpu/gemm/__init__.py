@@ -7,10 +7,9 @@ import numpy as np
 
 from numbaconv import arrays
 from numbaconv.algorithm import Algorithm, Pass, Plan, Task
-from numbaconv.cpu.gemm import correlate_plan, few_channels, sweeps, weight_gradient
-from numbaconv.cpu.gemm.product import DEPTH_BLOCK
+from numbaconv.cpu.gemm import chunks, correlate_plan, few_channels, sweeps, weight_gradient
+from numbaconv.cpu.gemm.folding import margin_dtype
 from numbaconv.problem import ConvProblem
-from numbaconv.window import ceil_div
 
 # The tile is about this many times faster than plain loops.
 SPEEDUP = 200
@@ -26,23 +25,28 @@ def _is_worthwhile(task: Task) -> bool:
     return prod(1 + span / count for span, count in zip(reach, outputs, strict=True)) < SPEEDUP
 
 
-def margin_dtype(task: Task) -> type | None:
-    """Margins are added up in the result itself. The type to use, if its own is too short."""
-    copies = 1  # the most padded cells that stand for one input cell
-    for window, length in zip(task.problem.windows, task.problem.lengths, strict=True):
-        if window.mode != "zeros":
-            margin = window.before + max(window.after, 0)
-            copies *= 1 + (margin if window.mode == "replicate" else ceil_div(2 * margin, length))
-    dtype = task.results[0].dtype
-    if copies > DEPTH_BLOCK and dtype != np.float64:
-        return np.float64
-    return np.float32 if copies > 1 and dtype.itemsize == 2 else None
+def _plan_forward(task: Task, threads: int) -> Plan:
+    if chunks.are_needed(task):
+        return chunks.plan_correlation(task, threads)
+    return correlate_plan.plan(task, threads)
 
 
 def _plan_input_gradient(task: Task, threads: int) -> Plan:
-    if dtype := margin_dtype(task):
-        return _plan_through(np.dtype(dtype), task, threads)
+    own = task.results[0].dtype
+    wider = np.dtype(margin_dtype(task) or own)
+    image = prod(task.problem.input_shape[1:])
+    room = task.problem.batch * image * own.itemsize + chunks.BUFFER_BYTES
+    if chunks.are_needed(task) or image * wider.itemsize > room:
+        return chunks.plan_correlation(task, threads)
+    if wider != own:
+        return _plan_through(wider, task, threads)
     return (few_channels if few_channels.suits(task) else correlate_plan).plan(task, threads)
+
+
+def _plan_weight_gradient(task: Task, threads: int) -> Plan:
+    if chunks.are_needed(task):
+        return chunks.plan_weight_gradient(task, threads)
+    return weight_gradient.plan(task, threads)
 
 
 def _plan_through(dtype: np.dtype, task: Task, threads: int) -> Plan:
@@ -64,9 +68,9 @@ def _plan_through(dtype: np.dtype, task: Task, threads: int) -> Plan:
 GEMM = Algorithm(
     "gemm",
     {
-        Pass.CONV: correlate_plan.plan,
+        Pass.CONV: _plan_forward,
         Pass.CONV_INPUT: _plan_input_gradient,
-        Pass.CONV_WEIGHT: weight_gradient.plan,
+        Pass.CONV_WEIGHT: _plan_weight_gradient,
     },
     prefers=_is_worthwhile,
 )
