@@ -8,6 +8,7 @@ from helpers import ORDERS, assert_close
 
 import numbaconv as nc
 from numbaconv.cpu import winograd
+from numbaconv.cpu.winograd import alarms
 from numbaconv.cpu.winograd.matrices import Form
 
 MARKS = [np.nan, np.inf, -np.inf, 1e7, 1e30, -3e38]
@@ -92,12 +93,90 @@ def test_a_mark_under_a_masked_loss_does_no_harm(either_tile, random):
     )
 
 
-def test_rectified_data_is_not_left_to_the_plain_product(random):
-    """That is exact on small integers, and the transforms are not."""
-    x = np.float32(random.integers(-9, 9, (2, 32, 14, 14)).clip(0))
-    y = nc.conv2d(x, np.ones((32, 32, 3, 3), np.float32), padding=1, algorithm="winograd")
-    tiles = np.pad(y != y.round(), [(0, 0), (0, 0), (0, 2), (0, 2)]).reshape(2, 32, 4, 4, 4, 4)
-    assert tiles.any(axis=(1, 3, 5)).mean() > 0.9
+@pytest.fixture
+def verdicts(monkeypatch):
+    """For each run of a Winograd kernel, whether it went on to the end."""
+    found, is_abandoned = [], alarms.is_abandoned
+
+    def record(*arguments):
+        found.append(not is_abandoned(*arguments))
+        return not found[-1]
+
+    monkeypatch.setattr(alarms, "is_abandoned", record)
+    return found
+
+
+@pytest.mark.parametrize("scale", [1e-14, 1, 1e6])
+def test_ordinary_data_is_not_left_to_the_plain_product(scale, verdicts, random):
+    """Rectified, with zero regions, and with the dead filters of a trained network."""
+    x, dy = scale * random.standard_normal((2, 4, 64, 16, 16), np.float32).clip(0)
+    x[:, :, :7], weight = 0, random.standard_normal((64, 64, 3, 3), np.float32)
+    weight[1::8], weight[:, 2::8] = 0, 1e-12 * weight[:, 2::8]
+    dy /= max(scale, 1) ** 2
+    results = passes(nc, x, weight, dy)
+    assert verdicts == [True] * 3
+    for result, plain in zip(results, passes(nc, x, weight, dy, algorithm="gemm"), strict=True):
+        assert_close(result, plain)
+        assert (result != plain)[plain != 0].mean() > 0.5
+
+
+def test_a_call_that_is_mostly_doubted_is_left_to_gemm(verdicts, random):
+    x, dy = random.standard_normal((2, 4, 64, 16, 16), np.float32)
+    x[..., ::4, ::4] = dy[..., ::4, ::4] = np.nan
+    weight = random.standard_normal((64, 64, 3, 3), np.float32)
+    results = passes(nc, x, weight, dy)
+    assert verdicts == [False] * 3
+    for result, plain in zip(results, passes(nc, x, weight, dy, algorithm="gemm"), strict=True):
+        np.testing.assert_array_equal(result, plain)
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1e-19, 1, 1e25])
+@pytest.mark.parametrize("channels", [24, 300])
+def test_doubts_in_one_image_among_many(channels, scale, either_tile, verdicts, random):
+    """The others keep the call from going to `gemm`. Identical channels round alike."""
+    x = random.random((12, channels, 13, 12), np.float32) + 1
+    weight = np.full((40, channels, 3, 3), 0.3, np.float32)
+    weight[::2, : channels // 2] = weight[1::2, channels // 2 :] = 0
+    x[-1] = 0
+    x[-1, : channels // 2] = scale * (random.random((13, 12)) < 0.06)
+    x[-1, channels // 2 :] = scale * (random.random((13, 12)) < 0.5)
+    y = nc.conv2d(x, weight, padding=1, algorithm="winograd")[-1]
+    assert verdicts == [True]
+    right = nc.reference.conv2d(x[-1], weight, padding=1)
+    np.testing.assert_array_equal(np.sign(y), np.sign(right))
+    assert_close(y, right)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("density", [0.01, 0.05, 0.2])
+def test_sparse_weight_gradients_keep_their_zeros(density, dtype, either_tile, verdicts, random):
+    x, dy = (
+        (random.lognormal(0, 1, shape) * (random.random(shape) < density)).astype(dtype)
+        for shape in [(9, 37, 11, 10), (9, 70, 11, 10)]
+    )
+    arguments = dy, x, np.ones((70, 37, 3, 3), dtype), 1, 1
+    result = nc.conv2d_backward(*arguments, needs=["weight"], algorithm="winograd").weight
+    assert verdicts == [True]
+    right = nc.reference.conv2d_backward(*arguments).weight
+    np.testing.assert_array_equal(np.sign(result), np.sign(right))
+    assert_close(result, right)
+
+
+@pytest.mark.parametrize("filters", ["dense", "one channel each", "unevenly scaled"])
+def test_an_outlier_of_any_size_stays_local(filters, either_tile, random):
+    x, weight = (random.standard_normal(s, np.float32) for s in [(8, 32, 16, 16), (32, 32, 3, 3)])
+    if filters == "one channel each":
+        weight *= np.eye(32, dtype=np.float32)[..., None, None]
+    elif filters == "unevenly scaled":
+        weight *= np.geomspace(1e-3, 1e3, 32, dtype=np.float32)[:, None, None, None]
+    place = np.s_[-1, 5, 2::7, 1::6]
+    x[place], marked = 0, np.zeros_like(x)
+    marked[place] = 1
+    right, is_clear = nc.reference.conv2d(x, weight), nc.reference.conv2d(marked, weight) == 0
+    signal = right.std(axis=(0, 2, 3), keepdims=True)
+    for x[place] in np.geomspace(10, 1e8, 30):
+        errors = np.abs(nc.conv2d(x, weight, algorithm="winograd") - right) / signal
+        assert errors[is_clear].max() <= 2e-4
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])

@@ -58,11 +58,10 @@ def forward(
             total = bias[out_channel]
             for tap in range(sizes.taps):
                 cell = input_cell(axes, output, tap)
-                for channel in range(sizes.group_inputs if cell >= 0 else 0):
-                    value = read(x, at(steps[0], image, first_channel + channel, cell))
-                    total += np.float64(value) * read(
-                        weight, at(steps[1], out_channel, channel, tap)
-                    )
+                for channel in range(sizes.group_inputs):
+                    index = at(steps[0], image, first_channel + channel, cell)
+                    value = np.float64(read(x, index)) if cell >= 0 else 0.0
+                    total += value * read(weight, at(steps[1], out_channel, channel, tap))
             write(y, at(steps[2], image, out_channel, output), total)
 
 

@@ -36,6 +36,8 @@ def rejects(task: Task) -> str | None:
     if any(max(window.before, window.after) > WIDEST_MARGIN for window in problem.windows):
         return "the padding is too wide"
     if task.pass_ is Pass.CONV_INPUT:
+        if gemm.chunks.are_needed(task):
+            return "the padding's gradient needs too large a table"
         return "the padding's gradient needs a wider type" if gemm.margin_dtype(task) else None
     copied, itemsize = (
         prod(without_modes(task).problem.input_shape),

@@ -38,12 +38,12 @@ def redo_non_finite(
     x_at, weight_at, _ = layouts
     share, channel = divmod(cuda.blockIdx.x, x_at.channels)
     group, own = divmod(channel, weight_at.channels)
-    zero, has_non_finite = zero_for(target[0]), False
+    zero, non_finite = zero_for(target[0]), 0
     for index in range(cuda.threadIdx.x, filters * weight_at.cells, THREADS):
         number, tap = divmod(index, weight_at.cells)
         factor = read(weight, offset_of(weight_at, group * filters + number, own, tap))
-        has_non_finite |= not math.isfinite(like(zero, factor))
-    if not cuda.syncthreads_or(has_non_finite):
+        non_finite += not math.isfinite(like(zero, factor))
+    if not cuda.syncthreads_or(min(non_finite, 1)):
         return
     threads = cuda.gridDim.x // x_at.channels * THREADS
     for index in range(share * THREADS + cuda.threadIdx.x, batch * x_at.cells, threads):

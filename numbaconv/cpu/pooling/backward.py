@@ -76,14 +76,15 @@ def add_shares(
     steps: tuple[int, int, int],
 ) -> None:
     """Add an output's gradient, one value per channel, to every cell of a window."""
-    channels, scale = len(shares), 1 / divisor
+    channels = len(shares)
     for layer in range(shape[0]):
         for row in range(shape[1]):
             for column in range(shape[2]):
                 cell = corner + layer * steps[0] + row * steps[1] + column * steps[2]
                 for channel in range(channels):
                     index = cell * channels + channel
-                    write(sums, index, read(sums, index) + read(shares, channel) * scale)
+                    share = np.float64(read(shares, channel)) / divisor
+                    write(sums, index, read(sums, index) + share)
 
 
 @parallel

@@ -14,9 +14,9 @@ from numbaconv.cpu.jit import compiled
 from numbaconv.cpu.strips.moving import Image, image_of, index_of, look_ahead, movers
 from numbaconv.cpu.strips.pool_windows import (
     deliver,
+    divisor_of,
     line_of_windows,
     search,
-    share_of_each,
     total,
     window_of,
 )
@@ -65,7 +65,7 @@ def forward_kernel(pass_: Pass, is_planar: bool) -> Callable[..., None]:
                             look_ahead(x, image, inputs, visited, 1, 0, pitch)
                             look_ahead(y, image, outputs, visited, 1, 0, pitch)
                         window = window_of(line, axes, inputs, column)
-                        share = share_of_each(sizes, axes, layer, row, column)
+                        divisor = divisor_of(sizes, axes, layer, row, column)
                         for channel in range(0, image.channels, strip):
                             count = min(strip, image.channels - channel)
                             shift, slot = channel - origin, visited * pitch + channel
@@ -74,7 +74,7 @@ def forward_kernel(pass_: Pass, is_planar: bool) -> Callable[..., None]:
                                 if len(indices):
                                     simd.store(winner, winners, slot, count)
                             else:
-                                value = total(zero, cells, pitch, shift, window, count) * share
+                                value = total(zero, cells, pitch, shift, window, count) / divisor
                             simd.store(value, values, slot, count)
                         visited += 1
             send(y, buffers[1], image, outputs)
@@ -128,7 +128,7 @@ def backward_kernel(pass_: Pass, is_planar: bool) -> Callable[..., None]:
                 window_of(line, axes, inputs, column),
                 window_of(own_line, axes, own, column),
             )
-            share = share_of_each(sizes, axes, layer, row, column)
+            divisor = divisor_of(sizes, axes, layer, row, column)
             for channel in range(0, image.channels, strip):
                 count, slot = (
                     min(strip, image.channels - channel),
@@ -136,7 +136,7 @@ def backward_kernel(pass_: Pass, is_planar: bool) -> Callable[..., None]:
                 )
                 shares, winner = simd.load(zero, gradients, slot, count), zero
                 if is_average:
-                    shares = shares * share
+                    shares = shares / divisor
                 elif searches:
                     shift = channel - inputs.first * pitch
                     _, winner = search(zero, guides, pitch, shift, window, count)
@@ -210,4 +210,4 @@ def global_average(part: int, x: np.ndarray, y: np.ndarray, parts: int) -> None:
         sums = simd.load(y, x, plane * cells + whole, cells - whole)
         for cell in range(plane * cells, plane * cells + whole, lanes):
             sums += simd.load(y, x, cell, lanes)
-        simd.write(y, plane, simd.sum_of(sums) * (1 / cells))
+        simd.write(y, plane, simd.sum_of(sums) / cells)

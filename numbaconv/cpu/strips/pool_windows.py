@@ -38,10 +38,10 @@ def window_of(line: Window, axes: np.ndarray, box: Any, column: int) -> Window:
 
 
 @inlined
-def share_of_each(sizes: Any, axes: np.ndarray, layer: int, row: int, column: int) -> float:
-    """What each cell of a window counts toward its average."""
+def divisor_of(sizes: Any, axes: np.ndarray, layer: int, row: int, column: int) -> int:
+    """What a window's sum is divided by. A product with its reciprocal would not be exact."""
     cells = counted(axes[1], layer) * counted(axes[2], row) * counted(axes[3], column)
-    return 1 / (sizes.divisor or cells)
+    return sizes.divisor or cells
 
 
 @inlined

@@ -33,32 +33,6 @@ from numbaconv.cpu.winograd.transforms import transforms_of
 
 TABLES = 4
 OFFSETS, SLOTS, DIRECT_SOURCE, DIRECT_TARGET = range(TABLES)
-# An item's first few lone doubts get a dot product each, which spares gathering the whole panel.
-MOST_DOTS = 8
-
-
-@compiled
-def dot(
-    window: np.ndarray, weight: np.ndarray, sizes: Any, taps: np.ndarray, just_sign: bool
-) -> float:
-    """One output by the definition, from the start of its window and of its filter.
-
-    If `just_sign` is in doubt, stop with NaN at terms of both signs: either sign is then as good.
-    """
-    simd.keep_small()
-    in_window, in_filter, total = taps[DIRECT_DEPTH], taps[DIRECT_WEIGHTS], 0.0
-    count, row_step = len(in_window) // sizes.channels, sizes.row_step
-    has_positive = has_negative = False
-    for channel in range(sizes.channels):
-        share = 0.0
-        for tap in range(count):
-            factor = simd.read(weight, simd.read(in_filter, tap) + channel * row_step)
-            share += simd.read(window, simd.read(in_window, tap) + channel) * factor
-        total += share
-        has_positive, has_negative = has_positive or share > 0, has_negative or share < 0
-        if just_sign and has_positive and has_negative:
-            return np.nan
-    return total
 
 
 @compiled
@@ -134,7 +108,8 @@ def kernel_for(scheme: Scheme) -> Callable[..., None]:
             (sizes.target_row, sizes.target_column),
             (tile_width * sizes.width, sizes.width),
         )
-        panel_width, count, dots = sizes.width, 0, MOST_DOTS
+        other = epilogue[0] if len(epilogue[0]) else epilogue[1]
+        panel_width, count, dots = sizes.width, 0, guard.MOST_DOTS
         for number in range(len(tiles)):
             for column in range(0, panel_width, lanes):
                 start = number * panel_width + column
@@ -154,21 +129,22 @@ def kernel_for(scheme: Scheme) -> Callable[..., None]:
                         window, _ = locate_output(tile, sizes, row, column)
                         if dots and simd.count_bits(doubts) == 1 and not noise.non_finite:
                             lane = simd.lowest_bit(doubts)
-                            own = weight[lane * sizes.column_step :]
-                            total = dot(stage[window:], own, sizes, taps, just_signs)
+                            a = stage[window:], taps[DIRECT_DEPTH]
+                            b = weight[lane * sizes.column_step :], taps[DIRECT_WEIGHTS]
+                            total = guard.dot(a, b, just_signs)
                             if not np.isnan(total):
                                 results[pixel + lane], dots = total, dots - 1
                         else:
                             doubted[0][count], doubted[1][count] = window, place
                             count += 1
-                    lane = 0
-                    while lane < panel_width:
+                    for lane in range(0, panel_width, lanes):
                         simd.prefetch(target, place + ahead + lane)
+                        if len(other):
+                            simd.prefetch(other, place + ahead + lane)
                         vector = simd.load(stage, results, pixel + lane, lanes)
                         vector += simd.load(stage, bias, lane, lanes)
                         vector = finished(vector, epilogue, place + lane, lanes)
                         simd.store(vector, target, place + lane, lanes)
-                        lane += lanes
         return count
 
     @compiled

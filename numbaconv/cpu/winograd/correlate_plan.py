@@ -60,7 +60,7 @@ def plan(task: Task, tiling: Tiling, threads: int) -> Plan:
     bias_start = panels.total * planes * filter_step if is_packed else 0
     packed_size = bias_start + (panels.total + 1) * panels.width
 
-    taps, row_step, column_step = tap_tables(task, tiling, blocks)
+    taps, column_step = tap_tables(task, tiling, blocks)
     sizes = records(
         blocks.sizes
         | scratch.starts
@@ -68,7 +68,6 @@ def plan(task: Task, tiling: Tiling, threads: int) -> Plan:
         | {
             "depth": depth,
             "taps": scheme.taps,
-            "row_step": row_step,
             "column_step": column_step,
             "slab": slab,
             "tile_pitch": tile_pitch,

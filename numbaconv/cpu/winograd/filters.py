@@ -26,12 +26,12 @@ WEIGHT_OFFSETS, WEIGHT_SLOTS, DIRECT_WEIGHTS, DIRECT_DEPTH = range(4)
 CHUNK = 16  # so many rows of a panel's filters are gathered at a time
 
 
-def tap_tables(task: Task, tiling: Tiling, blocks: Blocks) -> tuple[np.ndarray, int, int]:
+def tap_tables(task: Task, tiling: Tiling, blocks: Blocks) -> tuple[np.ndarray, int]:
     """For each tap of each row of the product: its offset in the weights and its slot in a chunk,
     in the weights' order within each chunk; then its offsets in the weights and in the stage, in
     the slots' order.
 
-    Also the steps in the weights from one channel to the next, and from one column to the next.
+    Also the step between the weights' columns.
     """
     shape = task.problem.weight_shape
     out_step, in_step, *_, tap_step = arrays.dense_steps(shape, task.operands[1].channels_last)
@@ -44,7 +44,7 @@ def tap_tables(task: Task, tiling: Tiling, blocks: Blocks) -> tuple[np.ndarray, 
     order = np.lexsort((offsets, chunks))
     in_stage = np.add.outer(channels, blocks.taps).ravel()
     slots = places * tiling.panels.width
-    return np.stack([offsets[order], slots[order], offsets, in_stage]), row_step, column_step
+    return np.stack([offsets[order], slots[order], offsets, in_stage]), column_step
 
 
 @compiled

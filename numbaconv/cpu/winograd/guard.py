@@ -12,8 +12,8 @@ the points. It sees terms that cancel. The second sees terms so alike that their
 A *row* is one pixel's results in a panel or, in a weight gradient, one tap's. A result is doubted
 
 - if it is below its noise: its sign is then unknown, or whether it is zero;
-- if it is not `CLEAR` of its noise, unless a quarter of its row is clear of the loudest noise
-  there, which shows that it is small by chance and not beside an outlier;
+- if it is not `CLEAR` of its noise, unless half of its row is clear both of that and of their own,
+  which shows that it is small by chance and not beside an outlier;
 - if its noise is not finite.
 
 Doubted results are computed again by the definition. A set of columns is an integer's bits.
@@ -30,11 +30,13 @@ from numbaconv.formulas import square_root
 
 # The noise over the formula above, in epsilons for each root of a term. It is about four times the
 # largest error measured on random data and on outliers, and twice that on identical channels.
-NOISE = 6
-WEIGHT_NOISE = {3: 0.9, 5: 2.3}  # by the taps along an axis
+NOISE, WEIGHT_NOISE = 6, 3
 TRANSFORM_TERMS = 16  # the transforms round about as much as a sum of this many terms
 LONGEST_SUM = 128  # a longer one is added up in parts, or its errors would outgrow the noise
-CLEAR = 1250  # so that a quarter of the noise is 2e-4 of the signal
+CLEAR = 800  # measured: an outlier of any size then leaves errors under 2e-4 of the signal
+MOST_DOTS = 8  # for an item's lone doubts. With more, it pays to prepare for whole rows.
+
+Factors = tuple[np.ndarray, np.ndarray]  # an array, and the offset in it of each term's factor
 
 
 def constants(noise: float, dtype: np.dtype, terms: int) -> dict[str, float]:
@@ -70,20 +72,23 @@ class Noise(NamedTuple):
     """That of one tile or, in a weight gradient, of one channel."""
 
     columns: int  # those of the panel that exist
+    quorum: int  # half of those that have any noise
     non_finite: int  # a set of columns
     clear: Any  # a vector: `CLEAR` times the loudest finite noise
 
 
 @compiled(forceinline=True)
 def summarise(estimates: np.ndarray, columns: int) -> Noise:
-    lanes, finite, loudest = simd.lanes_of(estimates), 0, simd.splat(estimates, 0)
+    lanes, loudest = simd.lanes_of(estimates), simd.splat(estimates, 0)
+    finite = noisy = 0
     for column in range(0, columns, lanes):
         noise = simd.load(estimates, estimates, column, min(lanes, columns - column))
         is_finite = noise < np.inf
         loudest = simd.larger(loudest, simd.where(is_finite, noise, loudest))
         finite |= simd.lane_bits(is_finite) << column
+        noisy += simd.count_bits(simd.lane_bits(noise > 0))
     clear = simd.splat(estimates, simd.largest(loudest)) * CLEAR
-    return Noise(columns, ~finite & first_columns(columns), clear)
+    return Noise(columns, (noisy + 1) // 2, ~finite & first_columns(columns), clear)
 
 
 @compiled(forceinline=True)
@@ -104,5 +109,31 @@ def doubts(
         unsure |= simd.lane_bits(size < own) << column
         weak |= simd.lane_bits(size < own * CLEAR) << column
         clear |= simd.lane_bits(size > noise.clear) << column
-    is_chance = 4 * simd.count_bits(clear & existing) >= noise.columns and not noise.non_finite
-    return (unsure if is_chance else weak | noise.non_finite) & existing, is_chance
+    if not simd.unlikely(simd.count_bits(clear & existing) < noise.quorum or noise.non_finite != 0):
+        return unsure & existing, True  # half is clear of even the loudest noise
+    strong = existing & ~(weak | noise.non_finite)
+    candidates = weak & ~unsure & existing if simd.count_bits(strong) >= noise.quorum else 0
+    while candidates:
+        lane, candidates = simd.lowest_bit(candidates), candidates & (candidates - 1)
+        level, clear = simd.read(estimates, lane) * CLEAR, 0
+        for column in range(0, noise.columns, lanes):
+            size = abs(simd.load(results, results, start + column, lanes))
+            clear |= simd.lane_bits(size > level) << column
+        weak &= ~((simd.count_bits(clear & strong) >= noise.quorum) << lane)
+    return (weak | noise.non_finite) & existing, False
+
+
+@compiled
+def dot(a: Factors, b: Factors, just_sign: bool) -> float:
+    """One result by the definition.
+
+    If just its sign is in doubt, stop with NaN at terms of both signs: either is then as good.
+    """
+    simd.keep_small()
+    total = lowest = highest = 0.0
+    for number in range(len(a[1])):
+        term = simd.read(a[0], simd.read(a[1], number)) * simd.read(b[0], simd.read(b[1], number))
+        total, lowest, highest = total + term, min(lowest, term), max(highest, term)
+        if just_sign & (lowest < 0) & (highest > 0):
+            return np.nan
+    return total

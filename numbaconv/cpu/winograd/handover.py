@@ -1,21 +1,20 @@
 """Leave to the plain product the calls that Winograd cannot make exact, or causal, or fast.
 
 No guard helps with the first two: every result of a tile has a rounding error from all its inputs.
+The plain product is always right, so it is enough to look at a sample of the operands.
 """
 
-from collections.abc import Iterator
 from contextlib import suppress
-from itertools import zip_longest
 from typing import Any
 
 import numpy as np
 
-from numbaconv import arrays
 from numbaconv.algorithm import Pass, Plan, Task, kept
 from numbaconv.cpu.winograd.alarms import Abandoned
 from numbaconv.problem import ConvProblem
+from numbaconv.window import ceil_div
 
-LONGEST_SCAN = 2**16  # values at a time
+SAMPLED_VALUES, SAMPLED_CHANNELS = 256, 8
 
 
 def must_be_causal(task: Task) -> bool:
@@ -29,8 +28,8 @@ def must_be_causal(task: Task) -> bool:
 def with_handover(task: Task, attempt: Plan, plain: Plan) -> Plan:
     def suits(first: np.ndarray, second: np.ndarray) -> bool:
         if task.pass_ is Pass.CONV_WEIGHT:
-            return _has_fractions(first, second)
-        return _has_fractions(second) and not _is_masked(second)
+            return _has_fractions(first) or _has_fractions(second)
+        return _has_fractions(second) and _uses_every_tap(second)
 
     def run(*given: np.ndarray, **extras: Any) -> None:
         if kept(extras.get("store"), "suits winograd", lambda: suits(*given[:2])):
@@ -42,27 +41,12 @@ def with_handover(task: Task, attempt: Plan, plain: Plan) -> Plan:
     return Plan(run, max(attempt.workspace_bytes, plain.workspace_bytes), attempt.macs, extras)
 
 
-def _has_fractions(*operands: np.ndarray) -> bool:
-    scans = (_in_steps(array.ravel("K")) for array in operands if arrays.is_float(array.dtype))
-    with np.errstate(invalid="ignore"):
-        return any(
-            values is not None and (np.floor(values) < values).any()
-            for step in zip_longest(*scans)
-            for values in step
-        )
+def _has_fractions(array: np.ndarray) -> bool:
+    step = array.size // SAMPLED_VALUES | 1  # an odd one, or it might stay in one channel
+    sample = array.ravel("K")[::step].astype(np.float64)
+    return bool((np.floor(sample) < sample).any())
 
 
-def _is_masked(weight: np.ndarray) -> bool:
-    """Whether some tap is zero in every filter."""
-    if weight[0, 0].all():
-        return False
-    taps = (weight[:, :, *tap] for tap in np.argwhere(weight[0, 0] == 0))
-    return any(not any(map(np.any, _in_steps(tap, first=1))) for tap in taps)
-
-
-def _in_steps(array: np.ndarray, first: int = 64) -> Iterator[np.ndarray]:
-    """Ever longer slices. On ordinary data a search ends in the first."""
-    start, length = 0, first
-    while start < len(array):
-        yield array[start : start + length]
-        start, length = start + length, min(4 * length, LONGEST_SCAN)
+def _uses_every_tap(weight: np.ndarray) -> bool:
+    steps = (slice(None, None, ceil_div(size, SAMPLED_CHANNELS)) for size in weight.shape[:2])
+    return bool(weight[*steps].any(axis=(0, 1)).all())

@@ -29,12 +29,12 @@ class Terms(NamedTuple):
 def note_supports(values: np.ndarray, offsets: np.ndarray, supports: np.ndarray) -> None:
     """Set bit `i` of `supports[lane]` where `values[offsets[i] + lane]` is not zero."""
     simd.keep_small()
-    length, one = 8 * supports.itemsize, simd.splat(supports, 1)
+    length, none = 8 * supports.itemsize, simd.splat(supports, 0)
     for word in range(supports.shape[1]):
-        bits = simd.splat(supports, 0)
-        for term in range(min((word + 1) * length, len(offsets)) - 1, word * length - 1, -1):
+        bits, bit = none, simd.splat(supports, 1)
+        for term in range(word * length, min((word + 1) * length, len(offsets))):
             vector = simd.load(values, values, simd.read(offsets, term), simd.lanes_of(values))
-            bits = simd.where(vector != 0, bits << 1 | one, bits << 1)
+            bits, bit = bits | simd.where(vector != 0, bit, none), bit << 1
         for lane in range(simd.lanes_of(values)):
             supports[lane, word] = simd.lane_of(bits, lane)
 

@@ -29,6 +29,7 @@ from numbaconv.cpu.winograd.transforms import transforms_of
 TABLES = 7
 OFFSETS, SLOTS, WINDOWS, OUTPUTS, IS_NOTED, DIRECT_TAPS, DIRECT_SUMS = range(TABLES)
 CHUNK = 32  # channels
+SUMS_AHEAD = 4  # channels to prefetch
 
 
 class Sums(NamedTuple):
@@ -44,6 +45,7 @@ class Progress(NamedTuple):
     """How the doubts of one block and panel have been dealt with so far."""
 
     rows_left: int  # to the plain product, and listed in the tables
+    dots_allowed: int
     terms_allowed: int  # in sparse dot products; then it is quicker to leave whole rows
 
 
@@ -152,7 +154,7 @@ def kernel_for(scheme: Scheme) -> Callable[..., None]:
         lanes, panel_width, channels = simd.lanes_of(stage), sizes.width, sizes.channels
         point_steps = width * sizes.product_step, sizes.product_step
         tap_steps = wide * channels * panel_width, channels * panel_width
-        rows_left, terms_allowed = progress
+        rows_left, dots_allowed, terms_allowed = progress
         for channel in range(*chunk):
             first_row = layer * tile_taps * channels + channel
             for column in range(0, panel_width, lanes):
@@ -169,7 +171,22 @@ def kernel_for(scheme: Scheme) -> Callable[..., None]:
             for tap in range(tile_taps):
                 row = first_row + tap * channels
                 new, old = tap * panel_width, row * panel_width
-                doubts, _ = guard.doubts(results, new, estimates, noise)
+                for column in range(0, panel_width, lanes):
+                    simd.prefetch(values, old + SUMS_AHEAD * panel_width + column)
+                doubts, just_signs = guard.doubts(results, new, estimates, noise)
+                is_lone = simd.count_bits(doubts) == 1 and not noise.non_finite
+                if simd.unlikely(dots_allowed > 0 and is_lone):
+                    column, doubts = simd.lowest_bit(doubts), 0
+                    a, b = (
+                        (terms.x[sums.taps[row] :], terms.windows),
+                        (terms.dy[column:], terms.outputs),
+                    )
+                    share = guard.dot(a, b, just_signs)
+                    if not np.isnan(share):
+                        results[new + column] = share + (
+                            0 if sums.is_empty else values[old + column]
+                        )
+                        dots_allowed -= 1
                 if not simd.unlikely(doubts != 0):
                     for column in range(0, panel_width, lanes):
                         simd.copy_vector(stage, results, new + column, values, old + column, lanes)
@@ -182,7 +199,7 @@ def kernel_for(scheme: Scheme) -> Callable[..., None]:
                     tables[DIRECT_TAPS, rows_left] = sums.taps[row]
                     tables[DIRECT_SUMS, rows_left] = old
                     rows_left += 1
-        return Progress(rows_left, terms_allowed)
+        return Progress(rows_left, dots_allowed, terms_allowed)
 
     def sum_slices(
         part: int,
@@ -249,7 +266,10 @@ def kernel_for(scheme: Scheme) -> Callable[..., None]:
 
                     values = partial_sums[(job.slice * sizes.panels + panel) * panel_size :]
                     sums = Sums(values, columns, block == job.first_block, taps)
-                    a, progress = stage[sizes.transformed :], Progress(0, sizes.terms_allowed)
+                    a, progress = (
+                        stage[sizes.transformed :],
+                        Progress(0, guard.MOST_DOTS, sizes.terms_allowed),
+                    )
                     is_noted[0] = False
                     for layer in range(len(layers)):
                         for first in range(0, sizes.channels, CHUNK):
