@@ -65,7 +65,6 @@ def check_huge() -> None:
         time = seconds(lambda: results.append(select(nc, x)))
         expected = select(nc.reference, pair)
         if len(results[0]) == len(x):
-            # The answers are whole numbers or quarters, which Winograd misses by a rounding error.
             parts = np.split(results[0], copies)
             right = all(abs(part - expected).max() < 0.01 for part in parts)
         else:
