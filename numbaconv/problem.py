@@ -31,6 +31,7 @@ class ConvProblem:
     lengths: Shape
     windows: tuple[Window, ...]
     groups: int = 1
+    is_part_of_causal: bool = False  # whether it was cut from a problem that is
 
     def __post_init__(self) -> None:
         if self.in_channels % self.groups or self.out_channels % self.groups:
@@ -56,6 +57,15 @@ class ConvProblem:
     @property
     def pads_with_zeros(self) -> bool:
         return all(window.mode == "zeros" for window in self.windows)
+
+    @property
+    def is_causal(self) -> bool:
+        """Whether it is a signal, even as an image of one line, or has an axis padded causally."""
+        return (
+            self.is_part_of_causal
+            or sum(length > 1 for length in self.lengths) <= 1
+            or any(each.before >= each.span - 1 > 0 >= each.after for each in self.windows)
+        )
 
     @property
     def has_taps_on_zeros(self) -> bool:

@@ -312,3 +312,14 @@ def test_on_a_cluster(random):
     ):
         results = dask.compute(*features(da.from_array(x, (1, 3, 7, 7))))
     np.testing.assert_equal(results, expected)
+
+
+def test_a_chunk_in_the_middle_of_a_causal_axis_is_causal_too(random):
+    x, weight = (random.standard_normal(s, np.float32) for s in [(1, 32, 96, 64), (32, 32, 3, 3)])
+
+    def filtered():
+        chunked = da.from_array(x.copy(), chunks=(1, 32, 48, 64))
+        return compute(nc.conv2d(chunked, weight, padding=[(2, 0), 1]))
+
+    before, x[:, :, 70:] = filtered(), 5
+    np.testing.assert_array_equal(filtered()[:, :, :70], before[:, :, :70])

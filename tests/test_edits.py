@@ -341,3 +341,20 @@ def test_a_frozen_model_works_in_a_process_pool(random):
         assert_array_equal(pickle.loads(pickled)(x), y)
     with ProcessPoolExecutor(1, get_context("spawn")) as pool:
         assert_close(pool.submit(frozen, x).result(), y)
+
+
+def test_a_frozen_layer_of_ones_own_may_set_weights_on_each_call():
+    class Modulated(nn.Layer):
+        def __init__(self):
+            self.inner = nn.Sequential(nn.Conv2d(2, 2, 1), nn.BatchNorm2d(2, eps=0))
+
+        def forward(self, x):
+            self.inner[0].weight.data[...] = x.mean()
+            return self.inner.forward(x)
+
+        def backward(self, saved, dy, needs_input=True):
+            return self.inner.backward(saved, dy, needs_input)
+
+    frozen = nn.Sequential(Modulated()).freeze()
+    for value in (1, 3):
+        assert (frozen(np.full((1, 2, 4, 4), value, np.float32)) == 2 * value**2).all()

@@ -168,6 +168,13 @@ def test_a_model_trains_on_the_last_gpu_as_on_the_cpu(tmp_path):
     assert type(model.to("cpu")(x)) is np.ndarray
 
 
+@pytest.mark.parametrize("stray", [0, -1, 99])
+def test_a_stray_index_on_the_gpu_makes_its_window_nan(stray):
+    dy, x = (cupy.asarray(np.ones(length, np.float32)) for length in (3, 6))
+    dx = nc.max_pool1d_backward(dy, x, 2, indices=cupy.asarray(np.array([1, stray, 4])))
+    np.testing.assert_array_equal(dx.get(), [0, 1, np.nan, np.nan, 1, 0])
+
+
 def test_a_stray_label_on_the_gpu_makes_the_loss_nan():
     logits = cupy.asarray(np.zeros((2, 3), np.float32))
     assert np.isnan(float(nc.nn.cross_entropy(logits, cupy.asarray(np.array([0, 3])))[0]))

@@ -1,6 +1,6 @@
 """Pooling: one thread for each result. The gradients gather, so no two threads write one cell."""
 
-from math import prod
+from math import nan, prod
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,15 @@ from numbaconv.cuda.layout import Layout, element_at, offset_of
 from numbaconv.cuda.sums import add, value_of
 from numbaconv.cuda.toolchain import cuda, kernel
 from numbaconv.cuda.wide_windows import wide_average, wide_maximum
-from numbaconv.cuda.windows import Axes, divisor_at, divisor_of, has_tap, outputs_over, window_of
+from numbaconv.cuda.windows import (
+    Axes,
+    covers,
+    divisor_at,
+    divisor_of,
+    has_tap,
+    outputs_over,
+    window_of,
+)
 from numbaconv.problem import PoolProblem
 
 # A window of so many cells gets a block of threads.
@@ -72,8 +80,9 @@ def average(
 
 @kernel
 def route(
-    dy: Any, indices: Any, dx: Any, count: int, axes: Axes, x_at: Layout, y_at: Layout
+    dy: Any, indices: Any, dx: Any, count: int, checks: int, axes: Axes, x_at: Layout, y_at: Layout
 ) -> None:
+    """If it `checks`, an index outside its window gives NaN, since a kernel cannot raise."""
     index = cuda.grid(1)
     if index >= count:
         return
@@ -86,7 +95,10 @@ def route(
             for column in range(*columns):
                 output = (layer * axes[1].outputs + row) * axes[2].outputs + column
                 offset = offset_of(y_at, image, channel, output)
-                if like(cell, read(indices, offset)) == cell:
+                winner = like(cell, read(indices, offset))
+                if checks and not covers(axes, (layer, row, column), winner):
+                    running = add(running, like(zero, nan))
+                elif winner == cell:
                     running = add(running, like(zero, read(dy, offset)))
     write(dx, index, value_of(running))
 
@@ -158,7 +170,8 @@ def plan_spread(task: Task, multiprocessors: int) -> Plan:
 
 
 def plan_route(task: Task, multiprocessors: int) -> Plan:
-    return _one_launch(Launch.for_each(prod(task.problem.input_shape), route, *_geometry(task)))
+    count, are_given = prod(task.problem.input_shape), task.pass_ is Pass.MAX_ROUTE
+    return _one_launch(Launch.for_each(count, route, are_given, *_geometry(task)))
 
 
 def plan_search_and_route(task: Task, multiprocessors: int) -> Plan:

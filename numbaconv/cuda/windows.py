@@ -59,3 +59,18 @@ def outputs_over(axes: Axes, cell: int) -> tuple[Triple, tuple]:
 @device_function
 def has_tap(axis: PoolAxis, output: int, position: int) -> bool:
     return window_within(axis, output, position, position + 1)[1] > 0
+
+
+@device_function
+def covers(axes: Axes, output: Triple, cell: int) -> bool:
+    """Whether any number at all is that of a cell in an output's window."""
+    depth, height, width = axes
+    if not 0 <= cell < depth.length * height.length * width.length:
+        return False
+    line, column = divmod(cell, width.length)
+    layer, row = divmod(line, height.length)
+    return (
+        has_tap(depth, output[0], layer)
+        and has_tap(height, output[1], row)
+        and has_tap(width, output[2], column)
+    )

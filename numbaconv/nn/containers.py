@@ -13,7 +13,7 @@ from numbaconv.nn.layer import Layer, check_member, inferring
 from numbaconv.nn.normalization import BatchNorm
 from numbaconv.nn.pooling import Pool
 from numbaconv.nn.saved import Private
-from numbaconv.nn.stock import StockLayer, backward_then, forward_then, is_stock
+from numbaconv.nn.stock import StockLayer, backward_then, forward_then, has_stock_passes, is_stock
 
 
 class Sequential(StockLayer):
@@ -134,7 +134,7 @@ class Sequential(StockLayer):
 
     def prepare_frozen(self) -> None:
         super().prepare_frozen()
-        self._is_frozen = True
+        self._is_frozen = has_stock_passes(self)
 
     @cached_property
     def _frozen_stages(self) -> Private[list[tuple[Layer, bool]]]:

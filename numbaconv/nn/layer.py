@@ -170,10 +170,8 @@ class Layer(ABC):
         snapshot.prepare_frozen()
         return snapshot.__call__  # which can be pickled
 
-    def prepare_frozen(self) -> None:
-        """Make use of the fact that the weights and the layers will never change."""
-        for _, child in self.children():
-            child.prepare_frozen()
+    def prepare_frozen(self) -> None:  # noqa: B027
+        """Make use of weights and layers that never change. A user's code may change them."""
 
 
 def check_member(name: str, value: object, kind: type | UnionType) -> None:

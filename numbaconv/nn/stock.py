@@ -61,6 +61,10 @@ class StockLayer(Layer):
     def backward(self, saved: Any, dy: Any, needs_input: bool = True) -> Any:
         return self.fused_backward(saved, dy, needs_input, NOTHING)
 
+    def prepare_frozen(self) -> None:
+        for _, child in self.children() if has_stock_passes(self) else ():
+            child.prepare_frozen()
+
     def fused_forward(self, x: Any, then: Epilogue) -> tuple[Any, Saved | None]:
         """`forward` for another stock layer: what is saved may share memory with `x` and `y`."""
         x = self.kernels.read("x", x)

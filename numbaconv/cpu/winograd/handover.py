@@ -11,18 +11,13 @@ import numpy as np
 
 from numbaconv.algorithm import Pass, Plan, Task, kept
 from numbaconv.cpu.winograd.alarms import Abandoned
-from numbaconv.problem import ConvProblem
 from numbaconv.window import ceil_div
 
 SAMPLED_VALUES, SAMPLED_CHANNELS = 256, 8
 
 
 def must_be_causal(task: Task) -> bool:
-    """Whether this is a signal, even as an image of one line, or has an axis padded causally."""
-    problem: ConvProblem = task.problem
-    is_signal = sum(length > 1 for length in problem.lengths) <= 1
-    is_causal = any(each.before >= each.span - 1 > 0 >= each.after for each in problem.windows)
-    return task.pass_ is not Pass.CONV_WEIGHT and (is_signal or is_causal)
+    return task.pass_ is not Pass.CONV_WEIGHT and task.problem.is_causal
 
 
 def with_handover(task: Task, attempt: Plan, plain: Plan) -> Plan:

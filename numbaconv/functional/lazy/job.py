@@ -55,7 +55,8 @@ class Job:
             )
         else:
             count, each = len(groups.outputs), self.group_channels[1]
-            problem = ConvProblem(batch, channels, count * each, tuple(lengths), windows, count)
+            sizes = batch, channels, count * each, tuple(lengths)
+            problem = ConvProblem(*sizes, windows, count, self.problem.is_causal)
             filters = slice(groups.outputs.start * each, groups.outputs.stop * each)
             parameters = [parameter[filters] for parameter in parameters]
         form = arrays.format_of(x)
