@@ -164,7 +164,7 @@ def test_no_kernel_is_left_out():
         each.py_func.__code__
         for each in gc.get_objects()
         if type(each) is dispatcher
-        and each.py_func.__module__.startswith("numbaconv")
+        and str(each.py_func.__module__).startswith("numbaconv")
         and not each.targetoptions.get("device")
     }
     assert declared == compiled

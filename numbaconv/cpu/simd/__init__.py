@@ -13,7 +13,7 @@ from numbaconv.cpu.simd.moves import (
     store_square,
     transpose,
 )
-from numbaconv.cpu.simd.patches import ENERGY, PEAK, Measure, add_patch, sandwich, store_patch
+from numbaconv.cpu.simd.patches import ENERGY, PEAK, Measure, sandwich
 from numbaconv.cpu.simd.sliding import sliding, store_line
 from numbaconv.cpu.simd.target import MAX_VECTORS, TARGET, lanes, lanes_of, tile_height
 from numbaconv.cpu.simd.tile import (
@@ -54,7 +54,6 @@ __all__ = [
     "TARGET",
     "Measure",
     "add_outer",
-    "add_patch",
     "add_products",
     "add_row",
     "add_rows",
@@ -91,7 +90,6 @@ __all__ = [
     "store",
     "store_each",
     "store_line",
-    "store_patch",
     "store_rows",
     "store_square",
     "sum_of",

@@ -1,4 +1,4 @@
-"""A patch: a small matrix of vectors in registers, for Winograd's transforms.
+"""Winograd's transforms, of a patch: a small matrix of vectors.
 
 In memory, its vector `(i, j)` lies at `start + i * steps[0] + j * steps[1]`.
 """
@@ -13,7 +13,6 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from numbaconv.cpu.simd.memory import INDEX, Memory
-from numbaconv.cpu.simd.tile import Tile, add_terms
 from numbaconv.cpu.simd.vector import FUSABLE, Vector, absolute, larger_size
 
 Matrix = Sequence[Sequence[Any]]
@@ -87,53 +86,39 @@ PEAK = Measure(absolute, larger_size)
 
 
 def sandwich(left: Matrix, right: Matrix, measure: Measure) -> Any:
-    """Make `transform(array, start, steps)`, for a patch in memory.
+    """Make `transform(source, target)`, where each is a patch in memory: `(array, start, steps)`.
 
-    It returns `left @ patch @ right.T`, and a vector with the measure of the patch in each lane.
+    It stores `left @ source @ right.T`, and returns the measure of the source in each lane.
     """
     height, width = len(left[0]), len(right[0])
 
     @intrinsic
-    def transform(_: Any, array: Any, start: Any, steps: Any) -> Any:
-        results = types.Tuple([Tile(array.dtype, len(left), len(right)), Vector.like(array)])
+    def transform(_: Any, source: Any, target: Any) -> Any:
+        result = Vector.like(source[0])
 
         def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+            array, *place = cgutils.unpack_tuple(builder, args[0])
             memory, kind = (
-                Memory(context, builder, array, args[0]),
-                context.get_value_type(results[1]),
+                Memory(context, builder, source[0], array),
+                context.get_value_type(result),
             )
-            indices = _indices(builder, height, width, args[1], args[2])
+            indices = _indices(builder, height, width, *place)
             columns, measures, combine = [], [], partial(measure.combine, builder)
             for column in range(width):
                 vectors = [memory.load(at, kind) for at in indices[column::width]]
                 measures.append(reduce(combine, [measure.term(builder, each) for each in vectors]))
                 columns.append(_times(builder, left, vectors))
-            rows = [_times(builder, right, list(row)) for row in zip(*columns, strict=True)]
-            patch = cgutils.pack_array(builder, [vector for row in rows for vector in row])
-            return context.make_tuple(builder, results, [patch, reduce(combine, measures)])
+            measured = reduce(combine, measures)
+            # Each row is stored as soon as it is done, which frees its registers.
+            array, *place = cgutils.unpack_tuple(builder, args[1])
+            memory = Memory(context, builder, target[0], array)
+            slots = iter(_indices(builder, len(left), len(right), *place))
+            for row in zip(*columns, strict=True):
+                for vector in _times(builder, right, list(row)):
+                    memory.store(next(slots), vector)
+            return measured
 
-        return results(array, types.intp, STEPS), codegen
+        patches = (types.Tuple([each[0], types.intp, STEPS]) for each in (source, target))
+        return result(*patches), codegen
 
     return transform
-
-
-@intrinsic
-def add_patch(_: Any, patch: Any, array: Any, start: Any, steps: Any) -> Any:
-    """The sum of a patch and one in memory."""
-
-    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
-        memory, vector = Memory(context, builder, array, args[1]), args[0].type.element
-        indices = _indices(builder, patch.rows, patch.vectors, args[2], args[3])
-        return add_terms(builder, args[0], [memory.load(index, vector) for index in indices])
-
-    return patch(patch, array, types.intp, STEPS), codegen
-
-
-@intrinsic
-def store_patch(_: Any, patch: Any, array: Any, start: Any, steps: Any) -> Any:
-    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
-        memory = Memory(context, builder, array, args[1])
-        for slot, index in enumerate(_indices(builder, patch.rows, patch.vectors, *args[2:])):
-            memory.store(index, builder.extract_value(args[0], slot))
-
-    return types.void(patch, array, types.intp, STEPS), codegen

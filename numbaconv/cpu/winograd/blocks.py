@@ -138,6 +138,19 @@ def list_tiles(
     return count
 
 
+@compiled
+def locate_block(
+    grid: np.ndarray, axes: np.ndarray, view: np.ndarray, block: int
+) -> tuple[int, int]:
+    """Where a block's first output lies in the array that `view` describes, and how many it has."""
+    corner, outputs = 0, 1
+    for axis in range(AXES):
+        start, stop = block_range(grid[axis], block)
+        corner += start * axes[axis].span * view[axis].array_step
+        outputs *= min(stop * axes[axis].span, axes[axis].outputs) - start * axes[axis].span
+    return corner, outputs
+
+
 @compiled(forceinline=True)
 def locate_output(tile: np.record, sizes: np.record, row: int, column: int) -> tuple[int, int]:
     """Where one of a tile's outputs has its window in the source, and its place in the target."""

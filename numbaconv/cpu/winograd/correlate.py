@@ -20,7 +20,7 @@ from numbaconv.cpu.gemm.transfer import scatter
 from numbaconv.cpu.jit import compiled
 from numbaconv.cpu.threads import parallel
 from numbaconv.cpu.winograd import alarms, guard
-from numbaconv.cpu.winograd.blocks import list_tiles, locate_output
+from numbaconv.cpu.winograd.blocks import list_tiles, locate_block, locate_output
 from numbaconv.cpu.winograd.filters import (
     CHUNK,
     DIRECT_DEPTH,
@@ -75,10 +75,11 @@ def kernel_for(scheme: Scheme) -> Callable[..., None]:
                 for first in range(0, sizes.channels, sizes.slab):
                     for channel in range(0, min(sizes.slab, sizes.channels - first), lanes):
                         start = tiles[number].source + layers[layer] + first + channel
-                        patch, energy = inputs(stage, start, steps)
-                        energy = guard.scaled(energy, sizes)
+                        energy = guard.scaled(
+                            inputs((stage, start, steps), (target, slot + channel, point_steps)),
+                            sizes,
+                        )
                         simd.store(energy, target, slot + channel + points * point_steps[1], lanes)
-                        simd.store_patch(patch, target, slot + channel, point_steps)
                     slot += planes * sizes.input_step
 
     @compiled
@@ -113,10 +114,9 @@ def kernel_for(scheme: Scheme) -> Callable[..., None]:
         for number in range(len(tiles)):
             for column in range(0, panel_width, lanes):
                 start = number * panel_width + column
-                patch, peak = outputs(products, start, point_steps)
+                peak = outputs((products, start, point_steps), (results, column, row_steps))
                 energy = simd.load(stage, products, start + points * point_steps[1], lanes)
                 simd.store(guard.estimate_noise(energy, peak, sizes), estimates, column, lanes)
-                simd.store_patch(patch, results, column, row_steps)
             noise, tile = guard.summarise(estimates, columns), tiles[number]
             corner = tile.target
             ahead = tiles[min(number + 1, len(tiles) - 1)].target - corner
@@ -220,7 +220,7 @@ def kernel_for(scheme: Scheme) -> Callable[..., None]:
         stage, offsets, slots = scratch[part], tables[OFFSETS], tables[SLOTS]
         sums, in_place = stage[sizes.sums :], target_view[0].in_place
         doubted = tables[DIRECT_SOURCE], tables[DIRECT_TARGET]
-        listed_block, listed, written = -1, tiles, 0
+        listed_block, listed, corner, written = -1, tiles, 0, 0
 
         while True:
             run = take_job(tickets, part, len(bounds) - 1)
@@ -233,18 +233,17 @@ def kernel_for(scheme: Scheme) -> Callable[..., None]:
                     stage_block(source, grid, source_view, block, offsets, slots, stage)
                     listed = tiles[: list_tiles(grid, axes, pattern, block, tiles)]
                     transform_inputs(stage, sizes, listed, layers, stage[sizes.transformed :])
-                    written = list_cells(grid, target_view, block, offsets, slots)
-                    written = clear_padding(sums, offsets, slots, written, 0)  # beyond the edge
+                    corner, written = locate_block(grid, axes, target_view, block)
+                    if not in_place:  # list the outputs, less those beyond the edge
+                        listed_outputs = list_cells(grid, target_view, block, offsets, slots)
+                        clear_padding(sums, offsets, slots, listed_outputs, 0)
 
                 _, column, columns = locate_panel(sizes, panel)
                 bias, results = packed[sizes.bias + column :], target[column * sizes.target_step :]
-                filters, corner = (
-                    (weight[column * sizes.column_step :], taps, bias),
-                    column + offsets[0],
-                )
+                filters = weight[column * sizes.column_step :], taps, bias
                 if in_place:
-                    c = simd.same_type_or(target[corner:], sums)
-                    epilogue = addend[corner:], gate[corner:], rectifies
+                    c = simd.same_type_or(target[corner + column :], sums)
+                    epilogue = addend[corner + column :], gate[corner + column :], rectifies
                 else:
                     c, epilogue = sums, (addend[:0], gate[:0], False)
                 multiply_points(

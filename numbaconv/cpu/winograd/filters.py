@@ -86,10 +86,10 @@ def transformers(scheme: Scheme) -> tuple[Any, Callable[..., None]]:
                 for column in range(0, sizes.width, lanes):
                     start = row * sizes.taps * sizes.width + column
                     slot = (first - rows[0] + row) * sizes.width + column
-                    patch, energy = filters(buffer, start, tap_steps)
-                    energy = guard.scaled(energy, sizes)
+                    energy = guard.scaled(
+                        filters((buffer, start, tap_steps), (target, slot, point_steps)), sizes
+                    )
                     simd.store(energy, target, slot + points * sizes.filter_step, lanes)
-                    simd.store_patch(patch, target, slot, point_steps)
 
     def pack(
         part: int,

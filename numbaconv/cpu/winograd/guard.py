@@ -105,12 +105,14 @@ def doubts(
     unsure = weak = clear = 0
     for column in range(0, noise.columns, lanes):
         size = abs(simd.load(results, results, start + column, lanes))
-        own = simd.load(estimates, estimates, column, lanes)
-        unsure |= simd.lane_bits(size < own) << column
-        weak |= simd.lane_bits(size < own * CLEAR) << column
+        unsure |= simd.lane_bits(size < simd.load(size, estimates, column, lanes)) << column
         clear |= simd.lane_bits(size > noise.clear) << column
     if not simd.unlikely(simd.count_bits(clear & existing) < noise.quorum or noise.non_finite != 0):
         return unsure & existing, True  # half is clear of even the loudest noise
+
+    for column in range(0, noise.columns, lanes):
+        size = abs(simd.load(results, results, start + column, lanes))
+        weak |= simd.lane_bits(size < simd.load(size, estimates, column, lanes) * CLEAR) << column
     strong = existing & ~(weak | noise.non_finite)
     candidates = weak & ~unsure & existing if simd.count_bits(strong) >= noise.quorum else 0
     while candidates:

@@ -33,15 +33,14 @@ def with_handover(task: Task, attempt: Plan, plain: Plan) -> Plan:
         return plain.run(*given, **extras)
 
     extras = [name for name in attempt.extras if name in plain.extras]
-    return Plan(run, max(attempt.workspace_bytes, plain.workspace_bytes), attempt.macs, extras)
+    return attempt._replace(run=run, extras=extras)
 
 
 def _has_fractions(array: np.ndarray) -> bool:
     step = array.size // SAMPLED_VALUES | 1  # an odd one, or it might stay in one channel
-    sample = array.ravel("K")[::step].astype(np.float64)
-    return bool((np.floor(sample) < sample).any())
+    return any(float(value) % 1 > 0 for value in array.ravel("K")[::step])
 
 
 def _uses_every_tap(weight: np.ndarray) -> bool:
     steps = (slice(None, None, ceil_div(size, SAMPLED_CHANNELS)) for size in weight.shape[:2])
-    return bool(weight[*steps].any(axis=(0, 1)).all())
+    return all(weight[0, 0].flat) or bool(weight[*steps].any(axis=(0, 1)).all())

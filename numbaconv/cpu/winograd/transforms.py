@@ -10,7 +10,7 @@ from numbaconv.cpu.winograd.tiling import Scheme
 
 
 class Transforms(NamedTuple):
-    """Each is `transform(array, start, steps)`, and returns a patch and, for the guard, a vector.
+    """Each is `transform(source, target)`, and returns a vector for the guard.
 
     That is the energy of an operand that goes into the products, or the peak of the products.
     """

@@ -97,10 +97,10 @@ def kernel_for(scheme: Scheme) -> Callable[..., None]:
                     for channel in range(0, min(CHUNK, sizes.channels - first), lanes):
                         start = tiles[number].source + layers[layer] + first + channel
                         slot = number * CHUNK + channel
-                        patch, energy = inputs(stage, start, steps)
-                        energy = guard.scaled(energy, sizes)
+                        energy = guard.scaled(
+                            inputs((stage, start, steps), (chunk, slot, point_steps)), sizes
+                        )
                         simd.store(energy, chunk, slot + points * sizes.input_step, lanes)
-                        simd.store_patch(patch, chunk, slot, point_steps)
 
     @compiled
     def transform_gradients(
@@ -113,10 +113,10 @@ def kernel_for(scheme: Scheme) -> Callable[..., None]:
         for number in range(len(tiles)):
             for column in range(0, sizes.width, lanes):
                 start, slot = tiles[number].target + column, number * sizes.width + column
-                patch, energy = output_gradients(stage, start, steps)
-                energy = guard.scaled(energy, sizes)
+                energy = guard.scaled(
+                    output_gradients((stage, start, steps), (target, slot, point_steps)), sizes
+                )
                 simd.store(energy, target, slot + points * sizes.gradient_step, lanes)
-                simd.store_patch(patch, target, slot, point_steps)
 
     @compiled
     def multiply_points(a: np.ndarray, stage: np.ndarray, sizes: Any, indices: tuple) -> None:
@@ -153,26 +153,30 @@ def kernel_for(scheme: Scheme) -> Callable[..., None]:
         estimates, values = stage[sizes.estimates :], sums.values
         lanes, panel_width, channels = simd.lanes_of(stage), sizes.width, sizes.channels
         point_steps = width * sizes.product_step, sizes.product_step
-        tap_steps = wide * channels * panel_width, channels * panel_width
         rows_left, dots_allowed, terms_allowed = progress
         for channel in range(*chunk):
             first_row = layer * tile_taps * channels + channel
             for column in range(0, panel_width, lanes):
                 start = (channel - chunk[0]) * panel_width + column
-                patch, peak = filter_gradients(products, start, point_steps)
+                peak = filter_gradients(
+                    (products, start, point_steps),
+                    (results, column, (wide * panel_width, panel_width)),
+                )
                 energy = simd.load(stage, products, start + points * point_steps[1], lanes)
                 simd.store(guard.estimate_noise(energy, peak, sizes), estimates, column, lanes)
-                if not sums.is_empty:
-                    patch = simd.add_patch(
-                        patch, values, first_row * panel_width + column, tap_steps
-                    )
-                simd.store_patch(patch, results, column, (wide * panel_width, panel_width))
             noise = guard.summarise(estimates, sums.columns)
             for tap in range(tile_taps):
                 row = first_row + tap * channels
                 new, old = tap * panel_width, row * panel_width
                 for column in range(0, panel_width, lanes):
                     simd.prefetch(values, old + SUMS_AHEAD * panel_width + column)
+                    if not sums.is_empty:
+                        simd.add_to(
+                            simd.load(stage, values, old + column, lanes),
+                            results,
+                            new + column,
+                            lanes,
+                        )
                 doubts, just_signs = guard.doubts(results, new, estimates, noise)
                 is_lone = simd.count_bits(doubts) == 1 and not noise.non_finite
                 if simd.unlikely(dots_allowed > 0 and is_lone):
