@@ -131,7 +131,7 @@ def test_a_call_that_is_mostly_doubted_is_left_to_gemm(verdicts, random):
 
 
 @pytest.mark.parametrize("scale", [1e-30, 1e-19, 1, 1e25])
-@pytest.mark.parametrize("channels", [24, 300])
+@pytest.mark.parametrize("channels", [24, 512])
 def test_doubts_in_one_image_among_many(channels, scale, either_tile, verdicts, random):
     """The others keep the call from going to `gemm`. Identical channels round alike."""
     x = random.random((12, channels, 13, 12), np.float32) + 1

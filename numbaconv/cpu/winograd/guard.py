@@ -32,7 +32,8 @@ from numbaconv.formulas import square_root
 # largest error measured on random data and on outliers, and twice that on identical channels.
 NOISE, WEIGHT_NOISE = 6, 3
 TRANSFORM_TERMS = 16  # the transforms round about as much as a sum of this many terms
-LONGEST_SUM = 128  # a longer one is added up in parts, or its errors would outgrow the noise
+SHORT_SUM = 64  # in a longer one, errors that are alike grow in proportion to the terms
+LONGEST_SUM = 256  # a longer one is added up in parts, or its errors would outgrow the noise
 CLEAR = 800  # measured: an outlier of any size then leaves errors under 2e-4 of the signal
 MOST_DOTS = 8  # for an item's lone doubts. With more, it pays to prepare for whole rows.
 
@@ -42,7 +43,8 @@ Factors = tuple[np.ndarray, np.ndarray]  # an array, and the offset in it of eac
 def constants(noise: float, dtype: np.dtype, terms: int) -> dict[str, float]:
     """The fields of a kernel's sizes that the guard reads, for sums of so many terms."""
     limits = np.finfo(dtype)
-    noise *= float(limits.eps) * sqrt(min(terms, LONGEST_SUM) + TRANSFORM_TERMS)
+    terms = min(terms, LONGEST_SUM) + TRANSFORM_TERMS
+    noise *= float(limits.eps) * sqrt(terms)
     # Squares use up twice the exponents. With the gain, float32 serves terms from 1e-28 to 1e9.
     # Beyond those the noise comes out too large or infinite, which costs only time.
     gain, underflow = 2.0 ** (limits.maxexp // 4), 64 * float(limits.tiny)
@@ -51,7 +53,7 @@ def constants(noise: float, dtype: np.dtype, terms: int) -> dict[str, float]:
         "least_energy": underflow * gain,
         "least_product": underflow,
         "energy_noise": noise / gain,
-        "peak_noise": noise,
+        "peak_noise": noise * max(sqrt(terms / SHORT_SUM), 1),
     }
 
 
