@@ -1,6 +1,6 @@
 """Convolution layers. A linear layer is one too, with a 1x1 kernel on a 1x1 image."""
 
-from copy import copy, deepcopy
+from copy import copy
 from math import prod, sqrt
 from typing import Any, ClassVar, Self
 
@@ -12,7 +12,7 @@ from numbaconv.arrays import Format
 from numbaconv.nn.kernels import FrozenKernels
 from numbaconv.nn.layer import inferring
 from numbaconv.nn.parameter import Parameter
-from numbaconv.nn.saved import Private
+from numbaconv.nn.saved import Private, copy_of_options
 from numbaconv.nn.stock import StockLayer, is_stock
 from numbaconv.options import Ints, Modes, Padding, Seed
 from numbaconv.problem import Shape
@@ -57,7 +57,7 @@ class Weighted(StockLayer):
         y = self.kernels.call_then(then, self._function, *operands, **settings)
         if inferring.get():
             return y, None
-        snapshot = self.weight, self.bias, arrays.copy_of(filters), deepcopy(settings)
+        snapshot = self.weight, self.bias, arrays.copy_of(filters), copy_of_options(settings)
         return y, (x, Private(snapshot))
 
     def _backward(self, kept: Any, dy: Any, needs_input: bool, then: Epilogue) -> Any:

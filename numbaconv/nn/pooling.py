@@ -1,11 +1,11 @@
 """Pooling layers. Each is the kernel of the same name, with PyTorch's constructor arguments."""
 
-from copy import deepcopy
 from typing import Any
 
 from numbaconv import options
 from numbaconv.algorithm import Epilogue
 from numbaconv.nn.layer import inferring
+from numbaconv.nn.saved import copy_of_options
 from numbaconv.nn.stock import StockLayer
 from numbaconv.options import Ints, OutputSize, Padding
 
@@ -22,7 +22,7 @@ class Pool(StockLayer):
 
     def _forward(self, x: Any, then: Epilogue) -> tuple[Any, Any]:
         y = self.kernels.call_then(then, self._function, x, **self.geometry)
-        return y, None if inferring.get() else (x, deepcopy(self.geometry))
+        return y, None if inferring.get() else (x, copy_of_options(self.geometry))
 
     def _backward(self, kept: Any, dy: Any, needs_input: bool, then: Epilogue) -> Any:
         x, geometry = kept

@@ -1,5 +1,6 @@
 """What `forward` keeps for `backward`. No array in it may be one that a user can still write to."""
 
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -23,6 +24,14 @@ class Private(Generic[Content]):
     """A box that no search opens: neither for the caller's arrays, nor for parameters."""
 
     content: Content
+
+
+def copy_of_options(options: dict[str, Any]) -> dict[str, Any]:
+    """A user may edit a list of sizes in place. Most options are numbers, which need no copy."""
+    return {
+        name: value if isinstance(value, int | str | None) else deepcopy(value)
+        for name, value in options.items()
+    }
 
 
 def detached(kept: Any, x: Any, y: Any) -> Any:
