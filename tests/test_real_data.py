@@ -59,6 +59,15 @@ def test_a_no_data_mark_leaves_its_neighbours_alone(has_large_channel, random):
     assert errors.max() <= 2e-4 * right.std()
 
 
+def test_a_no_data_mark_in_a_small_channel_that_is_filtered_alone(random):
+    x = 290 + random.standard_normal((2, 32, 64, 64))
+    x[:, 0] = 1e-3 * random.standard_normal((2, 64, 64))
+    right, x[1, 0, 30, 30] = nc.reference.conv2d(x, BLUR)[:, 0], -9999
+    errors = np.abs(conv2d(x, BLUR)[:, 0] - right)
+    errors[1, 28:31, 28:31] = 0
+    assert errors.max() <= 2e-4 * right.std()
+
+
 def test_an_infinite_weight(random):
     x, weight = 1 + random.random((2, 32, 32, 32)), random.standard_normal((32, 32, 3, 3))
     weight[3, 4, 0, 1] = np.inf

@@ -162,11 +162,15 @@ def test_sparse_weight_gradients_keep_their_zeros(density, dtype, either_tile, v
     assert_close(result, right)
 
 
-@pytest.mark.parametrize("filters", ["dense", "one channel each", "unevenly scaled"])
+@pytest.mark.parametrize(
+    "filters", ["dense", "one channel each", "unevenly scaled", "small channel"]
+)
 def test_an_outlier_of_any_size_stays_local(filters, either_tile, random):
     x, weight = (random.standard_normal(s, np.float32) for s in [(8, 32, 16, 16), (32, 32, 3, 3)])
-    if filters == "one channel each":
+    if filters in ("one channel each", "small channel"):
         weight *= np.eye(32, dtype=np.float32)[..., None, None]
+    if filters == "small channel":
+        x[:, np.arange(32) != 5] *= 1e4
     elif filters == "unevenly scaled":
         weight *= np.geomspace(1e-3, 1e3, 32, dtype=np.float32)[:, None, None, None]
     place = np.s_[-1, 5, 2::7, 1::6]
@@ -177,6 +181,21 @@ def test_an_outlier_of_any_size_stays_local(filters, either_tile, random):
     for x[place] in np.geomspace(10, 1e8, 30):
         errors = np.abs(nc.conv2d(x, weight, algorithm="winograd") - right) / signal
         assert errors[is_clear].max() <= 2e-4
+
+
+@pytest.mark.parametrize("others", [1, 30, 1e4])
+@pytest.mark.parametrize("places", [[(0, 4)], [(0, 4), (5, 0)]], ids=["one border", "two"])
+def test_an_outlier_in_a_small_channel_of_dy_stays_local(places, others, either_tile, random):
+    x, dy = random.standard_normal((2, 2, 32, 12, 12), np.float32)
+    dy[:, 1:] *= others
+    place, weight = (1, 0, *zip(*places, strict=True)), np.ones((32, 32, 3, 3), np.float32)
+    dy[place], marked = 0, np.zeros_like(dy)
+    marked[place] = 1
+    right = passes(nc.reference, x, weight, dy)[2][0]
+    is_clear = passes(nc.reference, np.ones_like(x), weight, marked)[2][0] == 0
+    for dy[place] in np.geomspace(10, 1e8, 30):
+        errors = np.abs(passes(nc, x, weight, dy, algorithm="winograd")[2][0] - right)
+        assert errors[is_clear].max() <= 2e-4 * right.std()
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])

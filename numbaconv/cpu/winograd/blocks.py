@@ -40,7 +40,7 @@ class Blocks:
         self.stage_size = round_up(source.buffer_size(box) + tiling.lanes)
         self.zeroed = self.stage_size * source.by_lines
         self.target_size = target.buffer_size(box)
-        self.entries = max(source.cells(box), self.target_cells)
+        self.entries = max(source.cells(box), self.target_cells, tiling.scheme.points)
 
         # `taps[layer, i, j]` is the offset in the stage of a tap from its output's first.
         offsets = offsets.reshape([reach.taps for reach in source.reaches])

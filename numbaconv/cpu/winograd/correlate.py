@@ -7,7 +7,7 @@ that `guard` doubts are computed again by the definition.
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -31,8 +31,27 @@ from numbaconv.cpu.winograd.filters import (
 from numbaconv.cpu.winograd.tiling import Scheme
 from numbaconv.cpu.winograd.transforms import transforms_of
 
-TABLES = 4
-OFFSETS, SLOTS, DIRECT_SOURCE, DIRECT_TARGET = range(TABLES)
+TABLES = 5
+OFFSETS, SLOTS, DOUBTS, DIRECT_SOURCE, DIRECT_TARGET = range(TABLES)
+MOST_DOUBTS = 8  # in a pixel. With more, it is left to the plain product at once.
+SPARE_SUMS = 8  # an item may take so many whole, one by one. With more, gathering its panel pays.
+
+
+class Panel(NamedTuple):
+    """What the outputs of one panel are made from, by the definition."""
+
+    weight: np.ndarray  # from its first filter on
+    taps: np.ndarray  # see `tap_tables`
+    bias: np.ndarray
+    columns: int  # those that exist
+
+
+class Progress(NamedTuple):
+    """How the doubts of one block and panel have been dealt with so far."""
+
+    pixels_left: int  # to the plain product, and listed in the tables
+    spare_terms: int  # for `guard.examine`
+    culprits: int  # the set of the columns with spoiled results that their rows did not give away
 
 
 @compiled
@@ -60,6 +79,8 @@ def kernel_for(scheme: Scheme) -> Callable[..., None]:
     (inputs, _, outputs, *_), (transform_filters, _) = transforms_of(scheme), transformers(scheme)
     width, points, planes = scheme.width.cells, scheme.points, scheme.planes
     tile_width = scheme.width.outputs
+    # With two outputs along an axis, neither has a term from outside its own window.
+    mixes = max(form.outputs for form in scheme) > 2
 
     @compiled
     def transform_inputs(
@@ -83,69 +104,102 @@ def kernel_for(scheme: Scheme) -> Callable[..., None]:
                     slot += planes * sizes.input_step
 
     @compiled
+    def mend_tile(
+        stage: np.ndarray,
+        sizes: Any,
+        tables: np.ndarray,
+        tile: np.record,
+        panel: Panel,
+        suspects: int,
+        progress: Progress,
+    ) -> Progress:
+        """Mend a tile's doubted results, or list their pixels as left to the plain product."""
+        simd.keep_small()
+        results, estimates = stage[sizes.results :], stage[sizes.estimates :]
+        (left, spare, culprits), row_doubts = progress, tables[DOUBTS]
+        for row in range(tile.rows):
+            for column in range(tile.columns):
+                pixel = row * tile_width + column
+                doubts, suspected = simd.read(row_doubts, pixel), 0
+                if suspects:
+                    weak = guard.find_weak(results, pixel * sizes.width, estimates, panel.columns)
+                    suspected = weak & suspects & ~doubts
+                doubts |= suspected
+                window, place = locate_output(tile, sizes, row, column)
+                while doubts and simd.count_bits(doubts) <= MOST_DOUBTS:
+                    lane = simd.lowest_bit(doubts)
+                    a = stage[window:], panel.taps[DIRECT_DEPTH]
+                    b = panel.weight[lane * sizes.column_step :], panel.taps[DIRECT_WEIGHTS]
+                    verdict, total, spare = guard.examine(a, b, estimates[lane], spare)
+                    if verdict == guard.UNDECIDED:
+                        break
+                    if verdict == guard.COMPUTED:
+                        results[pixel * sizes.width + lane] = total
+                        culprits |= suspected & 1 << lane
+                    doubts &= doubts - 1
+                if doubts:
+                    tables[DIRECT_SOURCE, left], tables[DIRECT_TARGET, left] = window, place
+                    left, culprits = left + 1, culprits | suspected & doubts
+        return Progress(left, spare, culprits)
+
+    @compiled
     def transform_products(
         stage: np.ndarray,
         sizes: Any,
+        tables: np.ndarray,
         tiles: np.ndarray,
-        filters: tuple,
-        columns: int,
+        panel: Panel,
         target: np.ndarray,
         epilogue: tuple,
-        doubted: tuple,
-    ) -> int:
-        """Store one panel's outputs. List in `doubted` those left to the plain product; count them.
-
-        `filters` is the panel's weights, the table of their taps, and its bias.
-        """
+        suspects: int,
+    ) -> Progress:
+        """Store one panel's outputs, guarded. `suspects` is a set of columns."""
         simd.keep_small()
-        (weight, taps, bias), lanes = filters, simd.lanes_of(stage)
-        products, results, estimates = (
-            stage[sizes.products :],
-            stage[sizes.results :],
-            stage[sizes.estimates :],
-        )
+        products, results = stage[sizes.products :], stage[sizes.results :]
+        estimates, lanes, panel_width = stage[sizes.estimates :], simd.lanes_of(stage), sizes.width
         point_steps = width * sizes.product_step, sizes.product_step
-        steps, row_steps = (
-            (sizes.target_row, sizes.target_column),
-            (tile_width * sizes.width, sizes.width),
-        )
+        result_steps = tile_width * panel_width, panel_width
+        row_step, column_step = sizes.target_row, sizes.target_column
         other = epilogue[0] if len(epilogue[0]) else epilogue[1]
-        panel_width, count, dots = sizes.width, 0, guard.MOST_DOTS
+        progress = Progress(0, SPARE_SUMS * panel.taps.shape[1], 0)
+        row_doubts = tables[DOUBTS]
         for number in range(len(tiles)):
             for column in range(0, panel_width, lanes):
                 start = number * panel_width + column
-                peak = outputs((products, start, point_steps), (results, column, row_steps))
+                peak = outputs((products, start, point_steps), (results, column, result_steps))
                 energy = simd.load(stage, products, start + points * point_steps[1], lanes)
                 simd.store(guard.estimate_noise(energy, peak, sizes), estimates, column, lanes)
-            noise, tile = guard.summarise(estimates, columns), tiles[number]
+
+            tile, noise = tiles[number], guard.summarise(estimates, panel.columns)
+            counts, doubted = (0, 0, 0), 0
+            for row in range(tile.rows):
+                for pixel in range(row * tile_width, row * tile_width + tile.columns):
+                    doubts, faint = guard.judge(results, pixel * panel_width, estimates, noise)
+                    simd.write(row_doubts, pixel, doubts)
+                    counts, doubted = guard.tally(counts, faint), doubted | doubts
+            # Of fewer outputs, an outlier misses fewer: one of four, or two of eight.
+            once, twice, thrice = counts
+            outputs_here = tile.rows * tile.columns
+            own = once if outputs_here <= 6 else twice if outputs_here <= 9 else thrice
+            own = suspects | own if mixes else 0
+            if simd.unlikely(doubted | own != 0):
+                progress = mend_tile(stage, sizes, tables, tile, panel, own, progress)
+
             corner = tile.target
             ahead = tiles[min(number + 1, len(tiles) - 1)].target - corner
             for row in range(tile.rows):
                 for column in range(tile.columns):
-                    pixel = row * row_steps[0] + column * row_steps[1]
-                    place = corner + row * steps[0] + column * steps[1]
-                    doubts, just_signs = guard.doubts(results, pixel, estimates, noise)
-                    if simd.unlikely(doubts != 0):
-                        window, _ = locate_output(tile, sizes, row, column)
-                        if dots and simd.count_bits(doubts) == 1 and not noise.non_finite:
-                            lane = simd.lowest_bit(doubts)
-                            a = stage[window:], taps[DIRECT_DEPTH]
-                            b = weight[lane * sizes.column_step :], taps[DIRECT_WEIGHTS]
-                            total = guard.dot(a, b, just_signs)
-                            if not np.isnan(total):
-                                results[pixel + lane], dots = total, dots - 1
-                        else:
-                            doubted[0][count], doubted[1][count] = window, place
-                            count += 1
+                    pixel = row * result_steps[0] + column * result_steps[1]
+                    place = corner + row * row_step + column * column_step
                     for lane in range(0, panel_width, lanes):
                         simd.prefetch(target, place + ahead + lane)
                         if len(other):
                             simd.prefetch(other, place + ahead + lane)
                         vector = simd.load(stage, results, pixel + lane, lanes)
-                        vector += simd.load(stage, bias, lane, lanes)
+                        vector += simd.load(stage, panel.bias, lane, lanes)
                         vector = finished(vector, epilogue, place + lane, lanes)
                         simd.store(vector, target, place + lane, lanes)
-        return count
+        return progress
 
     @compiled
     def multiply_points(
@@ -219,7 +273,6 @@ def kernel_for(scheme: Scheme) -> Callable[..., None]:
         sizes, tables, tiles = table[0], scratch_tables[part], scratch_tiles[part]
         stage, offsets, slots = scratch[part], tables[OFFSETS], tables[SLOTS]
         sums, in_place = stage[sizes.sums :], target_view[0].in_place
-        doubted = tables[DIRECT_SOURCE], tables[DIRECT_TARGET]
         listed_block, listed, corner, written = -1, tiles, 0, 0
 
         while True:
@@ -240,7 +293,7 @@ def kernel_for(scheme: Scheme) -> Callable[..., None]:
 
                 _, column, columns = locate_panel(sizes, panel)
                 bias, results = packed[sizes.bias + column :], target[column * sizes.target_step :]
-                filters = weight[column * sizes.column_step :], taps, bias
+                filters = Panel(weight[column * sizes.column_step :], taps, bias, columns)
                 if in_place:
                     c = simd.same_type_or(target[corner + column :], sums)
                     epilogue = addend[corner + column :], gate[corner + column :], rectifies
@@ -249,13 +302,14 @@ def kernel_for(scheme: Scheme) -> Callable[..., None]:
                 multiply_points(
                     weight, packed, sizes, (taps, rows, depth), panel, len(listed), stage
                 )
-                count = transform_products(
-                    stage, sizes, listed, filters, columns, c, epilogue, doubted
-                )
+                arguments = stage, sizes, tables, listed, filters, c, epilogue
+                count, _, culprits = transform_products(*arguments, np.int64(0))
+                if culprits:  # their other tiles may hide just one or two
+                    count, _, _ = transform_products(*arguments, culprits)
                 if alarms.report(alarm_counts, pilots, item, count, written):
                     return
                 if count:
-                    windows, places = doubted[0][:count], doubted[1][:count]
+                    windows, places = tables[DIRECT_SOURCE][:count], tables[DIRECT_TARGET][:count]
                     multiply_directly(weight, sizes, taps, panel, stage, (windows, places), bias, c)
                     finish(c, places, c, places, sizes.width, epilogue)
 

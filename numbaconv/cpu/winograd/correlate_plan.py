@@ -64,7 +64,7 @@ def plan(task: Task, tiling: Tiling, threads: int) -> Plan:
     sizes = records(
         blocks.sizes
         | scratch.starts
-        | guard.constants(guard.NOISE, dtype, depth_each)
+        | guard.constants(guard.OUTPUTS, dtype, depth_each)
         | {
             "depth": depth,
             "taps": scheme.taps,

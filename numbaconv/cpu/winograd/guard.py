@@ -1,22 +1,27 @@
 """Find the results that Winograd's rounding errors could have spoiled.
 
 The transforms mix all of a tile's inputs, and only cancellation keeps a result free of those
-outside its window. So its error follows the size of the whole tile, not of its own terms. That
-error is estimated for each tile and column, as the *noise*:
+outside its window. So its error follows the size of the whole tile, not of its own terms:
 
-    noise ~ sqrt(sum over the depth of energy(a) * energy(b)) + the largest of the tile's products
+    error ~ sqrt(sum over the depth of energy(a) * energy(b)) + the peak of the tile's products
 
-An energy is a patch's sum of squares, so the first term is one more matrix product beside those of
+An energy is a patch's sum of squares, so the first part is one more matrix product beside those of
 the points. It sees terms that cancel. The second sees terms so alike that their errors add up.
 
-A *row* is one pixel's results in a panel or, in a weight gradient, one tap's. A result is doubted
+That gives each tile and column a *noise*, above any error, and a *level*, `CLEAR` times as high.
+A result below its level is *weak*, as a few in a hundred are by chance. Beside an outlier, weak
+results come together, along a row or down a column. So a result is *doubted*
 
 - if it is below its noise: its sign is then unknown, or whether it is zero;
-- if it is not `CLEAR` of its noise, unless half of its row is clear both of that and of their own,
-  which shows that it is small by chance and not beside an outlier;
+- if it is weak, unless half of its row reaches both that level and their own;
+- if it is weak in a *suspect* column: one with three *faint* results in the tile, for example;
 - if its noise is not finite.
 
-Doubted results are computed again by the definition. A set of columns is an integer's bits.
+A doubted result is trusted after all if its own terms reach the level, which a few of them usually
+do. Otherwise it is computed again by the definition.
+
+A *row* is one pixel's results in a panel or, in a weight gradient, one tap's. A set of its columns
+is an integer's bits.
 """
 
 from math import sqrt
@@ -28,32 +33,40 @@ from numbaconv.cpu import simd
 from numbaconv.cpu.jit import compiled
 from numbaconv.formulas import square_root
 
-# The noise over the formula above, in epsilons for each root of a term. It is about four times the
-# largest error measured on random data and on outliers, and twice that on identical channels.
-NOISE, WEIGHT_NOISE = 6, 3
+
+class Calibration(NamedTuple):
+    """Measured, so that an outlier of any size leaves errors under 2e-4 of the signal."""
+
+    noise: float  # over the formula above, in epsilons for each root of a term
+    peak_weight: float  # brings an ordinary peak to the root. Past that, errors grow as its square.
+
+
+OUTPUTS, WEIGHT_GRADIENTS = Calibration(5, 1.0), Calibration(19, 0.15)
+CLEAR = 600
+FAINT = CLEAR // 3  # few results are below this by chance, so several make a column a suspect
 TRANSFORM_TERMS = 16  # the transforms round about as much as a sum of this many terms
-SHORT_SUM = 64  # in a longer one, errors that are alike grow in proportion to the terms
-LONGEST_SUM = 256  # a longer one is added up in parts, or its errors would outgrow the noise
-CLEAR = 800  # measured: an outlier of any size then leaves errors under 2e-4 of the signal
-MOST_DOTS = 8  # for an item's lone doubts. With more, it pays to prepare for whole rows.
+LONGEST_SUM = 256  # a longer one is added up in parts, to keep its error down
+
+FEW_TERMS = 64  # a look at so many costs little
+TRUSTED, COMPUTED, UNDECIDED = range(3)
 
 Factors = tuple[np.ndarray, np.ndarray]  # an array, and the offset in it of each term's factor
 
 
-def constants(noise: float, dtype: np.dtype, terms: int) -> dict[str, float]:
+def constants(calibration: Calibration, dtype: np.dtype, terms: int) -> dict[str, float]:
     """The fields of a kernel's sizes that the guard reads, for sums of so many terms."""
     limits = np.finfo(dtype)
-    terms = min(terms, LONGEST_SUM) + TRANSFORM_TERMS
-    noise *= float(limits.eps) * sqrt(terms)
+    rounding = float(limits.eps) * sqrt(min(terms, LONGEST_SUM) + TRANSFORM_TERMS)
     # Squares use up twice the exponents. With the gain, float32 serves terms from 1e-28 to 1e9.
-    # Beyond those the noise comes out too large or infinite, which costs only time.
+    # Beyond those the noise comes out too high or infinite, which costs only time.
     gain, underflow = 2.0 ** (limits.maxexp // 4), 64 * float(limits.tiny)
     return {
         "gain": gain,
         "least_energy": underflow * gain,
         "least_product": underflow,
-        "energy_noise": noise / gain,
-        "peak_noise": noise * max(sqrt(terms / SHORT_SUM), 1),
+        "loss": 1 / gain,
+        "noise": calibration.noise * rounding,
+        "peak_weight": calibration.peak_weight,
     }
 
 
@@ -66,8 +79,10 @@ def scaled(energy: Any, sizes: np.record) -> Any:
 @compiled(forceinline=True)
 def estimate_noise(energy: Any, peak: Any, sizes: np.record) -> Any:
     """A vector of noise, from the energies' product and the peak of the others."""
-    root = square_root(energy + sizes.least_product)
-    return simd.where(peak == 0, peak, root * sizes.energy_noise + peak * sizes.peak_noise)
+    root = square_root(energy + sizes.least_product) * sizes.loss
+    share = peak * sizes.peak_weight
+    alike = simd.where(share > root, share * (share / root), share)
+    return simd.where(peak == 0, peak, (root + alike) * sizes.noise)  # no product, no error
 
 
 class Noise(NamedTuple):
@@ -76,7 +91,7 @@ class Noise(NamedTuple):
     columns: int  # those of the panel that exist
     quorum: int  # half of those that have any noise
     non_finite: int  # a set of columns
-    clear: Any  # a vector: `CLEAR` times the loudest finite noise
+    highest: Any  # a vector of the highest finite level
 
 
 @compiled(forceinline=True)
@@ -89,8 +104,8 @@ def summarise(estimates: np.ndarray, columns: int) -> Noise:
         loudest = simd.larger(loudest, simd.where(is_finite, noise, loudest))
         finite |= simd.lane_bits(is_finite) << column
         noisy += simd.count_bits(simd.lane_bits(noise > 0))
-    clear = simd.splat(estimates, simd.largest(loudest)) * CLEAR
-    return Noise(columns, (noisy + 1) // 2, ~finite & first_columns(columns), clear)
+    highest = simd.splat(estimates, simd.largest(loudest)) * CLEAR
+    return Noise(columns, (noisy + 1) // 2, ~finite & first_columns(columns), highest)
 
 
 @compiled(forceinline=True)
@@ -99,45 +114,69 @@ def first_columns(count: int) -> int:
 
 
 @compiled(forceinline=True)
-def doubts(
-    results: np.ndarray, start: int, estimates: np.ndarray, noise: Noise
-) -> tuple[int, bool]:
-    """The set of doubted results in the row from `start` on, and whether just their signs are."""
-    lanes, existing = simd.lanes_of(results), first_columns(noise.columns)
-    unsure = weak = clear = 0
-    for column in range(0, noise.columns, lanes):
-        size = abs(simd.load(results, results, start + column, lanes))
-        unsure |= simd.lane_bits(size < simd.load(size, estimates, column, lanes)) << column
-        clear |= simd.lane_bits(size > noise.clear) << column
-    if not simd.unlikely(simd.count_bits(clear & existing) < noise.quorum or noise.non_finite != 0):
-        return unsure & existing, True  # half is clear of even the loudest noise
-
-    for column in range(0, noise.columns, lanes):
+def find_weak(results: np.ndarray, start: int, estimates: np.ndarray, columns: int) -> int:
+    """The set of the weak results in the row from `start` on."""
+    lanes, weak = simd.lanes_of(results), 0
+    for column in range(0, columns, lanes):
         size = abs(simd.load(results, results, start + column, lanes))
         weak |= simd.lane_bits(size < simd.load(size, estimates, column, lanes) * CLEAR) << column
-    strong = existing & ~(weak | noise.non_finite)
-    candidates = weak & ~unsure & existing if simd.count_bits(strong) >= noise.quorum else 0
+    return weak & first_columns(columns)
+
+
+@compiled(forceinline=True)
+def judge(results: np.ndarray, start: int, estimates: np.ndarray, noise: Noise) -> tuple[int, int]:
+    """For the row from `start` on: the set that it alone casts doubt on, and the faint."""
+    lanes, existing = simd.lanes_of(results), first_columns(noise.columns)
+    unsure = faint = clear = 0
+    for column in range(0, noise.columns, lanes):
+        size = abs(simd.load(results, results, start + column, lanes))
+        own = simd.load(size, estimates, column, lanes)
+        unsure |= simd.lane_bits(size < own) << column
+        faint |= simd.lane_bits(size < own * FAINT) << column
+        clear |= simd.lane_bits(size > noise.highest) << column
+    faint, doubts = faint & existing, unsure & existing | noise.non_finite
+    if not simd.unlikely(simd.count_bits(clear & existing) < noise.quorum):
+        return doubts, faint
+
+    weak = find_weak(results, start, estimates, noise.columns)
+    strong, candidates = existing & ~(weak | doubts), weak & ~doubts
+    if simd.count_bits(strong) < noise.quorum:
+        return doubts | weak, faint
     while candidates:
         lane, candidates = simd.lowest_bit(candidates), candidates & (candidates - 1)
         level, clear = simd.read(estimates, lane) * CLEAR, 0
         for column in range(0, noise.columns, lanes):
             size = abs(simd.load(results, results, start + column, lanes))
             clear |= simd.lane_bits(size > level) << column
-        weak &= ~((simd.count_bits(clear & strong) >= noise.quorum) << lane)
-    return (weak | noise.non_finite) & existing, False
+        doubts |= (simd.count_bits(clear & strong) < noise.quorum) << lane
+    return doubts, faint
+
+
+@compiled(forceinline=True)
+def tally(counts: tuple[int, int, int], faint: int) -> tuple[int, int, int]:
+    """Add a row to the sets of the columns that have been faint at least once, twice and thrice."""
+    once, twice, thrice = counts
+    return once | faint, twice | once & faint, thrice | twice & faint
 
 
 @compiled
-def dot(a: Factors, b: Factors, just_sign: bool) -> float:
-    """One result by the definition.
+def examine(a: Factors, b: Factors, noise: float, spare_terms: int) -> tuple[int, float, int]:
+    """Add up a doubted result's terms, until the root of their squares reaches its level.
 
-    If just its sign is in doubt, stop with NaN at terms of both signs: either is then as good.
+    Give up after `FEW_TERMS` and the spare ones. Return the verdict, the sum, and what is to spare.
     """
     simd.keep_small()
-    total = lowest = highest = 0.0
-    for number in range(len(a[1])):
-        term = simd.read(a[0], simd.read(a[1], number)) * simd.read(b[0], simd.read(b[1], number))
-        total, lowest, highest = total + term, min(lowest, term), max(highest, term)
-        if just_sign & (lowest < 0) & (highest > 0):
-            return np.nan
-    return total
+    if not noise < np.inf:
+        return UNDECIDED, 0.0, spare_terms
+    count, scale, total, squares = len(a[1]), 1 / (CLEAR * np.float64(noise)), 0.0, 0.0
+    # Neighbouring terms tend to be zero together, so take them in a scattered order.
+    step, index = 37 if count > 37 and count % 37 else 1, 0
+    for taken in range(1, min(count, FEW_TERMS + spare_terms) + 1):
+        term = simd.read(a[0], simd.read(a[1], index)) * simd.read(b[0], simd.read(b[1], index))
+        total, squares = total + term, squares + (term * scale) * (term * scale)
+        if taken % 4 == 0 and squares >= 1:
+            return TRUSTED, total, spare_terms - max(taken - FEW_TERMS, 0)
+        index += step - count if index + step >= count else step
+    if count <= FEW_TERMS + spare_terms:
+        return COMPUTED, total, spare_terms - max(count - FEW_TERMS, 0)
+    return UNDECIDED, total, 0

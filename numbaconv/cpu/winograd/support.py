@@ -11,6 +11,7 @@ import numpy as np
 
 from numbaconv.cpu import simd
 from numbaconv.cpu.jit import compiled
+from numbaconv.cpu.winograd.guard import CLEAR
 
 
 class Terms(NamedTuple):
@@ -23,6 +24,27 @@ class Terms(NamedTuple):
     # [number, word]: for each of dy's columns, then for each tap and channel of x, in whole vectors
     supports: np.ndarray
     is_noted: np.ndarray  # for all of dy's, then for each vector of x's
+
+
+class Row(NamedTuple):
+    """One row of sums, with an entry for each column."""
+
+    sums: np.ndarray  # without this block's share
+    results: np.ndarray  # with it, by Winograd
+    noise: np.ndarray
+
+
+@compiled(forceinline=True)
+def store_trusted(row: Row, doubts: int, is_empty: bool) -> None:
+    """Replace the sums by the results, except where those are doubted."""
+    sums, lanes = row.sums, simd.lanes_of(row.sums)
+    for column in range(0, len(sums), lanes):
+        old = simd.splat(sums, 0) if is_empty else simd.load(sums, sums, column, lanes)
+        new, is_doubted = (
+            simd.load(old, row.results, column, lanes),
+            simd.bit_lanes(old, doubts >> column),
+        )
+        simd.store(simd.where(is_doubted, old, new), sums, column, lanes)
 
 
 @compiled
@@ -66,9 +88,12 @@ def shared_words(x_words: np.ndarray, dy_words: np.ndarray) -> int:
 
 
 @compiled(forceinline=True)
-def add_terms(terms: Terms, number: int, offset: int, doubts: int, sums: np.ndarray) -> int:
-    """Add their terms to the doubted sums of one row, which has this support. Count the terms."""
-    ensure_noted(terms, len(sums), number, offset)
+def add_terms(terms: Terms, number: int, offset: int, doubts: int, row: Row) -> int:
+    """Add their terms to the doubted sums of one row, which has this support. Count the terms.
+
+    As in `guard.examine`, a result is trusted after all once its terms reach its level.
+    """
+    ensure_noted(terms, len(row.sums), number, offset)
     x_words, length = terms.supports[np.uintp(number)], 8 * terms.supports.itemsize
     simd.prefetch(x_words, len(x_words))  # the next channel's
     with_terms = count = 0
@@ -77,15 +102,17 @@ def add_terms(terms: Terms, number: int, offset: int, doubts: int, sums: np.ndar
         with_terms |= (shared_words(x_words, terms.supports[np.uintp(column)]) != 0) << column
     while with_terms:
         column, with_terms = simd.lowest_bit(with_terms), with_terms & (with_terms - 1)
-        dy_words, total = terms.supports[column], 0.0
+        dy_words, total, squares = terms.supports[column], 0.0, 0.0
+        scale = 1 / (CLEAR * np.float64(row.noise[column]))
         words = shared_words(x_words, dy_words)
-        while words:
+        while words and squares < 1:
             word, words = simd.lowest_bit(words), words & (words - 1)
             both = np.int64(x_words[word] & dy_words[word])
             while both:
                 term, both = word * length + simd.lowest_bit(both), both & (both - 1)
                 factor = simd.read(terms.dy, simd.read(terms.outputs, term) + column)
-                total += simd.read(terms.x, simd.read(terms.windows, term) + offset) * factor
+                product = simd.read(terms.x, simd.read(terms.windows, term) + offset) * factor
+                total, squares = total + product, squares + (product * scale) * (product * scale)
                 count += 1
-        sums[column] += total
+        row.sums[column] = row.results[column] if words else row.sums[column] + total
     return count

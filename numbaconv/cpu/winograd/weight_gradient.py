@@ -22,12 +22,12 @@ from numbaconv.cpu.jit import compiled
 from numbaconv.cpu.threads import parallel
 from numbaconv.cpu.winograd import alarms, guard
 from numbaconv.cpu.winograd.blocks import list_tiles, locate_output
-from numbaconv.cpu.winograd.support import Terms, add_terms
+from numbaconv.cpu.winograd.support import Row, Terms, add_terms, store_trusted
 from numbaconv.cpu.winograd.tiling import Scheme
 from numbaconv.cpu.winograd.transforms import transforms_of
 
-TABLES = 7
-OFFSETS, SLOTS, WINDOWS, OUTPUTS, IS_NOTED, DIRECT_TAPS, DIRECT_SUMS = range(TABLES)
+TABLES = 9
+OFFSETS, SLOTS, DOUBTS, FAINT, WINDOWS, OUTPUTS, IS_NOTED, DIRECT_TAPS, DIRECT_SUMS = range(TABLES)
 CHUNK = 32  # channels
 SUMS_AHEAD = 4  # channels to prefetch
 
@@ -45,7 +45,8 @@ class Progress(NamedTuple):
     """How the doubts of one block and panel have been dealt with so far."""
 
     rows_left: int  # to the plain product, and listed in the tables
-    dots_allowed: int
+    culprits: int  # the set of the columns with spoiled sums that their rows did not give away
+    spare_terms: int  # for `guard.examine`
     terms_allowed: int  # in sparse dot products; then it is quicker to leave whole rows
 
 
@@ -60,18 +61,6 @@ def list_outputs(tiles: np.ndarray, sizes: Any, tables: np.ndarray) -> int:
                 windows[count], outputs[count] = locate_output(tile, sizes, row, column)
                 count += 1
     return count
-
-
-@compiled(forceinline=True)
-def store_trusted(new: np.ndarray, sums: np.ndarray, doubts: int, is_empty: bool) -> None:
-    """Replace a row of sums by the new ones, except where those are doubted."""
-    lanes = simd.lanes_of(sums)
-    for column in range(0, len(sums), lanes):
-        old = simd.splat(sums, 0) if is_empty else simd.load(sums, sums, column, lanes)
-        is_doubted = simd.bit_lanes(old, doubts >> column)
-        simd.store(
-            simd.where(is_doubted, old, simd.load(new, new, column, lanes)), sums, column, lanes
-        )
 
 
 @cache
@@ -153,7 +142,8 @@ def kernel_for(scheme: Scheme) -> Callable[..., None]:
         estimates, values = stage[sizes.estimates :], sums.values
         lanes, panel_width, channels = simd.lanes_of(stage), sizes.width, sizes.channels
         point_steps = width * sizes.product_step, sizes.product_step
-        rows_left, dots_allowed, terms_allowed = progress
+        rows_left, culprits, spare_terms, terms_allowed = progress
+        row_doubts, row_faint = tables[DOUBTS], tables[FAINT]
         for channel in range(*chunk):
             first_row = layer * tile_taps * channels + channel
             for column in range(0, panel_width, lanes):
@@ -164,7 +154,7 @@ def kernel_for(scheme: Scheme) -> Callable[..., None]:
                 )
                 energy = simd.load(stage, products, start + points * point_steps[1], lanes)
                 simd.store(guard.estimate_noise(energy, peak, sizes), estimates, column, lanes)
-            noise = guard.summarise(estimates, sums.columns)
+            noise, counts = guard.summarise(estimates, sums.columns), (0, 0, 0)
             for tap in range(tile_taps):
                 row = first_row + tap * channels
                 new, old = tap * panel_width, row * panel_width
@@ -177,33 +167,50 @@ def kernel_for(scheme: Scheme) -> Callable[..., None]:
                             new + column,
                             lanes,
                         )
-                doubts, just_signs = guard.doubts(results, new, estimates, noise)
-                is_lone = simd.count_bits(doubts) == 1 and not noise.non_finite
-                if simd.unlikely(dots_allowed > 0 and is_lone):
-                    column, doubts = simd.lowest_bit(doubts), 0
-                    a, b = (
-                        (terms.x[sums.taps[row] :], terms.windows),
-                        (terms.dy[column:], terms.outputs),
-                    )
-                    share = guard.dot(a, b, just_signs)
-                    if not np.isnan(share):
+                doubts, faint = guard.judge(results, new, estimates, noise)
+                # An outlier in dy spoils the same tap in one channel after another.
+                simd.write(row_doubts, tap, doubts | faint & simd.read(row_faint, tap))
+                simd.write(row_faint, tap, faint)
+                counts = guard.tally(counts, faint)
+
+            suspects = culprits | counts[2] if first_row else -1  # all, until there is a record
+            for tap in range(tile_taps):
+                row = first_row + tap * channels
+                new, old = tap * panel_width, row * panel_width
+                doubts, suspected = simd.read(row_doubts, tap), 0
+                if simd.unlikely(suspects != 0):
+                    weak = guard.find_weak(results, new, estimates, sums.columns)
+                    suspected = weak & suspects & ~doubts
+                doubts |= suspected
+                while doubts and not simd.read(
+                    terms.is_noted, 0
+                ):  # or the operands have proved sparse
+                    column = simd.lowest_bit(doubts)
+                    a = terms.x[simd.read(sums.taps, row) :], terms.windows
+                    b, own_noise = (terms.dy[column:], terms.outputs), simd.read(estimates, column)
+                    verdict, share, spare_terms = guard.examine(a, b, own_noise, spare_terms)
+                    if verdict != guard.TRUSTED:
+                        culprits |= suspected & 1 << column
+                    if verdict == guard.UNDECIDED:
+                        break
+                    if verdict == guard.COMPUTED:
                         results[new + column] = share + (
                             0 if sums.is_empty else values[old + column]
                         )
-                        dots_allowed -= 1
+                    doubts &= doubts - 1
                 if not simd.unlikely(doubts != 0):
                     for column in range(0, panel_width, lanes):
                         simd.copy_vector(stage, results, new + column, values, old + column, lanes)
                 elif terms_allowed > 0 and not noise.non_finite:
-                    own = values[old:][:panel_width]
-                    store_trusted(results[new:], own, doubts, sums.is_empty)
+                    own = Row(values[old:][:panel_width], results[new:], estimates)
+                    store_trusted(own, doubts, sums.is_empty)
                     support = panel_width + (layer * tile_taps + tap) * sizes.padded + channel
                     terms_allowed -= add_terms(terms, support, sums.taps[row], doubts, own)
                 else:
                     tables[DIRECT_TAPS, rows_left] = sums.taps[row]
                     tables[DIRECT_SUMS, rows_left] = old
                     rows_left += 1
-        return Progress(rows_left, dots_allowed, terms_allowed)
+        return Progress(rows_left, culprits, spare_terms, terms_allowed)
 
     def sum_slices(
         part: int,
@@ -272,9 +279,10 @@ def kernel_for(scheme: Scheme) -> Callable[..., None]:
                     sums = Sums(values, columns, block == job.first_block, taps)
                     a, progress = (
                         stage[sizes.transformed :],
-                        Progress(0, guard.MOST_DOTS, sizes.terms_allowed),
+                        Progress(0, 0, 4 * len(windows), sizes.terms_allowed),
                     )
                     is_noted[0] = False
+                    tables[FAINT, :tile_taps] = 0
                     for layer in range(len(layers)):
                         for first in range(0, sizes.channels, CHUNK):
                             rows = min(CHUNK, sizes.channels - first)

@@ -56,7 +56,7 @@ def plan(task: Task, tiling: Tiling, threads: int) -> Plan:
     sizes = records(
         blocks.sizes
         | scratch.starts
-        | guard.constants(guard.WEIGHT_NOISE, dtype, blocks.tiles)
+        | guard.constants(guard.WEIGHT_GRADIENTS, dtype, blocks.tiles)
         | {
             "chunks": chunks,
             "padded": tiling.padded(tiling.channels),
