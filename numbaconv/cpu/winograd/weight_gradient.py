@@ -68,6 +68,7 @@ def kernel_for(scheme: Scheme) -> Callable[..., None]:
     inputs, _, _, output_gradients, filter_gradients = transforms_of(scheme)
     width, points, planes = scheme.width.cells, scheme.points, scheme.planes
     wide, tile_taps = scheme.width.taps, scheme.taps
+    corners = sum(1 << tap for tap in {0, wide - 1, tile_taps - wide, tile_taps - 1})
 
     @compiled
     def transform_inputs(
@@ -173,11 +174,13 @@ def kernel_for(scheme: Scheme) -> Callable[..., None]:
                 simd.write(row_faint, tap, faint)
                 counts = guard.tally(counts, faint)
 
-            suspects = culprits | counts[2] if first_row else -1  # all, until there is a record
             for tap in range(tile_taps):
                 row = first_row + tap * channels
                 new, old = tap * panel_width, row * panel_width
                 doubts, suspected = simd.read(row_doubts, tap), 0
+                # The taps that miss an outlier on a border include a corner: try those just once.
+                is_trial = first_row == 0 and corners >> tap & 1 == 1
+                suspects = -1 if is_trial else culprits | counts[2]
                 if simd.unlikely(suspects != 0):
                     weak = guard.find_weak(results, new, estimates, sums.columns)
                     suspected = weak & suspects & ~doubts
