@@ -180,34 +180,16 @@ def add_to(_: Any, vector: Any, totals: Any, start: Any, count: Any) -> Any:
     return types.void(vector, totals, types.intp, types.intp), codegen
 
 
-def as_integers(builder: ir.IRBuilder, vector: ir.Value) -> ir.Value:
+def _as_integers(builder: ir.IRBuilder, vector: ir.Value) -> ir.Value:
     size = 32 if vector.type.element == ir.FloatType() else 64
     return builder.bitcast(vector, ir.VectorType(ir.IntType(size), vector.type.count))
 
 
 def larger_size(builder: ir.IRBuilder, left: ir.Value, right: ir.Value) -> ir.Value:
     """The maximum of values that are not negative. As integers, a NaN is the largest of all."""
-    pair = [as_integers(builder, each) for each in (left, right)]
+    pair = [_as_integers(builder, each) for each in (left, right)]
     larger = call(builder, f"llvm.smax.{suffix(pair[0].type)}", pair[0].type, *pair)
     return builder.bitcast(larger, left.type)
-
-
-@intrinsic
-def larger(_: Any, left: Any, right: Any) -> Any:
-    """The maximum in each lane, of vectors that have no negative lane."""
-    return left(left, left), lambda _, builder, signature, args: larger_size(builder, *args)
-
-
-@intrinsic
-def largest(_: Any, vector: Any) -> Any:
-    """The largest lane of a vector that has no negative one."""
-
-    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
-        bits = as_integers(builder, args[0])
-        top = call(builder, f"llvm.vector.reduce.smax.{suffix(bits.type)}", bits.type.element, bits)
-        return builder.bitcast(top, args[0].type.element)
-
-    return vector.dtype(vector), codegen
 
 
 @intrinsic

@@ -13,7 +13,7 @@ A result below its level is *weak*, as a few in a hundred are by chance. Beside 
 results come together, along a row or down a column. So a result is *doubted*
 
 - if it is below its noise: its sign is then unknown, or whether it is zero;
-- if it is weak, unless half of its row reaches both that level and their own;
+- if it is weak, and so is half of its row;
 - if it is weak in a *suspect* column: one with three *faint* results in the tile, for example;
 - if its noise is not finite.
 
@@ -91,21 +91,17 @@ class Noise(NamedTuple):
     columns: int  # those of the panel that exist
     quorum: int  # half of those that have any noise
     non_finite: int  # a set of columns
-    highest: Any  # a vector of the highest finite level
 
 
 @compiled(forceinline=True)
 def summarise(estimates: np.ndarray, columns: int) -> Noise:
-    lanes, loudest = simd.lanes_of(estimates), simd.splat(estimates, 0)
-    finite = noisy = 0
+    lanes, finite, noisy = simd.lanes_of(estimates), 0, 0
     for column in range(0, columns, lanes):
-        noise = simd.load(estimates, estimates, column, min(lanes, columns - column))
-        is_finite = noise < np.inf
-        loudest = simd.larger(loudest, simd.where(is_finite, noise, loudest))
-        finite |= simd.lane_bits(is_finite) << column
-        noisy += simd.count_bits(simd.lane_bits(noise > 0))
-    highest = simd.splat(estimates, simd.largest(loudest)) * CLEAR
-    return Noise(columns, (noisy + 1) // 2, ~finite & first_columns(columns), highest)
+        noise = simd.load(estimates, estimates, column, lanes)
+        finite |= simd.lane_bits(noise < np.inf) << column
+        noisy |= simd.lane_bits(noise > 0) << column
+    existing = first_columns(columns)
+    return Noise(columns, (simd.count_bits(noisy & existing) + 1) // 2, ~finite & existing)
 
 
 @compiled(forceinline=True)
@@ -127,29 +123,15 @@ def find_weak(results: np.ndarray, start: int, estimates: np.ndarray, columns: i
 def judge(results: np.ndarray, start: int, estimates: np.ndarray, noise: Noise) -> tuple[int, int]:
     """For the row from `start` on: the set that it alone casts doubt on, and the faint."""
     lanes, existing = simd.lanes_of(results), first_columns(noise.columns)
-    unsure = faint = clear = 0
+    unsure = faint = weak = 0
     for column in range(0, noise.columns, lanes):
         size = abs(simd.load(results, results, start + column, lanes))
         own = simd.load(size, estimates, column, lanes)
         unsure |= simd.lane_bits(size < own) << column
         faint |= simd.lane_bits(size < own * FAINT) << column
-        clear |= simd.lane_bits(size > noise.highest) << column
-    faint, doubts = faint & existing, unsure & existing | noise.non_finite
-    if not simd.unlikely(simd.count_bits(clear & existing) < noise.quorum):
-        return doubts, faint
-
-    weak = find_weak(results, start, estimates, noise.columns)
-    strong, candidates = existing & ~(weak | doubts), weak & ~doubts
-    if simd.count_bits(strong) < noise.quorum:
-        return doubts | weak, faint
-    while candidates:
-        lane, candidates = simd.lowest_bit(candidates), candidates & (candidates - 1)
-        level, clear = simd.read(estimates, lane) * CLEAR, 0
-        for column in range(0, noise.columns, lanes):
-            size = abs(simd.load(results, results, start + column, lanes))
-            clear |= simd.lane_bits(size > level) << column
-        doubts |= (simd.count_bits(clear & strong) < noise.quorum) << lane
-    return doubts, faint
+        weak |= simd.lane_bits(size < own * CLEAR) << column
+    is_beside_outlier = simd.count_bits(weak & existing) >= noise.quorum
+    return ((weak if is_beside_outlier else unsure) | noise.non_finite) & existing, faint & existing
 
 
 @compiled(forceinline=True)
