@@ -160,5 +160,5 @@ def examine(a: Factors, b: Factors, noise: float, spare_terms: int) -> tuple[int
             return TRUSTED, total, spare_terms - max(taken - FEW_TERMS, 0)
         index += step - count if index + step >= count else step
     if count <= FEW_TERMS + spare_terms:
-        return COMPUTED, total, spare_terms - max(count - FEW_TERMS, 0)
-    return UNDECIDED, total, 0
+        return COMPUTED, total, spare_terms - count  # all count, or short sums would never run out
+    return UNDECIDED, total, min(spare_terms, 0)
