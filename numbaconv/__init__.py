@@ -1,7 +1,7 @@
 """Convolution and pooling, forward and backward, as hand-written Numba kernels."""
 
 from numbaconv import functional, models, nn, reference
-from numbaconv.arrays import channels_last
+from numbaconv.core.arrays import channels_last
 from numbaconv.dispatch import devices
 from numbaconv.functional import *  # noqa: F403
 from numbaconv.functional.explain import explain

@@ -5,10 +5,10 @@ from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 from numbaconv import cuda
-from numbaconv.algorithm import Pass, Plan, Task
-from numbaconv.arrays import on_gpu
+from numbaconv.core.arrays import Array, on_gpu
+from numbaconv.core.device import Device
+from numbaconv.core.task import Extras, Pass, Plan, Task
 from numbaconv.cpu import CPU
-from numbaconv.device import Device
 
 _emulator = cache(cuda.emulator_device)
 _find_gpus = cache(cuda.find_gpus)
@@ -95,6 +95,6 @@ def _choose(device: Device, task: Task, wanted: str, workers: int) -> Choice:
     return Choice(chosen.name, plan, passed_over)
 
 
-def _sum_nothing(*arrays: Any) -> None:
+def _sum_nothing(*arrays: Array, extras: Extras) -> None:
     """With an empty batch, the last result is either empty too or a sum of no terms."""
     arrays[-1][...] = 0

@@ -32,7 +32,7 @@ def checks(rehearsal: bool) -> dict[str, list[str]]:
             "default",
             "-p",
             "no:cacheprovider",
-            *["-p", "pretend_gpu"] * rehearsal,
+            *["-p", "tests.pretend_gpu"] * rehearsal,
         ]
         return [sys.executable, "-m", "pytest", *options, f"tests/{file}.py", "-k", selection]
 
@@ -43,22 +43,24 @@ def checks(rehearsal: bool) -> dict[str, list[str]]:
     ]
     contracts = contracts[: 1 if rehearsal else None]
     commands = {
-        f"contract, {name}, {dtype}": pytest("test_contract", f"cuda:0 and {name} and {dtype}")
+        f"contract, {name}, {dtype}": pytest(
+            "contract/test_contract", f"cuda:0 and {name} and {dtype}"
+        )
         for name, dtype in contracts
     }
-    commands["tiles and pieces"] = pytest("test_cuda", "cuda:0" + " and 128x32" * rehearsal)
+    commands["tiles and pieces"] = pytest("cuda/test_cuda", "cuda:0" + " and 128x32" * rehearsal)
     commands["tensor cores"] = pytest(
-        "test_tensor_core", "cuda:0" + " and (mma or 64x64)" * rehearsal
+        "cuda/test_tensor_core", "cuda:0" + " and (mma or 64x64)" * rehearsal
     )
-    commands["CuPy arrays"] = pytest("test_gpu", "not every_kernel")
-    commands["against the emulator"] = pytest("test_gpu", "like_the_emulator")
+    commands["CuPy arrays"] = pytest("cuda/test_gpu", "not every_kernel")
+    commands["against the emulator"] = pytest("cuda/test_gpu", "like_the_emulator")
     if not rehearsal:  # PyTorch cannot be given a pretended GPU
-        commands["PyTorch tensors"] = pytest("test_accelerate", "on_a_gpu")
+        commands["PyTorch tensors"] = pytest("torch/test_accelerate", "on_a_gpu")
     for tool in ("memcheck", "racecheck")[: 1 if rehearsal else None]:
         sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
         sanitizer += ["--report-api-errors", "no"]  # libraries probe the driver by trial and error
         name = f"the workload of {tool}, without the sanitizer" if rehearsal else tool
-        commands[name] = sanitizer * (not rehearsal) + pytest("test_gpu", "on_its_own_memory")
+        commands[name] = sanitizer * (not rehearsal) + pytest("cuda/test_gpu", "on_its_own_memory")
     return commands
 
 

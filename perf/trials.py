@@ -55,8 +55,8 @@ def arranged(arrays: list[Any], order: str) -> list[Any]:
     """Copies that start on a cache line, as either library's previous layer would leave them."""
     copies = []
     for array in arrays:
-        form = nc.arrays.Format(array.dtype, ORDERS[order] and array.ndim > 1)
-        copies.append(nc.arrays.empty_beside(array, array.shape, form))
+        form = nc.core.arrays.Format(array.dtype, ORDERS[order] and array.ndim > 1)
+        copies.append(nc.core.arrays.empty_beside(array, array.shape, form))
         copies[-1][...] = array
     return copies
 
@@ -103,7 +103,7 @@ def _tensor(array: Any) -> torch.Tensor:
     if array.ndim == 3:
         steps.insert(2, shape[2] * steps[2])
         shape.insert(2, 1)
-    memory = torch.from_dlpack(nc.arrays.flat(array).view(f"i{array.itemsize}"))
+    memory = torch.from_dlpack(nc.core.arrays.flat(array).view(f"i{array.itemsize}"))
     return memory.view(getattr(torch, array.dtype.name)).as_strided(shape, steps)
 
 

@@ -5,7 +5,8 @@ import pytest
 from hypothesis import settings
 
 import numbaconv as nc
-from numbaconv import arrays, dispatch
+from numbaconv import dispatch
+from numbaconv.core import arrays
 from numbaconv.cpu import limits as cpu_limits
 from numbaconv.cpu import threads
 from numbaconv.cuda import limits as cuda_limits
@@ -63,6 +64,7 @@ def guarded(monkeypatch):
             assert (memory[-margin:] == 0xA5).all()
 
     monkeypatch.setattr(arrays, "empty", empty)
+    monkeypatch.setattr(arrays.placement, "empty", empty)
     return check
 
 

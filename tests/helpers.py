@@ -36,7 +36,9 @@ def dtype_named(name):
 
 def stand_in(*shape):
     """A channels-last float32 array with no memory behind it, for planning."""
-    return Shadow.new(Ledger(), shape, nc.arrays.dense_steps(shape, True, 4), np.dtype(np.float32))
+    return Shadow.new(
+        Ledger(), shape, nc.core.arrays.dense_steps(shape, True, 4), np.dtype(np.float32)
+    )
 
 
 def run_python(code, **environment):

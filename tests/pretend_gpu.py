@@ -1,4 +1,4 @@
-"""A pytest plugin that rehearses the GPU runtime with no GPU: `pytest -p pretend_gpu`.
+"""A pytest plugin that rehearses the GPU runtime with no GPU: `pytest -p tests.pretend_gpu`.
 
 numba-cuda really compiles, links, caches and packs the arguments. Only the driver and CuPy are
 pretended, as far as numbaconv uses them, and the launch itself goes to the emulator.
@@ -12,7 +12,7 @@ from types import ModuleType, SimpleNamespace
 
 import numpy as np
 
-from numbaconv import arrays
+from numbaconv.core import arrays
 from numbaconv.cuda import toolchain
 from numbaconv.emulator import Program
 

@@ -9,7 +9,8 @@ import numpy as np
 import typer
 from rich.console import Console
 
-from numbaconv import arrays, dispatch
+from numbaconv import dispatch
+from numbaconv.core import arrays
 from numbaconv.models.pretrained import REPOSITORIES
 from numbaconv.training.classifier import Classifier
 

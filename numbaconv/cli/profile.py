@@ -12,7 +12,8 @@ import typer
 from numba.core import event
 from rich.console import Console
 
-from numbaconv import arrays, dispatch, nn, photos, profiling
+from numbaconv import dispatch, nn, photos, profiling
+from numbaconv.core import arrays
 from numbaconv.models import CATALOGUE
 from numbaconv.nn.convolution import Convolution
 from numbaconv.training import signatures

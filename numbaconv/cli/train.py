@@ -13,7 +13,8 @@ import typer
 from rich.console import Console
 from rich.progress import Progress
 
-from numbaconv import dispatch, models, options
+from numbaconv import dispatch, models
+from numbaconv.core import options
 from numbaconv.training import datasets, outputs
 from numbaconv.training.classifier import CLASSIFIERS, Classifier
 from numbaconv.training.downloads import PUBLISHED

@@ -12,11 +12,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from numbaconv.arrays import CACHE_LINE
+from numbaconv.core.arrays import CACHE_LINE
+from numbaconv.core.problem import Shape
+from numbaconv.core.window import ceil_div
 from numbaconv.cpu.jit import compiled
 from numbaconv.cpu.simd import take_ticket
-from numbaconv.problem import Shape
-from numbaconv.window import ceil_div
 
 Item = TypeVar("Item")
 AXES = 4

@@ -4,8 +4,8 @@ from math import prod
 
 import numpy as np
 
-from numbaconv import arrays
-from numbaconv.algorithm import Plan, Task
+from numbaconv.core import arrays
+from numbaconv.core.task import Extras, Plan, Task
 from numbaconv.cpu import limits, simd
 from numbaconv.cpu.jit import compiled
 from numbaconv.cpu.limits import BURST
@@ -62,7 +62,7 @@ def plan(task: Task, threads: int) -> Plan:
         limits.parts_for(prod(shape) * limits.MOVE_COST, threads), limits.affordable(8 * row_size)
     )
 
-    def run(dy: np.ndarray, dbias: np.ndarray) -> None:
+    def run(dy: np.ndarray, dbias: np.ndarray, *, extras: Extras) -> None:
         sums = np.zeros((parts, row_size))
         sum_channels(parts, flat_operand(dy), sums, channels, run_length)
         store_bias(sums, dbias)

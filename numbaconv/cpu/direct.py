@@ -4,16 +4,16 @@ from math import prod
 
 import numpy as np
 
-from numbaconv import indexing
-from numbaconv.algorithm import Pass, Plan, Planner, Task
-from numbaconv.arrays import dense_steps
+from numbaconv.core import indexing
+from numbaconv.core.arrays import dense_steps
+from numbaconv.core.problem import ConvProblem
+from numbaconv.core.task import Extras, Pass, Plan, Planner, Task
+from numbaconv.core.window import ceil_div
 from numbaconv.cpu import limits
 from numbaconv.cpu.blocks import records
 from numbaconv.cpu.jit import compiled
 from numbaconv.cpu.simd import read, write
 from numbaconv.cpu.threads import flat_operand, flat_result, parallel
-from numbaconv.problem import ConvProblem
-from numbaconv.window import ceil_div
 
 source_index = compiled(indexing.source_index)
 
@@ -155,7 +155,9 @@ def plan(task: Task, threads: int) -> Plan:
     tables = records(sizes), records(*axes), np.array([(*step[:2], step[-1]) for step in steps])
     scratch_shape = parts, totals
 
-    def run(first: np.ndarray, second: np.ndarray, *bias_and_result: np.ndarray) -> None:
+    def run(
+        first: np.ndarray, second: np.ndarray, *bias_and_result: np.ndarray, extras: Extras
+    ) -> None:
         *given_bias, result = bias_and_result
         flat = flat_operand(first), flat_operand(second), flat_result(result)
         bias = given_bias[0].astype(np.float64) if given_bias else np.zeros(result.shape[1])

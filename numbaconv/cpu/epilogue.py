@@ -5,22 +5,22 @@ from typing import Any
 
 import numpy as np
 
-from numbaconv.algorithm import Epilogue
+from numbaconv.core.formulas.primitives import positive_part, where_positive
+from numbaconv.core.task import Epilogue
 from numbaconv.cpu import simd
 from numbaconv.cpu.jit import compiled
 from numbaconv.cpu.threads import flat_operand
-from numbaconv.formulas import positive_part, where_positive
 
 LOOKAHEAD = 12  # cells
 
 
 def unpack(epilogue: Epilogue, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray, bool]:
-    """`addend, gate, rectifies` as kernels take them: an array that is not given is empty."""
-    addend, rectifies, gate = epilogue
+    """`addend, gate, relu` as kernels take them: an array that is not given is empty."""
+    addend, relu, gate = epilogue
     return (
         _absent(dtype) if addend is None else flat_operand(addend),
         _absent(dtype) if gate is None else flat_operand(gate),
-        rectifies,
+        relu,
     )
 
 
@@ -32,10 +32,10 @@ def _absent(dtype: np.dtype) -> np.ndarray:
 @compiled(forceinline=True)
 def finished(vector: Any, epilogue: tuple, index: int, count: int) -> Any:
     """A vector of results that is about to be stored at `index`, after the epilogue."""
-    addend, gate, rectifies = epilogue
+    addend, gate, relu = epilogue
     if len(addend):
         vector += simd.load(addend, addend, index, count)
-    if rectifies:
+    if relu:
         vector = positive_part(vector)
     if len(gate):
         vector = where_positive(vector, simd.load(gate, gate, index, count))
@@ -71,9 +71,9 @@ def finish(
 def finish_run(values: np.ndarray, epilogue: tuple, start: int) -> None:
     """Apply the epilogue in place, to consecutive results from `start` on."""
     simd.keep_small()
-    addend, gate, rectifies = epilogue
+    addend, gate, relu = epilogue
     lanes = simd.lanes_of(addend)
-    for index in range(0, len(values) if rectifies or len(addend) or len(gate) else 0, lanes):
+    for index in range(0, len(values) if relu or len(addend) or len(gate) else 0, lanes):
         count = min(lanes, len(values) - index)
         vector = finished(simd.load(addend, values, index, count), epilogue, start + index, count)
         simd.store(vector, values, index, count)

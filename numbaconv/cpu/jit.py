@@ -9,7 +9,7 @@ from numba.core.caching import NullCache
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler, CompileResult
 
-from numbaconv.cache import DiskCache
+from numbaconv.core.cache import DiskCache
 
 # Kernels never allocate or raise, so they need no reference counts and no checks on division.
 OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from numbaconv import arrays
-from numbaconv.algorithm import Pass, Plan, Planner, Task
+from numbaconv.core import arrays
+from numbaconv.core.indexing import MODES, source_index
+from numbaconv.core.problem import ConvProblem
+from numbaconv.core.task import NO_EXTRAS, Extras, Pass, Plan, Planner, Task
 from numbaconv.cpu import gemm
 from numbaconv.cpu.gemm import correlate_plan
-from numbaconv.indexing import MODES, source_index
-from numbaconv.problem import ConvProblem
 
 WIDEST_MARGIN = 256
 SPARE_BYTES = 16 * 2**20
@@ -68,9 +68,9 @@ def without_modes(task: Task) -> Task:
 def _then_margins(inside: Plan, margins: Plan) -> Plan:
     """`gemm` computes the gradient over the padding, and adds it to the cells that were copied."""
 
-    def run(*given: np.ndarray) -> None:
-        inside.run(*given)
-        margins.run(*given)
+    def run(*given: np.ndarray, extras: Extras) -> None:
+        inside.run(*given, extras=NO_EXTRAS)
+        margins.run(*given, extras=NO_EXTRAS)
 
     return Plan(run, max(inside.workspace_bytes, margins.workspace_bytes), inside.macs)
 
@@ -84,7 +84,7 @@ def _on_padded_copy(unaware: Plan, task: Task) -> Plan:
         *(slice(at, at + length) for at, (length, _) in zip(starts, axes, strict=True)),
     )
 
-    def run(x: np.ndarray, *others: np.ndarray) -> None:
+    def run(x: np.ndarray, *others: np.ndarray, extras: Extras) -> None:
         padded = arrays.empty(shape, form)
         padded[inside] = x
         for axis, (length, window) in enumerate(axes, 2):
@@ -93,6 +93,6 @@ def _on_padded_copy(unaware: Plan, task: Task) -> Plan:
             for position in margins if window.mode != "zeros" else ():
                 cell = source_index(position, length, MODES[window.mode])
                 lines[window.before + position] = lines[window.before + cell]
-        unaware.run(padded, *others)
+        unaware.run(padded, *others, extras=NO_EXTRAS)
 
     return Plan(run, unaware.workspace_bytes + prod(shape) * form.dtype.itemsize, unaware.macs)

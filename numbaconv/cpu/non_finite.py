@@ -7,12 +7,12 @@ weights that changes nothing.
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any
 
 import numpy as np
 
-from numbaconv import arrays
-from numbaconv.algorithm import Algorithm, Pass, Plan, Planner, Task, kept
+from numbaconv.core import arrays
+from numbaconv.core.device import Algorithm
+from numbaconv.core.task import Extras, Pass, Plan, Planner, Task
 from numbaconv.cpu import limits, simd
 from numbaconv.cpu.threads import flat_operand, parallel
 
@@ -53,8 +53,8 @@ def with_any_weights(planner: Planner, other: Algorithm) -> Planner:
 def checked(usual: Plan, plan_literally: Callable[[], Plan], threads: int) -> Plan:
     literal = cache(plan_literally)
 
-    def run(source: np.ndarray, weight: np.ndarray, *others: np.ndarray, **extras: Any) -> None:
-        is_usual = kept(extras.get("store"), "is finite", lambda: is_finite(weight, threads))
-        (usual if is_usual else literal()).run(source, weight, *others, **extras)
+    def run(source: np.ndarray, weight: np.ndarray, *others: np.ndarray, extras: Extras) -> None:
+        is_usual = extras.cached("is finite", lambda: is_finite(weight, threads))
+        (usual if is_usual else literal()).run(source, weight, *others, extras=extras)
 
     return usual._replace(run=run)

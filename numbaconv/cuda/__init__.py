@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 from numba import config
 
-from numbaconv import arrays
-from numbaconv.algorithm import Epilogue, Plan, Planner, Task
-from numbaconv.device import Device
+from numbaconv.core import arrays
+from numbaconv.core.device import Device
+from numbaconv.core.task import Epilogue, Extras, Plan, Planner, Task
 
 if TYPE_CHECKING:
     from numbaconv.cuda.launch import Runtime
@@ -103,22 +103,22 @@ def _on(runtime: "Runtime", planner: Planner) -> Planner:
     def plan(task: Task, multiprocessors: int) -> Plan:
         inner, operands = planner(task, multiprocessors), len(task.operands)
 
-        def run(*given: Any, **extras: Any) -> None:
+        def run(*given: Any, extras: Extras) -> None:
             stays = arrays.on_gpu(given[0])
 
             def flat(array: Any) -> Any:
                 return arrays.flat(array) if stays else runtime.upload(arrays.flat(array))
 
             with runtime.active():
-                if "epilogue" in extras:
-                    addend, rectifies, gate = extras["epilogue"]
+                if extras.epilogue:
+                    addend, relu, gate = extras.epilogue
                     addend, gate = (each if each is None else flat(each) for each in (addend, gate))
-                    extras["epilogue"] = Epilogue(addend, rectifies, gate)
+                    extras = extras._replace(epilogue=Epilogue(addend, relu, gate))
                 if stays:
-                    inner.run(runtime, *map(flat, given), **extras)
+                    inner.run(runtime, *map(flat, given), extras=extras)
                     return
                 results = [runtime.empty(array.size, array.dtype) for array in given[operands:]]
-                inner.run(runtime, *map(flat, given[:operands]), *results, **extras)
+                inner.run(runtime, *map(flat, given[:operands]), *results, extras=extras)
                 for result, destination in zip(results, given[operands:], strict=True):
                     runtime.download(result, arrays.flat(destination))
 

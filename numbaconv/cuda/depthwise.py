@@ -7,7 +7,8 @@ channels, and threads follow the source's memory order, so that a warp's loads c
 from functools import cache
 from typing import Any, NamedTuple
 
-from numbaconv.algorithm import Plan, Task
+from numbaconv.core.task import Plan, Task
+from numbaconv.core.window import ceil_div
 from numbaconv.cuda import limits
 from numbaconv.cuda.intrinsics import read_quad, write_quad, zero_for
 from numbaconv.cuda.launch import Launch, as_int32, named
@@ -32,7 +33,6 @@ from numbaconv.cuda.sweeps import (
     whole_quads,
 )
 from numbaconv.cuda.toolchain import cuda, device_function, kernel
-from numbaconv.window import ceil_div
 
 
 class Order(NamedTuple):

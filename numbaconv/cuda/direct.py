@@ -7,15 +7,15 @@ multiply-add costs two loads.
 from math import prod
 from typing import Any
 
-from numbaconv.algorithm import Pass, Plan, Task
+from numbaconv.core.indexing import ConvAxis
+from numbaconv.core.problem import ConvProblem
+from numbaconv.core.task import Extras, Pass, Plan, Task
 from numbaconv.cuda.intrinsics import like, read, write, zero_for
 from numbaconv.cuda.launch import Launch, Runtime
 from numbaconv.cuda.layout import Layout, element_at, offset_of
 from numbaconv.cuda.padding import Axes, conv_axes, input_cell, over_copies
 from numbaconv.cuda.sums import add, value_of
 from numbaconv.cuda.toolchain import cuda, device_function, kernel
-from numbaconv.indexing import ConvAxis
-from numbaconv.problem import ConvProblem
 
 Layouts = tuple[Layout, Layout, Layout]  # of x, the weight and y
 
@@ -162,7 +162,7 @@ def plan(task: Task, multiprocessors: int) -> Plan:
     filters = problem.out_channels // problem.groups
     launch = Launch.for_each(prod(result_shape), function, option, filters, *geometry)
 
-    def run(runtime: Runtime, first: Any, second: Any, *rest: Any) -> None:
+    def run(runtime: Runtime, first: Any, second: Any, *rest: Any, extras: Extras) -> None:
         stand_in = [] if bias or function is weight_gradient else [second]
         runtime.launch(launch, first, second, *stand_in, *rest)
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from numbaconv import arrays
-from numbaconv.arrays import Format
+from numbaconv.core import arrays
+from numbaconv.core.arrays import Format
 from numbaconv.cuda import toolchain
 from numbaconv.cuda.launch import Launch
 from numbaconv.emulator import Program

@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numbaconv import arrays
-from numbaconv.algorithm import Plan, Task
+from numbaconv.core import arrays
+from numbaconv.core.task import Plan, Task
+from numbaconv.core.window import ceil_div
 from numbaconv.cuda import limits
 from numbaconv.cuda.intrinsics import like
 from numbaconv.cuda.launch import Launch, as_int32, named
@@ -49,7 +50,6 @@ from numbaconv.cuda.tile import (
     stash_along_depth,
 )
 from numbaconv.cuda.toolchain import cuda, device_function, kernel
-from numbaconv.window import ceil_div
 
 LONGEST_SLAB = 32
 SLICED_TILE = Tile(64, 64, 2, 1)

@@ -5,7 +5,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from numbaconv import formulas
+from numbaconv.core.formulas import primitives
 from numbaconv.cuda.toolchain import intrinsic, lower_builtin, type_callable, types
 
 INT16, INT32, FLOAT32 = ir.IntType(16), ir.IntType(32), ir.FloatType()
@@ -205,6 +205,6 @@ def _square_root(builder: Any, x: ir.Value) -> ir.Value:
     return builder.asm(ir.FunctionType(x.type, [x.type]), text, registers, [x], side_effect=False)
 
 
-_primitive(formulas.positive_part, partial(_zero_where, "<"), lambda x: x, 1)
-_primitive(formulas.where_positive, partial(_zero_where, "<="), lambda value, gate: value, 2)
-_primitive(formulas.square_root, _square_root, lambda x: x, 1)
+_primitive(primitives.positive_part, partial(_zero_where, "<"), lambda x: x, 1)
+_primitive(primitives.where_positive, partial(_zero_where, "<="), lambda value, gate: value, 2)
+_primitive(primitives.square_root, _square_root, lambda x: x, 1)

@@ -3,16 +3,17 @@
 from collections.abc import Callable
 from math import gcd, prod
 
-from numbaconv.algorithm import Algorithm, Pass, Planner, Task
-from numbaconv.cuda import cellwise, depthwise, direct, gemm, limits, pooling, tensor_core, tiled
+from numbaconv.core.device import Algorithm
+from numbaconv.core.problem import ConvProblem
+from numbaconv.core.task import Pass, Planner, Task
+from numbaconv.core.window import ceil_div
+from numbaconv.cuda import depthwise, direct, elementwise, gemm, limits, pooling, tensor_core, tiled
 from numbaconv.cuda.layout import Layout
 from numbaconv.cuda.non_finite import with_any_weights
 from numbaconv.cuda.padding import with_any_mode, without_padding
 from numbaconv.cuda.pieces import in_pieces, most_images, scratch_allowed
 from numbaconv.cuda.sweep_plans import by_sweeps, by_tap
 from numbaconv.cuda.sweeps import list_sweeps
-from numbaconv.problem import ConvProblem
-from numbaconv.window import ceil_div
 
 CONVOLUTIONS = Pass.CONV, Pass.CONV_INPUT, Pass.CONV_WEIGHT
 # `gemm` pads the columns to 32 at the least, and `tiled` fetches the source again for every four.
@@ -110,6 +111,6 @@ ALGORITHMS = (
     ),
     Algorithm(
         "direct",
-        dict.fromkeys(CONVOLUTIONS, direct.plan) | pooling.PLANNERS | cellwise.PLANNERS,
+        dict.fromkeys(CONVOLUTIONS, direct.plan) | pooling.PLANNERS | elementwise.PLANNERS,
     ),
 )

@@ -8,8 +8,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from numbaconv.core.window import ceil_div
 from numbaconv.cuda import toolchain
-from numbaconv.window import ceil_div
 
 THREADS = toolchain.MOST_THREADS
 

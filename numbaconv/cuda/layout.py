@@ -3,9 +3,9 @@
 from math import prod
 from typing import NamedTuple
 
-from numbaconv.arrays import Format, dense_steps
+from numbaconv.core.arrays import Format, dense_steps
+from numbaconv.core.problem import Shape
 from numbaconv.cuda.toolchain import device_function
-from numbaconv.problem import Shape
 
 
 class Layout(NamedTuple):

@@ -1,6 +1,6 @@
 """The sizes by which work is cut up."""
 
-from numbaconv.window import ceil_div
+from numbaconv.core.window import ceil_div
 
 # The tuned kernels index in 32 bits, with room to step past an end.
 MOST_ELEMENTS = 2**31 - 2**20

@@ -9,7 +9,8 @@ import math
 from functools import cache
 from typing import Any
 
-from numbaconv.algorithm import NOTHING, Pass, Plan, Planner, Task
+from numbaconv.core.problem import ConvProblem
+from numbaconv.core.task import Extras, Pass, Plan, Planner, Task
 from numbaconv.cuda.direct import Layouts, add_gradients
 from numbaconv.cuda.intrinsics import like, read, write, zero_for
 from numbaconv.cuda.launch import THREADS, Launch, Runtime
@@ -18,7 +19,6 @@ from numbaconv.cuda.padding import Axes, conv_axes
 from numbaconv.cuda.sums import value_of
 from numbaconv.cuda.sweeps import finished, stages_of
 from numbaconv.cuda.toolchain import cuda, kernel
-from numbaconv.problem import ConvProblem
 
 
 @kernel
@@ -62,10 +62,10 @@ def with_any_weights(planner: Planner) -> Planner:
             return inner
         launch_for = cache(lambda stages: _launch(task, stages, multiprocessors))
 
-        def run(runtime: Runtime, *given: Any, **extras: Any) -> None:
-            inner.run(runtime, *given, **extras)
+        def run(runtime: Runtime, *given: Any, extras: Extras) -> None:
+            inner.run(runtime, *given, extras=extras)
             # The weight stands in for a missing bias, and the result for a missing addend or gate.
-            epilogue, (bias, dx) = extras.get("epilogue", NOTHING), given[-2:]
+            epilogue, (bias, dx) = extras.epilogue, given[-2:]
             others = (dx if each is None else each for each in (epilogue.addend, epilogue.gate))
             runtime.launch(launch_for(stages_of(epilogue)), *given[:2], bias, (dx, *others))
 

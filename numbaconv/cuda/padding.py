@@ -5,16 +5,16 @@ from dataclasses import replace
 from math import prod
 from typing import Any
 
-from numbaconv import arrays, indexing
-from numbaconv.algorithm import Pass, Plan, Planner, Task
+from numbaconv.core import arrays, indexing
+from numbaconv.core.indexing import CIRCULAR, REPLICATE, SYMMETRIC, ZEROS, ConvAxis
+from numbaconv.core.problem import ConvProblem, Shape
+from numbaconv.core.task import NO_EXTRAS, Extras, Pass, Plan, Planner, Task
+from numbaconv.core.window import Window
 from numbaconv.cuda.intrinsics import like, read, write, zero_for
 from numbaconv.cuda.launch import Launch, Runtime
 from numbaconv.cuda.layout import Layout, element_at, offset_of
 from numbaconv.cuda.sums import add, value_of
 from numbaconv.cuda.toolchain import cuda, device_function, kernel
-from numbaconv.indexing import CIRCULAR, REPLICATE, SYMMETRIC, ZEROS, ConvAxis
-from numbaconv.problem import ConvProblem, Shape
-from numbaconv.window import Window
 
 Axes = tuple[ConvAxis, ConvAxis, ConvAxis]
 
@@ -160,14 +160,14 @@ def with_any_mode(planner: Planner) -> Planner:
             launch = Launch.for_each(size, pad, conv_axes(problem), *layouts)
         convolve = planner(padded_task, multiprocessors)
 
-        def run(runtime: Runtime, source: Any, *others: Any) -> None:
+        def run(runtime: Runtime, source: Any, *others: Any, extras: Extras) -> None:
             padded = runtime.empty(size, dtype)
             if is_gradient:
-                convolve.run(runtime, source, others[0], padded)
+                convolve.run(runtime, source, others[0], padded, extras=NO_EXTRAS)
                 runtime.launch(launch, padded, *others[-2:])  # with no bias, the weight stands in
             else:
                 runtime.launch(launch, source, padded)
-                convolve.run(runtime, padded, *others)
+                convolve.run(runtime, padded, *others, extras=NO_EXTRAS)
 
         return Plan(run, convolve.workspace_bytes + size * dtype.itemsize)
 

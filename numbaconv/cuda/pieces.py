@@ -4,15 +4,15 @@ from dataclasses import replace
 from math import prod
 from typing import Any
 
-from numbaconv import arrays
-from numbaconv.algorithm import Pass, Plan, Planner, Task
+from numbaconv.core import arrays
+from numbaconv.core.problem import ConvProblem
+from numbaconv.core.task import NO_EXTRAS, Extras, Pass, Plan, Planner, Task
+from numbaconv.core.window import ceil_div
 from numbaconv.cuda import limits
 from numbaconv.cuda.launch import Runtime
 from numbaconv.cuda.padding import padded_lengths
 from numbaconv.cuda.sums import SliceSum
 from numbaconv.cuda.sweeps import whole_quads
-from numbaconv.problem import ConvProblem
-from numbaconv.window import ceil_div
 
 
 def packed_size(problem: ConvProblem) -> int:
@@ -66,7 +66,7 @@ def _plan_pieces(planner: Planner, task: Task, images: int, multiprocessors: int
     pieces, size = ceil_div(problem.batch, images), prod(problem.weight_shape)
     total = SliceSum(pieces, size, dtype)
 
-    def run(runtime: Runtime, first: Any, *rest: Any) -> None:
+    def run(runtime: Runtime, first: Any, *rest: Any, extras: Extras) -> None:
         *others, result = rest
         sums = runtime.empty(pieces * size, dtype) if is_sum else None
         for piece, start in enumerate(range(0, problem.batch, images)):
@@ -77,9 +77,15 @@ def _plan_pieces(planner: Planner, task: Task, images: int, multiprocessors: int
                 return array[start * per_image : (start + count) * per_image]
 
             if sums is None:
-                plans[count].run(runtime, own(first), *others, own(result))
+                plans[count].run(runtime, own(first), *others, own(result), extras=NO_EXTRAS)
             else:
-                plans[count].run(runtime, own(first), own(others[0]), sums[piece * size :][:size])
+                plans[count].run(
+                    runtime,
+                    own(first),
+                    own(others[0]),
+                    sums[piece * size :][:size],
+                    extras=NO_EXTRAS,
+                )
         if sums is not None:
             total.run(runtime, sums, result)
 

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from numbaconv import arrays, indexing
-from numbaconv.algorithm import Pass, Plan, Planner, Task
+from numbaconv.core import arrays, indexing
+from numbaconv.core.problem import PoolProblem
+from numbaconv.core.task import NO_EXTRAS, Extras, Pass, Plan, Planner, Task
 from numbaconv.cuda.intrinsics import like, read, write, zero_for
 from numbaconv.cuda.launch import THREADS, Launch, Runtime
 from numbaconv.cuda.layout import Layout, element_at, offset_of
@@ -22,7 +23,6 @@ from numbaconv.cuda.windows import (
     outputs_over,
     window_of,
 )
-from numbaconv.problem import PoolProblem
 
 # A window of so many cells gets a block of threads.
 WIDE_WINDOW = 1024
@@ -144,14 +144,14 @@ def _over_outputs(task: Task, by_thread: Any, by_block: Any, option: Any) -> Lau
 
 
 def _one_launch(launch: Launch) -> Plan:
-    return Plan(lambda runtime, *given: runtime.launch(launch, *given), 0)
+    return Plan(lambda runtime, *given, extras: runtime.launch(launch, *given), 0)
 
 
 def plan_maximum(task: Task, multiprocessors: int) -> Plan:
     wants = True, len(task.results) > 1
     launch = _over_outputs(task, maximum, wide_maximum, wants)
 
-    def run(runtime: Runtime, x: Any, y: Any, indices: Any = None) -> None:
+    def run(runtime: Runtime, x: Any, y: Any, indices: Any = None, *, extras: Extras) -> None:
         runtime.launch(
             launch, x, y, runtime.empty(1, np.dtype(np.int64)) if indices is None else indices
         )
@@ -179,10 +179,10 @@ def plan_search_and_route(task: Task, multiprocessors: int) -> Plan:
     search = _over_outputs(task, maximum, wide_maximum, (False, True))
     deliver = plan_route(task, multiprocessors)
 
-    def run(runtime: Runtime, dy: Any, x: Any, dx: Any) -> None:
+    def run(runtime: Runtime, dy: Any, x: Any, dx: Any, *, extras: Extras) -> None:
         indices = runtime.empty(size, index_type)
         runtime.launch(search, x, x, indices)
-        deliver.run(runtime, dy, indices, dx)
+        deliver.run(runtime, dy, indices, dx, extras=NO_EXTRAS)
 
     return Plan(run, size * index_type.itemsize)
 

@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from numbaconv import arrays
-from numbaconv.algorithm import Plan, Task
+from numbaconv.core import arrays
+from numbaconv.core.problem import ConvProblem
+from numbaconv.core.task import Extras, Plan, Task
 from numbaconv.cuda.launch import Launch, Runtime
 from numbaconv.cuda.layout import Layout
 from numbaconv.cuda.rearrange import Span, rearrangement
 from numbaconv.cuda.sums import SliceSum
 from numbaconv.cuda.sweeps import Sweep, list_sweeps
-from numbaconv.problem import ConvProblem
 
 
 def forward_sweep(task: Task) -> Sweep:
@@ -32,7 +32,7 @@ def sum_and_unpack(
     inner = (taps, channels) if form.channels_last else (channels, taps)
     unpack, total = rearrangement(0, [groups, filters, *inner]), SliceSum(slices, size, dtype)
 
-    def run(runtime: Runtime, x: Any, dy: Any, dweight: Any) -> None:
+    def run(runtime: Runtime, x: Any, dy: Any, dweight: Any, *, extras: Extras) -> None:
         sums = partial_sums = runtime.empty(slices * size, dtype)
         runtime.launch(launch, x, dy, partial_sums)
         if slices > 1:

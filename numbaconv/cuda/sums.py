@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from numbaconv.core.window import ceil_div
 from numbaconv.cuda.intrinsics import like, read, write, zero_for
 from numbaconv.cuda.launch import Launch, Runtime
 from numbaconv.cuda.toolchain import cuda, device_function, kernel
-from numbaconv.window import ceil_div
 
 FAN_IN = 64  # the most slices that one thread adds up
 

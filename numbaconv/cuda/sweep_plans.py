@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from numbaconv import arrays
-from numbaconv.algorithm import NOTHING, Epilogue, Pass, Plan, Planner, Task
+from numbaconv.core import arrays
+from numbaconv.core.problem import ConvProblem
+from numbaconv.core.task import Extras, Pass, Plan, Planner, Task
 from numbaconv.cuda.intrinsics import like, read, write, zero_for
 from numbaconv.cuda.launch import Launch, Runtime
 from numbaconv.cuda.layout import Layout, element_at
@@ -16,7 +17,6 @@ from numbaconv.cuda.padding import conv_axes
 from numbaconv.cuda.rearrange import Span, rearrangement
 from numbaconv.cuda.sweeps import Sweep, finished, list_sweeps, stages_of, whole_quads
 from numbaconv.cuda.toolchain import cuda, kernel
-from numbaconv.problem import ConvProblem
 
 Order = Callable[[Span, list[Span], Span, Span], list[Span]]
 
@@ -96,11 +96,10 @@ def by_sweeps(
                 store[key] = packed
             return store[key]
 
-        def run(
-            runtime: Runtime, *given: Any, epilogue: Epilogue = NOTHING, store: dict | None = None
-        ) -> None:
+        def run(runtime: Runtime, *given: Any, extras: Extras) -> None:
             # The weight stands in for a missing bias, and the result for a missing addend or gate.
             (source, weight), (bias, result) = given[:2], given[-2:]
+            epilogue, store = extras.epilogue, extras.weight_cache
             others = (result if each is None else each for each in (epilogue.addend, epilogue.gate))
             target = destination = result, *others
             correlations, ending = launches(stages_of(epilogue))
@@ -116,7 +115,7 @@ def by_sweeps(
 
         packed_size = sum(sorted(packing.constants[0] for packing in packings)[-2:])
         workspace_bytes = packed_size * dtype.itemsize + partial_size * sum_dtype.itemsize
-        return Plan(run, workspace_bytes, extras=("epilogue", "store"))
+        return Plan(run, workspace_bytes, fuses_epilogue=True)
 
     return plan
 

@@ -10,16 +10,16 @@ from itertools import product
 from math import gcd, prod
 from typing import Any, NamedTuple
 
-from numbaconv.algorithm import Epilogue
+from numbaconv.core.formulas.primitives import positive_part, where_positive
+from numbaconv.core.indexing import ConvAxis
+from numbaconv.core.problem import ConvProblem
+from numbaconv.core.task import Epilogue
+from numbaconv.core.window import ceil_div
 from numbaconv.cuda.intrinsics import like, read
 from numbaconv.cuda.layout import Layout
 from numbaconv.cuda.padding import conv_axes
 from numbaconv.cuda.quads import Divisor, Quad, divide, int32, is_below, load_apart, store
 from numbaconv.cuda.toolchain import device_function
-from numbaconv.formulas import positive_part, where_positive
-from numbaconv.indexing import ConvAxis
-from numbaconv.problem import ConvProblem
-from numbaconv.window import ceil_div
 
 ADDS, RECTIFIES, MASKS = 1, 2, 4
 
@@ -175,7 +175,7 @@ def bias_quad(bias: Any, sweep: Sweep, group: int, column: int, zero: Any) -> Qu
 def stages_of(epilogue: Epilogue) -> int:
     """An epilogue as kernels take it: a bit for each of its stages."""
     adds, masks = epilogue.addend is not None, epilogue.gate is not None
-    return ADDS * adds + RECTIFIES * epilogue.rectifies + MASKS * masks
+    return ADDS * adds + RECTIFIES * epilogue.relu + MASKS * masks
 
 
 @device_function

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from numbaconv.core.window import ceil_div
 from numbaconv.cuda.intrinsics import advance, read_quad, write, write_quad, zero_for
 from numbaconv.cuda.quads import Patch, Quad, add_outer, four, int32, uint32
 from numbaconv.cuda.toolchain import cuda, device_function
-from numbaconv.window import ceil_div
 
 SLAB = 8
 

@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numbaconv import arrays
-from numbaconv.algorithm import Task
+from numbaconv.core import arrays
+from numbaconv.core.task import Task
+from numbaconv.core.window import ceil_div
 from numbaconv.cuda.intrinsics import like, read, read_quad, zero_for
 from numbaconv.cuda.launch import THREADS, Launch, as_int32, named
 from numbaconv.cuda.quads import Divisor, Quad, add_outer, divide, four, int32, is_below, uint32
 from numbaconv.cuda.sweeps import Sweep, bias_quad, store_output, target_offset
 from numbaconv.cuda.toolchain import cuda, device_function, kernel
-from numbaconv.window import ceil_div
 
 TILE_OUTPUTS = 4 * THREADS
 HALO_CELLS = 6000  # as float64, that is just under the 48 KiB that a block may declare

@@ -27,8 +27,8 @@ from numba.cuda.lowering import Lower
 from numba.cuda.np.numpy_support import from_dtype
 from numba.cuda.typing.typeof import typeof
 
-from numbaconv.arrays import is_bfloat16
-from numbaconv.cache import DiskCache
+from numbaconv.core.arrays import is_bfloat16
+from numbaconv.core.cache import DiskCache
 
 __all__ = ["cuda", "intrinsic", "lower_builtin", "type_callable", "typeof", "types"]
 

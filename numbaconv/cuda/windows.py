@@ -1,8 +1,8 @@
 """Pooling windows, as kernels see them."""
 
-from numbaconv import indexing
+from numbaconv.core import indexing
+from numbaconv.core.indexing import PoolAxis
 from numbaconv.cuda.toolchain import device_function
-from numbaconv.indexing import PoolAxis
 
 Axes = tuple[PoolAxis, PoolAxis, PoolAxis]
 Triple = tuple[int, int, int]

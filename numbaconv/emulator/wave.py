@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from numbaconv.core.window import ceil_div
 from numbaconv.emulator.copies import Copies
 from numbaconv.emulator.errors import Fault
 from numbaconv.emulator.kernel import Instruction, Kernel, Variable
 from numbaconv.emulator.memory import Access, Global, Label, Region, Shared
 from numbaconv.emulator.races import WARP, Clock
-from numbaconv.window import ceil_div
 
 Array = np.ndarray
 Dimensions = tuple[int, int, int]

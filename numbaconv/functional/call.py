@@ -7,12 +7,13 @@ from typing import Any, Concatenate, Generic, NamedTuple
 
 import numpy as np
 
-from numbaconv import arrays, dispatch
-from numbaconv.algorithm import Epilogue, Pass, Task
-from numbaconv.arrays import Format, Layout, StandIn
-from numbaconv.device import Device
-from numbaconv.problem import ConvProblem, Problem, Shape
-from numbaconv.ranks import Arguments, Result, for_rank, named_for_rank
+from numbaconv import dispatch
+from numbaconv.core import arrays
+from numbaconv.core.arrays import AbstractArray, Format, Layout
+from numbaconv.core.device import Device
+from numbaconv.core.problem import ConvProblem, Problem, Shape
+from numbaconv.core.ranks import Arguments, Result, for_rank, named_for_rank
+from numbaconv.core.task import NO_EXTRAS, Epilogue, Pass, Task
 
 
 class Step:
@@ -35,39 +36,36 @@ class Step:
         self.task, self.is_dense = _describe(pass_, problem, layouts, results, precision)
         self.choice = dispatch.choose(device, self.task, algorithm)
         self.algorithm = algorithm
-        self.extras: dict[str, Any] = {}
+        self.extras = NO_EXTRAS
 
-    def keep_weights_in(self, store: dict) -> None:
+    def keep_weights_in(self, cache: dict) -> None:
         """Plan for weights that never change. Call this first: another algorithm may then win."""
         self.task = self.task._replace(is_frozen=True)
         self.choice = dispatch.choose(self.device, self.task, self.algorithm)
-        if "store" in self.choice.plan.extras:
-            self.extras["store"] = store
+        self.extras = self.extras._replace(weight_cache=cache)
 
     def with_first(self, operand: Any) -> "Step":
         """The same step for another first operand, which must have the same layout."""
         step = object.__new__(Step)
-        vars(step).update(
-            vars(self), operands=[operand, *self.operands[1:]], extras={**self.extras}
-        )
+        vars(step).update(vars(self), operands=[operand, *self.operands[1:]])
         return step
 
     def fuse(self, epilogue: Epilogue) -> bool:
         """Have the kernel apply `epilogue` as it stores its result. Return whether it can."""
         form = self.task.results[0]
-        if "epilogue" in self.choice.plan.extras and all(
-            array is None or (array.shape == self.shape and arrays.is_clean(array, form))
+        if self.choice.plan.fuses_epilogue and all(
+            array is None or (array.shape == self.shape and arrays.is_usable(array, form))
             for array in (epilogue.addend, epilogue.gate)
         ):
-            self.extras["epilogue"] = epilogue
-        return "epilogue" in self.extras
+            self.extras = self.extras._replace(epilogue=epilogue)
+        return self.extras.epilogue is epilogue
 
     @property
     def workspace_bytes(self) -> int:
-        """The plan's scratch, and the clean copies of arrays that need one."""
+        """The plan's scratch, and the dense copies of arrays that need one."""
         given = [*zip(self.operands, self.task.operands, strict=True)]
         given += zip(self.out, self.task.results, strict=False)
-        copies = sum(array.nbytes for array, form in given if not arrays.is_clean(array, form))
+        copies = sum(array.nbytes for array, form in given if not arrays.is_usable(array, form))
         return self.choice.plan.workspace_bytes + copies
 
     def run(self) -> list[np.ndarray]:
@@ -81,16 +79,16 @@ class Step:
         task, operands, out = self.task, self.operands, self.out
         results = [
             target
-            if target is not None and arrays.is_clean(target, form)
+            if target is not None and arrays.is_usable(target, form)
             else arrays.empty_beside(operands[0], self.shape, form)
             for target, form in zip_longest(out, task.results)
         ]
         if not (self.is_dense and all(map(arrays.is_aligned, operands))):
-            operands = [*map(arrays.clean, operands, task.operands)]
-        if isinstance(operands[0], StandIn):
-            operands[0].rehearse(self, operands, results)
+            operands = [*map(arrays.as_dense, operands, task.operands)]
+        if isinstance(operands[0], AbstractArray):
+            operands[0].dry_run(self, operands, results)
         else:
-            self.choice.plan.run(*operands, *results, **self.extras)
+            self.choice.plan.run(*operands, *results, extras=self.extras)
         for target, result in zip(out, results, strict=False):
             if target is not result:
                 target[...] = result

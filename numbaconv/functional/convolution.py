@@ -5,15 +5,16 @@ from collections.abc import Collection
 import numpy as np
 from numpy.typing import ArrayLike
 
-from numbaconv import arguments, arrays, formulas, options
-from numbaconv.algorithm import Pass
-from numbaconv.arguments import GRADIENTS, ConvGradients, Geometry
-from numbaconv.arrays import Format
+from numbaconv.core import arguments, arrays, options
+from numbaconv.core.arguments import GRADIENTS, ConvGradients, Geometry
+from numbaconv.core.arrays import Format
+from numbaconv.core.formulas import arithmetic
+from numbaconv.core.options import Ints, Modes, Padding
+from numbaconv.core.problem import ElementwiseProblem
+from numbaconv.core.task import Extras, Pass
 from numbaconv.dispatch import find_device
 from numbaconv.functional import lazy
 from numbaconv.functional.call import Call, Step, kernel
-from numbaconv.options import Ints, Modes, Padding
-from numbaconv.problem import CellProblem
 
 
 def conv(
@@ -181,10 +182,10 @@ def _backward(
     if "weight" in needs:
         operands = (dy, x) if geometry.transposed else (x, dy)
         steps["weight"] = gradient_of(weight, Pass.CONV_WEIGHT, *operands)
-    comes_free = "weight" in steps and "dbias" in steps["weight"].choice.plan.extras
+    comes_free = "weight" in steps and steps["weight"].choice.plan.sums_bias
     sums_bias = "bias" in needs and comes_free and not geometry.transposed
     if "bias" in needs and not sums_bias:
-        whole = CellProblem(formulas.identity, shape)
+        whole = ElementwiseProblem(arithmetic.identity, shape)
         summed = (Format(dtype),)
         steps["bias"] = Step(device, algorithm, Pass.CHANNEL_SUM, whole, [dy], shape[1:2], summed)
     forms = {"input": form, "weight": form.of_weight, "bias": arguments.FULL}
@@ -193,7 +194,7 @@ def _backward(
         gradients = {}
         if sums_bias:
             gradients["bias"] = arrays.empty_beside(dy, shape[1:2], Format(dtype))
-            steps["weight"].extras["dbias"] = gradients["bias"]
+            steps["weight"].extras = Extras(dbias=gradients["bias"])
         gradients |= {name: forms[name].restore(steps[name].run()[0]) for name in steps}
         return ConvGradients(**gradients)
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from numbaconv.algorithm import Pass
+from numbaconv.core.task import Pass
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from numbaconv import arrays, options
-from numbaconv.algorithm import Pass
-from numbaconv.arguments import (
+from numbaconv.core import arrays, options
+from numbaconv.core.arguments import (
     Form,
     check_windows,
     read_adaptive_pool,
@@ -15,13 +14,14 @@ from numbaconv.arguments import (
     read_indices,
     read_pool,
 )
-from numbaconv.arrays import Format
-from numbaconv.device import Device
+from numbaconv.core.arrays import Format
+from numbaconv.core.device import Device
+from numbaconv.core.options import Ints, OutputSize, Padding
+from numbaconv.core.problem import PoolProblem
+from numbaconv.core.task import Pass
 from numbaconv.dispatch import CPU, find_device
 from numbaconv.functional import lazy
 from numbaconv.functional.call import Call, Step, kernel
-from numbaconv.options import Ints, OutputSize, Padding
-from numbaconv.problem import PoolProblem
 
 INDEX = np.dtype(np.int64)
 

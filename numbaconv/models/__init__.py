@@ -4,10 +4,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from numbaconv import nn
+from numbaconv.core.options import LARGEST
 from numbaconv.models.plain import alexnet, lenet5, simple_cnn, vgg16
 from numbaconv.models.resnet import resnet18, resnet50
 from numbaconv.models.segmentation import unet
-from numbaconv.options import LARGEST
 
 __all__ = ["alexnet", "lenet5", "resnet18", "resnet50", "simple_cnn", "unet", "vgg16"]
 

@@ -3,8 +3,8 @@
 import numpy as np
 
 from numbaconv import nn
+from numbaconv.core.options import Seed
 from numbaconv.models import pretrained as published
-from numbaconv.options import Seed
 
 
 def simple_cnn(in_channels: int = 3, num_classes: int = 10, seed: Seed = 0) -> nn.Sequential:

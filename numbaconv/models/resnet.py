@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from numbaconv import nn
+from numbaconv.core.options import Seed
 from numbaconv.models import pretrained as published
-from numbaconv.options import Seed
 
 
 def resnet18(

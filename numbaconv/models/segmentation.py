@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from numbaconv import nn, options
-from numbaconv.options import Seed
+from numbaconv import nn
+from numbaconv.core import options
+from numbaconv.core.options import Seed
 
 
 def unet(

@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from numbaconv import arrays, formulas, options
-from numbaconv.algorithm import RECTIFY, Epilogue
+from numbaconv.core import arrays, options
+from numbaconv.core.formulas import activations, arithmetic
+from numbaconv.core.options import Seed
+from numbaconv.core.task import RELU, Epilogue
 from numbaconv.nn.stock import StockLayer
-from numbaconv.options import Seed
 
 
 class Identity(StockLayer):
@@ -32,7 +33,7 @@ class ReLU(StockLayer):
         pass
 
     def _forward(self, x: Any, then: Epilogue) -> tuple[Any, Any]:
-        y = self.kernels.finish(x, RECTIFY)
+        y = self.kernels.finish(x, RELU)
         return self.kernels.finish(y, then), y
 
     def _backward(self, kept: Any, dy: Any, needs_input: bool, then: Epilogue) -> Any:
@@ -50,7 +51,7 @@ class Tanh(StockLayer):
         return self.kernels.finish(y, then), y
 
     def _backward(self, kept: Any, dy: Any, needs_input: bool, then: Epilogue) -> Any:
-        return self.kernels.finish(self.kernels.apply(formulas.tanh_gradient, [dy, kept]), then)
+        return self.kernels.finish(self.kernels.apply(activations.tanh_gradient, [dy, kept]), then)
 
 
 class Dropout(StockLayer):
@@ -69,7 +70,7 @@ class Dropout(StockLayer):
         factors = arrays.empty_like(x, arrays.result_dtype(x.dtype))
         factors[...] = (self._draw(x) >= np.uint64(round(self.p * 2**32))).reshape(x.shape)
         factors *= factors.dtype.type(1 / (1 - self.p) if self.p < 1 else 0)
-        y = self.kernels.apply(formulas.multiply, [x, factors])
+        y = self.kernels.apply(arithmetic.multiply, [x, factors])
         return self.kernels.finish(y, then), factors
 
     def _draw(self, x: Any) -> Any:
@@ -86,7 +87,7 @@ class Dropout(StockLayer):
         return bits
 
     def _backward(self, kept: Any, dy: Any, needs_input: bool, then: Epilogue) -> Any:
-        dx = dy if kept is None else self.kernels.apply(formulas.multiply, [dy, kept])
+        dx = dy if kept is None else self.kernels.apply(arithmetic.multiply, [dy, kept])
         return self.kernels.finish(dx, then)
 
 

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Any, ClassVar
 
-from numbaconv import arrays
-from numbaconv.algorithm import NOTHING, RECTIFY, Epilogue
-from numbaconv.arrays import Format
+from numbaconv.core import arrays
+from numbaconv.core.arrays import Format
+from numbaconv.core.task import NO_EPILOGUE, RELU, Epilogue
 from numbaconv.nn.activation import Identity, ReLU
 from numbaconv.nn.convolution import Convolution
 from numbaconv.nn.layer import Layer, check_member, inferring
@@ -19,7 +19,7 @@ from numbaconv.nn.stock import StockLayer, backward_then, forward_then, has_stoc
 class Sequential(StockLayer):
     """Layers that run one after another. Give them as arguments, or by name in one dictionary.
 
-    A ReLU has no pass of its own here. The layer before it rectifies its own result, and the layer
+    A ReLU has no pass of its own here. The layer before it relu its own result, and the layer
     after it masks its own input gradient.
     """
 
@@ -114,13 +114,13 @@ class Sequential(StockLayer):
     def _forward(self, x: Any, then: Epilogue) -> tuple[Any, Any]:
         stages = self._frozen_stages.content if self._is_frozen else self._stages()
         kept, keeps = [], not inferring.get()
-        for number, (layer, rectifies) in enumerate(stages, 1):
-            epilogue = RECTIFY if rectifies else NOTHING
-            if number == len(stages) and not rectifies:
-                epilogue, then = then, NOTHING
+        for number, (layer, relu) in enumerate(stages, 1):
+            epilogue = RELU if relu else NO_EPILOGUE
+            if number == len(stages) and not relu:
+                epilogue, then = then, NO_EPILOGUE
             x, saved = forward_then(layer, x, epilogue)
             if keeps:
-                kept.append((layer, saved, Epilogue(gate=x) if rectifies else NOTHING))
+                kept.append((layer, saved, Epilogue(gate=x) if relu else NO_EPILOGUE))
             del saved
         return self.kernels.finish(x, then), kept
 
@@ -140,14 +140,14 @@ class Sequential(StockLayer):
     def _frozen_stages(self) -> Private[list[tuple[Layer, bool]]]:
         """Batch norms are folded here alone: other code may still call a layer on its own."""
         stages: list[tuple[Layer, bool]] = []
-        for layer, rectifies in self._stages():
+        for layer, relu in self._stages():
             before, is_rectified = stages[-1] if stages else (layer, True)
             if is_stock(before, Convolution) and is_stock(layer, BatchNorm) and not is_rectified:
                 fits = layer.num_features == before.out_channels and before.rank + 2 in layer.ndims
                 if fits and layer.buffers:
-                    stages[-1] = Folded(before, layer), rectifies
+                    stages[-1] = Folded(before, layer), relu
                     continue
-            stages.append((layer, rectifies))
+            stages.append((layer, relu))
         return Private(stages)
 
 
@@ -189,7 +189,7 @@ class Residual(StockLayer):
             skip = self.kernels.finish(dy, outer)
         else:
             skip = backward_then(shortcut, shortcut_saved, dy, needs_input, outer)
-        then = then._replace(addend=skip) if needs_input else NOTHING
+        then = then._replace(addend=skip) if needs_input else NO_EPILOGUE
         return backward_then(body, body_saved, dy, needs_input, then)
 
 
@@ -211,7 +211,7 @@ class SkipConcat(StockLayer):
         ranks = (layer.rank for _, layer in self.walk() if isinstance(layer, Convolution | Pool))
         if x.ndim < next(ranks, 0) + 2:
             raise ValueError(f"SkipConcat needs a batch, (batch, channels, ...), got {x.shape}")
-        inner, saved = forward_then(self.body, x, NOTHING)
+        inner, saved = forward_then(self.body, x, NO_EPILOGUE)
         sizes = list(zip(x.shape[2:], inner.shape[2:], strict=False))
         if x.ndim != inner.ndim or len(x) != len(inner) or any(a < b for a, b in sizes):
             raise ValueError(
@@ -227,7 +227,7 @@ class SkipConcat(StockLayer):
 
     def _backward(self, kept: Any, dy: Any, needs_input: bool, then: Epilogue) -> Any:
         body, saved, shape, crop = kept
-        inner = backward_then(body, saved, dy[:, shape[1] :], needs_input, NOTHING)
+        inner = backward_then(body, saved, dy[:, shape[1] :], needs_input, NO_EPILOGUE)
         if not needs_input:
             return None
         dx = arrays.empty_beside(

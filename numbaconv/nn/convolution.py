@@ -6,17 +6,17 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from numbaconv import arrays, options
-from numbaconv.algorithm import NOTHING, Epilogue
-from numbaconv.arrays import Format
+from numbaconv.core import arrays, options
+from numbaconv.core.arrays import Format
+from numbaconv.core.options import Ints, Modes, Padding, Seed
+from numbaconv.core.problem import Shape
+from numbaconv.core.task import NO_EPILOGUE, Epilogue
+from numbaconv.core.window import ceil_div
 from numbaconv.nn.kernels import FrozenKernels
 from numbaconv.nn.layer import inferring
 from numbaconv.nn.parameter import Parameter
 from numbaconv.nn.saved import Private, copy_of_options
 from numbaconv.nn.stock import StockLayer, is_stock
-from numbaconv.options import Ints, Modes, Padding, Seed
-from numbaconv.problem import Shape
-from numbaconv.window import ceil_div
 
 
 class Weighted(StockLayer):
@@ -231,13 +231,13 @@ class Linear(Weighted):
         features = self.weight.data.shape[1]
         if x.shape[-1:] != (features,):
             raise ValueError(f"x must have {features} features in its last axis, got {x.shape}")
-        y, kept = super()._forward(_as_images(x), NOTHING)
+        y, kept = super()._forward(_as_images(x), NO_EPILOGUE)
         y = y.reshape((*x.shape[:-1], y.shape[1]))
         return self.kernels.finish(y, then, in_place=True), (kept, x.shape)
 
     def _backward(self, kept: Any, dy: Any, needs_input: bool, then: Epilogue) -> Any:
         as_convolution, shape = kept
-        dx = super()._backward(as_convolution, _as_images(dy), needs_input, NOTHING)
+        dx = super()._backward(as_convolution, _as_images(dy), needs_input, NO_EPILOGUE)
         return self.kernels.finish(dx.reshape(shape), then, in_place=True) if needs_input else None
 
 

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from numbaconv import arrays, functional
-from numbaconv.algorithm import NOTHING, Epilogue
-from numbaconv.arguments import ConvGradients
-from numbaconv.formulas import Formula
-from numbaconv.functional import cellwise
+from numbaconv import functional
+from numbaconv.core import arrays
+from numbaconv.core.arguments import ConvGradients
+from numbaconv.core.formulas import Formula
+from numbaconv.core.task import NO_EPILOGUE, Epilogue
+from numbaconv.functional import elementwise
 from numbaconv.functional.call import Step
 
 
@@ -33,7 +34,7 @@ class Kernels:
         """A kernel's one result, after an epilogue: inside the kernel, if it can do that."""
         call = getattr(functional, name).prepare(*args, **options, device=self.device)
         if then and call.steps[0].fuse(then):
-            then = NOTHING
+            then = NO_EPILOGUE
         return self.finish(only_result(call.run()), then, in_place=True)
 
     def apply(
@@ -43,7 +44,7 @@ class Kernels:
         coefficients: Sequence[Any] = (),
         out: Sequence[Any] = (),
     ) -> Any:
-        return cellwise.apply(formula, operands, coefficients, self.device, out)
+        return elementwise.apply(formula, operands, coefficients, self.device, out)
 
     def channel_sums(
         self,
@@ -52,13 +53,13 @@ class Kernels:
         operands: Sequence[Any],
         coefficients: Sequence[Any] = (),
     ) -> list[Any]:
-        return cellwise.channel_sums(formula, count, operands, coefficients, self.device)
+        return elementwise.channel_sums(formula, count, operands, coefficients, self.device)
 
     def finish(self, y: Any, then: Epilogue, in_place: bool = False) -> Any:
         """Apply an epilogue in a pass of its own."""
         if not then:
             return y
-        formula, others = cellwise.formula_of(then)
+        formula, others = elementwise.formula_of(then)
         fits = in_place and y.dtype == arrays.result_dtype(y.dtype, *(a.dtype for a in others))
         return self.apply(formula, [y, *others], out=[y] if fits else [])
 
@@ -86,7 +87,7 @@ class FrozenKernels(Kernels):
         missing = len(last[1].shape) - x.ndim  # an input may lack its batch axis
         step = last[1].with_first(x[(None,) * missing] if missing else x)
         if then and step.fuse(then):
-            then = NOTHING
+            then = NO_EPILOGUE
         (y,) = step.run()
         return self.finish(y[(0,) * missing] if missing else y, then, in_place=True)
 

@@ -10,7 +10,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from numbaconv import arrays, dispatch, options
+from numbaconv import dispatch
+from numbaconv.core import arrays, options
 from numbaconv.nn import members, state
 from numbaconv.nn.kernels import Kernels
 from numbaconv.nn.parameter import Parameter, in_backward

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from numbaconv import arrays
+from numbaconv.core import arrays
 
 
 @np.errstate(invalid="ignore", over="ignore")

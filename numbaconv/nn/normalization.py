@@ -4,8 +4,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from numbaconv import arrays, formulas, options
-from numbaconv.algorithm import Epilogue
+from numbaconv.core import arrays, options
+from numbaconv.core.formulas import arithmetic, batch_norm
+from numbaconv.core.task import Epilogue
 from numbaconv.nn.parameter import Parameter
 from numbaconv.nn.stock import StockLayer
 
@@ -70,13 +71,13 @@ class BatchNorm(StockLayer):
         shift = self.bias.data if self.bias else arrays.zeros_like(mean, mean.dtype)
         kept = x, mean, inverse, scale, uses_batch, self.weight, self.bias
         coefficients = mean, scale, shift
-        if not then.rectifies:
-            y = self.kernels.apply(formulas.normalise, [x], coefficients)
+        if not then.relu:
+            y = self.kernels.apply(batch_norm.normalise, [x], coefficients)
             return self.kernels.finish(y, then, in_place=True), kept
         if then.addend is None:
-            return self.kernels.apply(formulas.normalise_rectify, [x], coefficients), kept
+            return self.kernels.apply(batch_norm.normalise_relu, [x], coefficients), kept
         operands = x, then.addend
-        return self.kernels.apply(formulas.normalise_add_rectify, operands, coefficients), kept
+        return self.kernels.apply(batch_norm.normalise_add_relu, operands, coefficients), kept
 
     def _measure(self, x: Any) -> tuple[Any, Any]:
         """Two passes, so that a large mean does not swamp the variance."""
@@ -85,8 +86,8 @@ class BatchNorm(StockLayer):
             raise ValueError(
                 f"batch statistics need more than one value per channel, got x of shape {x.shape}"
             )
-        mean = self.kernels.channel_sums(formulas.identity, 1, [x])[0] / count
-        squares = self.kernels.channel_sums(formulas.squared_deviation, 1, [x], [mean])[0]
+        mean = self.kernels.channel_sums(arithmetic.identity, 1, [x])[0] / count
+        squares = self.kernels.channel_sums(batch_norm.squared_deviation, 1, [x], [mean])[0]
         if self.buffers:
             self.num_batches_tracked += 1
             share = 1 / self.num_batches_tracked if self.momentum is None else self.momentum
@@ -96,7 +97,7 @@ class BatchNorm(StockLayer):
 
     def _backward(self, kept: Any, dy: Any, needs_input: bool, then: Epilogue) -> Any:
         x, mean, inverse, scale, uses_batch, weight, bias = kept
-        total, product = self.kernels.channel_sums(formulas.normalise_sums, 2, [dy, x], [mean])
+        total, product = self.kernels.channel_sums(batch_norm.normalise_sums, 2, [dy, x], [mean])
         if weight:
             weight.add_gradient(product * inverse)
         if bias:
@@ -106,9 +107,9 @@ class BatchNorm(StockLayer):
         if uses_batch:  # through the statistics, each cell also moves all the others
             count = x.size // x.shape[1]
             coefficients = mean, scale, total / count, product * inverse * inverse / count
-            dx = self.kernels.apply(formulas.normalise_gradient, [dy, x], coefficients)
+            dx = self.kernels.apply(batch_norm.normalise_gradient, [dy, x], coefficients)
         else:
-            dx = self.kernels.apply(formulas.multiply, [dy], [scale])
+            dx = self.kernels.apply(arithmetic.multiply, [dy], [scale])
         return self.kernels.finish(dx, then, in_place=True)
 
     def as_scale_and_shift(self) -> tuple[np.ndarray, np.ndarray]:

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from numbaconv import arrays, formulas, options
-from numbaconv.formulas import Formula
-from numbaconv.functional import cellwise
+from numbaconv.core import arrays, options
+from numbaconv.core.formulas import Formula, updates
+from numbaconv.functional import elementwise
 from numbaconv.nn.parameter import Parameter
 
 SETTING_LENGTH = 256  # kernels read a setting as a row of equal values
@@ -106,7 +106,7 @@ class Optimizer(ABC):
             state += [arrays.zeros_like(data, dtype) for _ in range(kept - len(state))]
             self._states[parameter] = state
             operands, results = [data, parameter.grad, *state[:kept]], [data, *state[:kept]]
-            cellwise.update(formula, operands, cohort.rows[place], results, device)
+            elementwise.update(formula, operands, cohort.rows[place], results, device)
         cohort.steps += 1
         self._write_settings(cohort)
 
@@ -143,11 +143,11 @@ class SGD(Optimizer):
 
     def _rule(self, steps: int) -> tuple[Formula, int, tuple[float, ...]]:
         if not self.momentum:
-            return formulas.descend, 0, (self.weight_decay, self.lr)
+            return updates.sgd, 0, (self.weight_decay, self.lr)
         undamped = 1 - self.dampening if steps else 1
         rates = (self.lr * self.momentum, self.lr) if self.nesterov else (self.lr, 0)
         settings = self.weight_decay, self.momentum, undamped, *rates
-        return formulas.descend_with_momentum, 1, settings
+        return updates.sgd_with_momentum, 1, settings
 
 
 class Adam(Optimizer):
@@ -168,14 +168,14 @@ class Adam(Optimizer):
 
     def _rule(self, steps: int) -> tuple[Formula, int, tuple[float, ...]]:
         weights = (1 - beta for beta in self.betas)
-        return formulas.adam, 2, (self.weight_decay, self.lr, self.eps, *weights)
+        return updates.adam, 2, (self.weight_decay, self.lr, self.eps, *weights)
 
     def _counters(self, steps: int) -> tuple[float, ...]:
         return tuple(1 - beta**steps for beta in self.betas)
 
     def _advance(self, rows: list[Any], device: str | None) -> None:
         for weight, share in zip(rows[-4:-2], rows[-2:], strict=True):
-            cellwise.update(formulas.approach_one, [share], [weight], [share], device)
+            elementwise.update(updates.approach_one, [share], [weight], [share], device)
 
 
 def _check(parameter: Parameter) -> None:

@@ -5,7 +5,7 @@ from contextvars import ContextVar
 from enum import Enum, auto
 from typing import Any
 
-from numbaconv import arrays
+from numbaconv.core import arrays
 from numbaconv.nn.kernels import Kernels
 
 # True inside any layer's `backward`, where a use of `grad` is a gradient, even one of zeros.
@@ -66,7 +66,7 @@ class Parameter:
             )
         if self._is_empty:
             form = arrays.format_of(self.data)
-            self._grad = arrays.clean(
+            self._grad = arrays.as_dense(
                 gradient, form._replace(dtype=arrays.result_dtype(form.dtype))
             )
         else:

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from numbaconv import options
-from numbaconv.algorithm import Epilogue
+from numbaconv.core import options
+from numbaconv.core.options import Ints, OutputSize, Padding
+from numbaconv.core.task import Epilogue
 from numbaconv.nn.layer import inferring
 from numbaconv.nn.saved import copy_of_options
 from numbaconv.nn.stock import StockLayer
-from numbaconv.options import Ints, OutputSize, Padding
 
 
 class Pool(StockLayer):

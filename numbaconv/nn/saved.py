@@ -6,7 +6,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from numbaconv import arrays
+from numbaconv.core import arrays
 from numbaconv.nn.layer import Layer
 
 Content = TypeVar("Content")
@@ -41,7 +41,7 @@ def detached(kept: Any, x: Any, y: Any) -> Any:
     if isinstance(kept, tuple | list):
         rebuild = getattr(kept, "_make", type(kept))  # a named tuple has `_make`
         return rebuild([detached(member, x, y) for member in kept])
-    is_array = isinstance(kept, np.ndarray | arrays.StandIn) or arrays.on_gpu(kept)
+    is_array = isinstance(kept, np.ndarray | arrays.AbstractArray) or arrays.on_gpu(kept)
     if is_array and (arrays.may_overlap(kept, x) or arrays.may_overlap(kept, y)):
         return arrays.copy_of(kept)
     return kept

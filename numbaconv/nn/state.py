@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from numbaconv import arrays
+from numbaconv.core import arrays
 
 NAMED_KEYS = 4
 OPTIONAL = "num_batches_tracked"  # many published files lack it, and PyTorch loads them

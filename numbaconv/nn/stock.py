@@ -12,8 +12,8 @@ from abc import abstractmethod
 from types import UnionType
 from typing import Any, ClassVar, TypeGuard, TypeVar
 
-from numbaconv import arrays
-from numbaconv.algorithm import NOTHING, Epilogue
+from numbaconv.core import arrays
+from numbaconv.core.task import NO_EPILOGUE, Epilogue
 from numbaconv.nn.layer import Layer, check_member, inferring
 from numbaconv.nn.saved import Private, Saved, detached
 
@@ -55,11 +55,11 @@ class StockLayer(Layer):
 
     def forward(self, x: Any) -> tuple[Any, Any]:
         x = self.kernels.read("x", x)
-        y, saved = self.fused_forward(x, NOTHING)
+        y, saved = self.fused_forward(x, NO_EPILOGUE)
         return y, saved and detached(saved, x, y)
 
     def backward(self, saved: Any, dy: Any, needs_input: bool = True) -> Any:
-        return self.fused_backward(saved, dy, needs_input, NOTHING)
+        return self.fused_backward(saved, dy, needs_input, NO_EPILOGUE)
 
     def prepare_frozen(self) -> None:
         for _, child in self.children() if has_stock_passes(self) else ():

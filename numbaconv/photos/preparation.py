@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 from PIL import Image
 
-from numbaconv import arrays
+from numbaconv.core import arrays
 from numbaconv.photos import decoding, scales
 from numbaconv.photos.decoding import Picture
 from numbaconv.photos.scales import Scales

@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from numbaconv import arrays, dispatch, options
-from numbaconv.arrays import Format
+from numbaconv import dispatch
+from numbaconv.core import arrays, options
+from numbaconv.core.arrays import Format
 from numbaconv.nn import Layer
 from numbaconv.profiling.checking import Checker
 from numbaconv.profiling.counting import Counter, Rehearsal

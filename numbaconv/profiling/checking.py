@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from numbaconv import arrays, reference
-from numbaconv.algorithm import Epilogue
-from numbaconv.formulas import Formula
+from numbaconv import reference
+from numbaconv.core import arrays
+from numbaconv.core.formulas import Formula
+from numbaconv.core.task import Epilogue
 from numbaconv.nn import Layer
 from numbaconv.nn.kernels import Kernels, only_result
 from numbaconv.nn.layer import inferring
@@ -112,7 +113,7 @@ class Checker(Watcher):
         twin, twin_saved, inner = self._twins.pop(visit)
         # A real gradient can cancel to nothing, and then has no relative error to speak of.
         noise = self._random.standard_normal(dy.shape).astype(arrays.result_dtype(dy.dtype))
-        dy = arrays.clean(noise, arrays.format_of(dy)._replace(dtype=noise.dtype))
+        dy = arrays.as_dense(noise, arrays.format_of(dy)._replace(dtype=noise.dtype))
         for parameter in own_parameters(layer):
             parameter.grad = None
         precise_dy = _precise(dy)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from numbaconv import arrays
+from numbaconv.core import arrays
 from numbaconv.nn import Layer
 from numbaconv.nn.convolution import Convolution
 from numbaconv.nn.layer import inferring

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numbaconv.algorithm import Pass, Task
-from numbaconv.window import AdaptiveWindow, Window
+from numbaconv.core.task import Pass, Task
+from numbaconv.core.window import AdaptiveWindow, Window
 
 NOWHERE = 2.0**62  # the first cell of a unit that sees nothing; its last is the negative
 

@@ -9,9 +9,9 @@ from typing import Any
 
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from numbaconv.algorithm import Pass, Task
-from numbaconv.formulas import Formula
-from numbaconv.problem import ConvProblem
+from numbaconv.core.formulas import Formula
+from numbaconv.core.problem import ConvProblem
+from numbaconv.core.task import Pass, Task
 
 
 @dataclass
@@ -39,8 +39,8 @@ class Ledger:
     def add_step(self, step: Any, arrays: Sequence[Any]) -> None:
         work, task, plan = self.work, step.task, step.choice.plan
         self.add_operation(_flops(task), arrays)
-        if "dbias" in step.extras:
-            self.add_operation(prod(task.problem.output_shape), [step.extras["dbias"]])
+        if step.extras.dbias is not None:
+            self.add_operation(prod(task.problem.output_shape), [step.extras.dbias])
         if isinstance(task.problem, ConvProblem):
             work.macs += task.problem.macs
             work.executed_flops -= 0 if plan.macs is None else 2 * (task.problem.macs - plan.macs)

@@ -6,9 +6,9 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import EngFormatter
 
-from numbaconv.figures import Figure
+from numbaconv.core.figures import Figure
+from numbaconv.core.window import ceil_div
 from numbaconv.profiling.tables import Row, label, shortened
-from numbaconv.window import ceil_div
 
 MOST_LABELS = 45
 # A panel's unit, and its bars: stacked, from the bottom up.

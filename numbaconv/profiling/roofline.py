@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numbaconv import arrays, dispatch, formulas
-from numbaconv.arrays import Format
-from numbaconv.formulas import Formula
+from numbaconv import dispatch
+from numbaconv.core import arrays
+from numbaconv.core.arrays import Format
+from numbaconv.core.formulas import Formula, arithmetic
 from numbaconv.nn.kernels import Kernels
 from numbaconv.profiling import timing
 
@@ -34,9 +35,9 @@ def roof_of(device: str, dtype: np.dtype) -> Roof:
 
 def measure(device: str, dtype: np.dtype, workers: int) -> Roof:
     cells = CELLS_PER_WORKER * workers
-    flops = cells * formulas.BUSY_FLOPS / _seconds(device, dtype, formulas.keep_busy, cells)
+    flops = cells * arithmetic.BUSY_FLOPS / _seconds(device, dtype, arithmetic.keep_busy, cells)
     rates = (
-        size / _seconds(device, dtype, formulas.identity, size // 2 // dtype.itemsize)
+        size / _seconds(device, dtype, arithmetic.identity, size // 2 // dtype.itemsize)
         for size in COPIED_BYTES
     )
     return Roof(flops, tuple(rates))

@@ -15,14 +15,14 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.lib.stride_tricks import as_strided
 
-from numbaconv import arrays
+from numbaconv.core import arrays
+from numbaconv.core.window import Window
 from numbaconv.profiling import fields
 from numbaconv.profiling.fields import Fields
 from numbaconv.profiling.ledger import Allocation, Ledger
-from numbaconv.window import Window
 
 
-class Shadow(arrays.StandIn, NDArrayOperatorsMixin):
+class Shadow(arrays.AbstractArray, NDArrayOperatorsMixin):
     flags = SimpleNamespace(aligned=True, writeable=True)
 
     def __init__(self, outline: np.ndarray, dtype: np.dtype, memory: Allocation) -> None:
@@ -50,7 +50,7 @@ class Shadow(arrays.StandIn, NDArrayOperatorsMixin):
     def with_strides(self, strides: tuple) -> "Shadow":
         return self._view(as_strided(self.outline, self.shape, strides), self.fields)
 
-    def rehearse(self, step: Any, operands: Sequence[Any], results: Sequence[Any]) -> None:
+    def dry_run(self, step: Any, operands: Sequence[Any], results: Sequence[Any]) -> None:
         self.memory.ledger.add_step(step, [*operands, *results])
         seen = fields.after_step(step.task, [*map(_fields_of, operands)], results[0].shape)
         for result in results:
@@ -88,7 +88,7 @@ class Shadow(arrays.StandIn, NDArrayOperatorsMixin):
         try:
             outline = self.outline.reshape(shape, copy=False)
         except ValueError:
-            return arrays.clean(self, arrays.Format(self.dtype)).reshape(shape)  # type: ignore
+            return arrays.as_dense(self, arrays.Format(self.dtype)).reshape(shape)  # type: ignore
         return self._view(outline, _fields_as(self, shape))
 
     def transpose(self, *axes: Any) -> "Shadow":

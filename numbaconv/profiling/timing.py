@@ -6,7 +6,7 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
-from numbaconv import arrays
+from numbaconv.core import arrays
 from numbaconv.nn import Layer
 from numbaconv.nn.layer import inferring
 from numbaconv.profiling.watching import Visit, Watcher

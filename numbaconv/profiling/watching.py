@@ -6,8 +6,8 @@ from copy import deepcopy
 from functools import partial
 from typing import Any, NamedTuple
 
-from numbaconv import arrays
-from numbaconv.algorithm import NOTHING, Epilogue
+from numbaconv.core import arrays
+from numbaconv.core.task import NO_EPILOGUE, Epilogue
 from numbaconv.nn import Layer, Parameter
 from numbaconv.nn.normalization import BatchNorm
 from numbaconv.nn.stock import has_stock_passes
@@ -76,8 +76,8 @@ class Watcher:
             names[id(layer)].append(name)
         for key, layer in layers.items():
             if has_stock_passes(layer):  # inside the copies that only a user's code needs
-                forward = partial(layer.fused_forward, then=NOTHING)
-                backward = partial(layer.fused_backward, then=NOTHING)
+                forward = partial(layer.fused_forward, then=NO_EPILOGUE)
+                backward = partial(layer.fused_backward, then=NO_EPILOGUE)
                 vars(layer).update(
                     fused_forward=partial(self._unfused_forward, layer, names[key], forward),
                     fused_backward=partial(self._unfused_backward, layer, backward),

@@ -6,11 +6,11 @@ from math import prod
 import numpy as np
 from numpy.typing import ArrayLike
 
-from numbaconv import arguments, options
-from numbaconv.arguments import GRADIENTS, ConvGradients, Geometry
-from numbaconv.options import Ints, Modes, Padding
-from numbaconv.problem import ConvProblem
-from numbaconv.ranks import for_rank
+from numbaconv.core import arguments, options
+from numbaconv.core.arguments import GRADIENTS, ConvGradients, Geometry
+from numbaconv.core.options import Ints, Modes, Padding
+from numbaconv.core.problem import ConvProblem
+from numbaconv.core.ranks import for_rank
 from numbaconv.reference.taps import pad, padded_shape, taps, unpad
 
 

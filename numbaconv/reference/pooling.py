@@ -8,11 +8,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from numbaconv.arguments import Form, read_adaptive_pool, read_global_pool, read_indices, read_pool
-from numbaconv.options import Ints, OutputSize, Padding
-from numbaconv.problem import PoolProblem
-from numbaconv.ranks import for_rank
-from numbaconv.window import AdaptiveWindow, Window
+from numbaconv.core.arguments import (
+    Form,
+    read_adaptive_pool,
+    read_global_pool,
+    read_indices,
+    read_pool,
+)
+from numbaconv.core.options import Ints, OutputSize, Padding
+from numbaconv.core.problem import PoolProblem
+from numbaconv.core.ranks import for_rank
+from numbaconv.core.window import AdaptiveWindow, Window
 
 
 def _axis_taps(window: Window | AdaptiveWindow, length: int) -> tuple[np.ndarray, ...]:

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from numbaconv.problem import Shape
-from numbaconv.window import Window
+from numbaconv.core.problem import Shape
+from numbaconv.core.window import Window
 
 NUMPY_MODES: dict[str, Any] = {
     "reflect": "reflect",

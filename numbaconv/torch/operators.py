@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from numbaconv import functional
+from numbaconv.core.options import per_axis
+from numbaconv.core.window import Window
 from numbaconv.functional.call import Call
-from numbaconv.options import per_axis
 from numbaconv.torch.tensors import DTYPES, as_array, run_on
-from numbaconv.window import Window
 
 
 def define(

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from numbaconv.core.options import per_axis
 from numbaconv.functional.call import Call
-from numbaconv.options import per_axis
 from numbaconv.torch.operators import absent, define, names_in, plan, windows
 from numbaconv.torch.tensors import in_order, order_of
 

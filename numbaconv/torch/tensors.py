@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch._prims_common import suggest_memory_format
 
-from numbaconv.arrays import dense_steps
+from numbaconv.core.arrays import dense_steps
 from numbaconv.cpu.threads import Result, at_most, thread_count
 from numbaconv.dispatch import find_device
 

@@ -9,9 +9,9 @@ from matplotlib.cm import ScalarMappable
 from matplotlib.colors import Normalize
 from matplotlib.ticker import MaxNLocator
 
-from numbaconv.figures import Figure
+from numbaconv.core.figures import Figure
+from numbaconv.core.window import ceil_div
 from numbaconv.tracing.recording import Touches
-from numbaconv.window import ceil_div
 
 VERBS = {"read": "read", "write": "written", "atomic": "updated"}
 MOST_NUMBERS_ACROSS, MARGIN = 14, 2

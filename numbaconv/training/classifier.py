@@ -6,7 +6,8 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from numbaconv import models, nn, options, photos
+from numbaconv import models, nn, photos
+from numbaconv.core import options
 from numbaconv.models import pretrained
 from numbaconv.nn.files import SCALED_VERSION, VERSION_KEY, read_metadata
 from numbaconv.photos.scales import Scale, Scales

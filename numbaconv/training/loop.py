@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numbaconv import arrays, nn
+from numbaconv import nn
+from numbaconv.core import arrays
 from numbaconv.training.datasets import Dataset
 
 

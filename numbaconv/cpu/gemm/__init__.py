@@ -5,11 +5,12 @@ from math import prod
 
 import numpy as np
 
-from numbaconv import arrays
-from numbaconv.algorithm import Algorithm, Pass, Plan, Task
+from numbaconv.core import arrays
+from numbaconv.core.device import Algorithm
+from numbaconv.core.problem import ConvProblem
+from numbaconv.core.task import NO_EXTRAS, Extras, Pass, Plan, Task
 from numbaconv.cpu.gemm import chunks, correlate_plan, few_channels, sweeps, weight_gradient
 from numbaconv.cpu.gemm.folding import margin_dtype
-from numbaconv.problem import ConvProblem
 
 # The tile is about this many times faster than plain loops.
 SPEEDUP = 200
@@ -55,11 +56,11 @@ def _plan_through(dtype: np.dtype, task: Task, threads: int) -> Plan:
     plan = correlate_plan.plan(task._replace(problem=problem, results=(form,)), threads)
 
     @np.errstate(over="ignore")
-    def run(dy: np.ndarray, *others: np.ndarray) -> None:
+    def run(dy: np.ndarray, *others: np.ndarray, extras: Extras) -> None:
         *weight_and_bias, dx = others
         sums = arrays.empty(problem.input_shape, form)
         for image in range(len(dy)):
-            plan.run(dy[image], *weight_and_bias, sums)
+            plan.run(dy[image], *weight_and_bias, sums, extras=NO_EXTRAS)
             dx[image] = sums[0]
 
     return Plan(run, plan.workspace_bytes + dtype.itemsize * prod(problem.input_shape))

@@ -18,14 +18,14 @@ from math import prod
 
 import numpy as np
 
-from numbaconv import arrays
-from numbaconv.algorithm import Pass, Plan, Planner, Task
-from numbaconv.arrays import Format
+from numbaconv.core import arrays
+from numbaconv.core.arrays import Format
+from numbaconv.core.problem import ConvProblem, Shape
+from numbaconv.core.task import NO_EXTRAS, Extras, Pass, Plan, Planner, Task
+from numbaconv.core.window import Window, ceil_div
 from numbaconv.cpu.blocks import largest_box
 from numbaconv.cpu.gemm import correlate_plan, weight_gradient
 from numbaconv.cpu.gemm.folding import Run, fold, margin_dtype, runs_onto
-from numbaconv.problem import ConvProblem, Shape
-from numbaconv.window import Window, ceil_div
 
 Box = Sequence[range]
 
@@ -77,12 +77,14 @@ def plan_correlation(task: Task, threads: int) -> Plan:
             positions = [run.positions for run in runs]
             share = arrays.empty((len(images), prod(totals.shape[1:3]), *map(len, positions)), form)
             smaller = _smaller(task, chunk, (images, *positions))
-            correlate_plan.plan(smaller, threads).run(source, weight, share)
+            correlate_plan.plan(smaller, threads).run(source, weight, share, extras=NO_EXTRAS)
             fold(_by_group(share, 1, len(groups)), runs, totals, pixels)
             del share  # before the next is made
 
     @np.errstate(over="ignore", invalid="ignore")
-    def run(source: np.ndarray, weight: np.ndarray, *bias_and_result: np.ndarray) -> None:
+    def run(
+        source: np.ndarray, weight: np.ndarray, *bias_and_result: np.ndarray, extras: Extras
+    ) -> None:
         *bias, result = bias_and_result
         result = _by_group(result, 1, problem.groups)
         starts = _by_group(bias[0], 0, problem.groups) if bias else np.broadcast_to(0, kept)
@@ -113,10 +115,10 @@ def plan_weight_gradient(task: Task, threads: int) -> Plan:
         dy = _take(dy, 1, problem.groups, (images, groups, filters), task.operands[1])
         smaller = _smaller(task, chunk, everywhere)
         share = arrays.empty(smaller.problem.weight_shape, task.results[0])
-        weight_gradient.plan(smaller, threads).run(x, dy, share)
+        weight_gradient.plan(smaller, threads).run(x, dy, share, extras=NO_EXTRAS)
         _by_group(dweight, 0, problem.groups)[_index(chunk)] = _by_group(share, 0, len(groups))
 
-    def run(x: np.ndarray, dy: np.ndarray, dweight: np.ndarray) -> None:
+    def run(x: np.ndarray, dy: np.ndarray, dweight: np.ndarray, *, extras: Extras) -> None:
         for chunk in _boxes(_weight_shape(problem), chunk_size):
             fill_chunk(x, dy, dweight, chunk)
 

@@ -25,7 +25,7 @@ def correlate(
     packed: np.ndarray,
     addend: np.ndarray,
     gate: np.ndarray,
-    rectifies: bool,
+    relu: bool,
     scratch: np.ndarray,
     scratch_tables: np.ndarray,
     tickets: np.ndarray,
@@ -49,7 +49,7 @@ def correlate(
     stage = scratch[part * (sizes.stage_size + sizes.sums_size) :]
     sums = stage[sizes.stage_size :]
     read_in_place, write_in_place = source_view[0].in_place, target_view[0].in_place
-    has_epilogue = rectifies or len(addend) > 0 or len(gate) > 0
+    has_epilogue = relu or len(addend) > 0 or len(gate) > 0
     # Each product prefetches a share of the next block's source or, if that is small, its target.
     streamed = same_type_or(target, stage) if sizes.fetches_target else same_type_or(source, stage)
     listed_block = -1
@@ -105,7 +105,7 @@ def correlate(
             if sizes.is_margin:
                 scatter_add(results, written, sizes.target_step, sums, target_slots, columns)
             elif has_epilogue:
-                epilogue = addend[first_channel:], gate[first_channel:], rectifies
+                epilogue = addend[first_channel:], gate[first_channel:], relu
                 finish(
                     results,
                     written,

@@ -6,9 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numbaconv import arrays
-from numbaconv.algorithm import NOTHING, Epilogue, Pass, Plan, Task, kept
-from numbaconv.arrays import Format
+from numbaconv.core import arrays
+from numbaconv.core.arrays import Format
+from numbaconv.core.problem import ConvProblem, Shape
+from numbaconv.core.task import Extras, Pass, Plan, Task
+from numbaconv.core.window import Window
 from numbaconv.cpu import limits, non_finite
 from numbaconv.cpu.blocks import Grid, four_axes, largest_box, new_tickets, records
 from numbaconv.cpu.epilogue import unpack
@@ -18,8 +20,6 @@ from numbaconv.cpu.gemm.product import Panels
 from numbaconv.cpu.gemm.views import Reach, View, staging_pitch
 from numbaconv.cpu.gemm.weights import Packing
 from numbaconv.cpu.threads import flat_operand, flat_result
-from numbaconv.problem import ConvProblem, Shape
-from numbaconv.window import Window
 
 # Starting and ending a sweep costs about as much as this many steps of depth.
 SWEEP_COST = 14
@@ -74,7 +74,7 @@ class Correlation:
         self.launches = self.launches[only_margins:]
         self.scratch_size = max((launch.scratch_size for launch in self.launches), default=0)
         can_finish = target.has_vectors(self.dtype) and len(self.launches) == 1
-        self.extras = ("store", "epilogue") if can_finish else ("store",)
+        self.fuses = can_finish
         self.layout = "gemm", self.dtype, tap_places.tobytes()
 
     @property
@@ -82,13 +82,16 @@ class Correlation:
         tables = max((prod(launch.tables_shape) for launch in self.launches), default=0)
         return (self.packed_size + self.scratch_size) * self.dtype.itemsize + tables * 8
 
-    def run(
-        self, *given: np.ndarray, epilogue: Epilogue = NOTHING, store: dict | None = None
-    ) -> None:
+    def run(self, *given: np.ndarray, extras: Extras) -> None:
         source, *weights, target = given
-        packed = kept(store, self.layout, lambda: self._pack(*weights))
+        packed = extras.cached(self.layout, lambda: self._pack(*weights))
         scratch = arrays.empty((self.scratch_size,), Format(self.dtype))
-        operands = flat_operand(source), flat_result(target), packed, *unpack(epilogue, self.dtype)
+        operands = (
+            flat_operand(source),
+            flat_result(target),
+            packed,
+            *unpack(extras.epilogue, self.dtype),
+        )
         for parts, size, zeroed, tables_shape, arguments in self.launches:
             if zeroed:
                 scratch[:size].reshape(parts, -1)[:, :zeroed] = 0
@@ -203,7 +206,7 @@ class Correlation:
 
 def plan(task: Task, threads: int, only_margins: bool = False) -> Plan:
     correlation = Correlation(task, threads, only_margins)
-    usual = Plan(correlation.run, correlation.workspace_bytes, correlation.macs, correlation.extras)
+    usual = Plan(correlation.run, correlation.workspace_bytes, correlation.macs, correlation.fuses)
     if correlation.is_literal:
         return usual
     literal = task._replace(is_literal=True)

@@ -9,9 +9,11 @@ from math import prod
 
 import numpy as np
 
-from numbaconv import arrays
-from numbaconv.algorithm import Plan, Task
-from numbaconv.arrays import Format
+from numbaconv.core import arrays
+from numbaconv.core.arrays import Format
+from numbaconv.core.problem import ConvProblem, Shape
+from numbaconv.core.task import Extras, Plan, Task
+from numbaconv.core.window import Window
 from numbaconv.cpu import limits, simd
 from numbaconv.cpu.blocks import AXES, Grid, compact_box, four_axes, new_tickets, records, take_job
 from numbaconv.cpu.gemm import sweeps
@@ -21,8 +23,6 @@ from numbaconv.cpu.gemm.transfer import gather, scatter
 from numbaconv.cpu.gemm.views import Reach, View, round_up, staging_pitch
 from numbaconv.cpu.jit import compiled
 from numbaconv.cpu.threads import flat_operand, flat_result, parallel
-from numbaconv.problem import ConvProblem, Shape
-from numbaconv.window import Window
 
 MOST_COLUMNS = 512  # with more, too few cells fit a block, and most of them are its halo
 LEAST_DEPTH = 4  # with less, the product is cheaper than adding up the taps
@@ -156,7 +156,7 @@ def plan(task: Task, threads: int) -> Plan:
     geometry = records(sizes), grid.table, dy_table, dx_view.lay_out(box)[0], phases.table, taps
     stage_tables = np.arange(dy_view.cells(box)) * pitch, np.arange(filters)
 
-    def run(dy: np.ndarray, weight: np.ndarray, *bias_and_dx: np.ndarray) -> None:
+    def run(dy: np.ndarray, weight: np.ndarray, *bias_and_dx: np.ndarray, extras: Extras) -> None:
         *given_bias, dx = bias_and_dx
         bias = np.zeros(lanes + panels.width, dtype)
         bias[:channels] = given_bias[0] if given_bias else 0

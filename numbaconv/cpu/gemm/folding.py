@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numbaconv.algorithm import Task
+from numbaconv.core.indexing import MODES, source_index
+from numbaconv.core.task import Task
+from numbaconv.core.window import Window, ceil_div
 from numbaconv.cpu.gemm.product import DEPTH_BLOCK
-from numbaconv.indexing import MODES, source_index
-from numbaconv.window import Window, ceil_div
 
 
 def margin_dtype(task: Task) -> type | None:

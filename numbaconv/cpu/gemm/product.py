@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numbaconv.arrays import CACHE_LINE
+from numbaconv.core.arrays import CACHE_LINE
+from numbaconv.core.window import ceil_div
 from numbaconv.cpu import simd
 from numbaconv.cpu.jit import compiled
 from numbaconv.cpu.simd import MAX_VECTORS
-from numbaconv.window import ceil_div
 
 # So many rows of `b` stay in the second-level cache while every row of `a` uses them. Cutting a
 # long sum into such blocks also keeps it accurate.

@@ -11,9 +11,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from numbaconv.core.problem import ConvProblem, Shape
 from numbaconv.cpu.gemm.product import DEPTH_BLOCK
 from numbaconv.cpu.gemm.views import Reach
-from numbaconv.problem import ConvProblem, Shape
 
 # Along each axis, the outputs `start <= o < stop` of one phase; and a range of the depth table.
 SWEEP = np.dtype(

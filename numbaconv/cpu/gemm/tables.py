@@ -6,7 +6,7 @@ last to the first, repeats what is there once for each of its cells.
 
 import numpy as np
 
-from numbaconv import indexing
+from numbaconv.core import indexing
 from numbaconv.cpu.blocks import AXES, block_range
 from numbaconv.cpu.gemm.transfer import gather
 from numbaconv.cpu.jit import compiled

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numbaconv.arrays import CACHE_LINE, Format, dense_steps
+from numbaconv.core.arrays import CACHE_LINE, Format, dense_steps
+from numbaconv.core.indexing import MODES
+from numbaconv.core.problem import Shape
+from numbaconv.core.window import Window, ceil_div
 from numbaconv.cpu import limits
 from numbaconv.cpu.blocks import AXES, four_axes, records
-from numbaconv.indexing import MODES
-from numbaconv.problem import Shape
-from numbaconv.window import Window, ceil_div
 
 # So many channel planes can be read side by side without evicting one another from the cache.
 FEW_PLANES = 6

@@ -6,13 +6,14 @@ outputs are cut into slices. Each slice has its own partial sums, which are adde
 
 from itertools import pairwise
 from math import prod
-from typing import Any
 
 import numpy as np
 
-from numbaconv import arrays
-from numbaconv.algorithm import Plan, Task
-from numbaconv.arrays import Format
+from numbaconv.core import arrays
+from numbaconv.core.arrays import Format
+from numbaconv.core.problem import ConvProblem, Shape
+from numbaconv.core.task import Extras, Plan, Task
+from numbaconv.core.window import Window, ceil_div
 from numbaconv.cpu import limits
 from numbaconv.cpu.blocks import AXES, Grid, four_axes, largest_box, new_tickets, records, take_job
 from numbaconv.cpu.channel_sum import add_columns, store_bias
@@ -24,8 +25,6 @@ from numbaconv.cpu.gemm.views import Reach, View, crowds_cache, staging_pitch
 from numbaconv.cpu.gemm.weights import Packing
 from numbaconv.cpu.simd import keep_small, same_type_or, write
 from numbaconv.cpu.threads import flat_operand, parallel
-from numbaconv.problem import ConvProblem, Shape
-from numbaconv.window import Window, ceil_div
 
 # Rounding errors grow with the length of a running sum, so slices are kept to about this length.
 LONGEST_SLICE = 2**18
@@ -153,8 +152,8 @@ def plan(task: Task, threads: int) -> Plan:
     panel_rows = np.arange(max(len(taps), prod(box))) * panels.width
     arguments = records(sizes), jobs, grid.table, *views, taps, panel_rows
 
-    def run(x: np.ndarray, dy: np.ndarray, dweight: np.ndarray, dbias: Any = None) -> None:
-        bias_sums = np.zeros((0 if dbias is None else slices, problem.out_channels))
+    def run(x: np.ndarray, dy: np.ndarray, dweight: np.ndarray, *, extras: Extras) -> None:
+        bias_sums = np.zeros((0 if extras.dbias is None else slices, problem.out_channels))
         scratch = arrays.empty((buffers + parts * part_size,), Format(dtype))
         if x_view.by_lines:
             scratch[buffers:].reshape(parts, -1)[:, -stage_size:] = 0
@@ -170,10 +169,10 @@ def plan(task: Task, threads: int) -> Plan:
             *arguments,
         )
         packing.unpack(scratch[:buffers], dweight)
-        store_bias(bias_sums, dbias)
+        store_bias(bias_sums, extras.dbias)
 
     sums_bytes = buffers * dtype.itemsize + 8 * slices * problem.out_channels
-    return Plan(run, sums_bytes + parts * part_bytes, extras=["dbias"])
+    return Plan(run, sums_bytes + parts * part_bytes, sums_bias=True)
 
 
 def _views(task: Task, panels: Panels, dtype: np.dtype) -> tuple[View, View]:

@@ -4,8 +4,9 @@ from typing import Literal
 
 import numpy as np
 
-from numbaconv import arrays
-from numbaconv.arrays import Format
+from numbaconv.core import arrays
+from numbaconv.core.arrays import Format
+from numbaconv.core.problem import ConvProblem
 from numbaconv.cpu import limits
 from numbaconv.cpu.blocks import records
 from numbaconv.cpu.gemm.product import Panels, locate_panel
@@ -13,7 +14,6 @@ from numbaconv.cpu.gemm.transfer import gather, scatter
 from numbaconv.cpu.jit import compiled
 from numbaconv.cpu.simd import keep_small, lanes_of, prefetch, read, write
 from numbaconv.cpu.threads import flat_operand, flat_result, parallel
-from numbaconv.problem import ConvProblem
 
 UNPACKED_ROWS = 64  # at a time, so that their sums are fetched only once
 

@@ -4,15 +4,15 @@ from math import prod
 
 import numpy as np
 
-from numbaconv import arrays
-from numbaconv.algorithm import Pass, Plan, Planner, Task
+from numbaconv.core import arrays
+from numbaconv.core.problem import STRAY_INDICES, PoolProblem
+from numbaconv.core.task import NO_EXTRAS, Extras, Pass, Plan, Planner, Task
 from numbaconv.cpu import limits
 from numbaconv.cpu.blocks import Grid, largest_box
 from numbaconv.cpu.pooling.backward import route, spread
 from numbaconv.cpu.pooling.forward import average, maximum
 from numbaconv.cpu.pooling.windows import axes_table
 from numbaconv.cpu.threads import flat_operand, flat_result
-from numbaconv.problem import STRAY_INDICES, PoolProblem
 
 GAP = arrays.CACHE_LINE  # values between two threads' scratch, so that they share no line
 
@@ -51,7 +51,9 @@ def plan_maximum(task: Task, threads: int) -> Plan:
     shape = layout.parts, layout.channels + GAP
     arguments = layout.axes, layout.split_outputs(), layout.channels
 
-    def run(x: np.ndarray, y: np.ndarray, indices: np.ndarray | None = None) -> None:
+    def run(
+        x: np.ndarray, y: np.ndarray, indices: np.ndarray | None = None, *, extras: Extras
+    ) -> None:
         places = np.empty(0, np.int64) if indices is None else flat_result(indices)
         best = np.empty(
             shape, np.float32 if arrays.is_float(x.dtype) and x.itemsize == 2 else x.dtype
@@ -67,7 +69,7 @@ def plan_average(task: Task, threads: int) -> Plan:
     shape = layout.parts, layout.channels + GAP
     arguments = layout.axes, layout.split_outputs(), layout.channels, layout.divisor
 
-    def run(x: np.ndarray, y: np.ndarray) -> None:
+    def run(x: np.ndarray, y: np.ndarray, *, extras: Extras) -> None:
         average(layout.parts, flat_operand(x), flat_result(y), np.empty(shape), *arguments)
 
     return Plan(run, 8 * prod(shape))
@@ -77,7 +79,7 @@ def plan_spread(task: Task, threads: int) -> Plan:
     layout = Layout(task, threads)
     shape, arguments = layout.split_inputs()
 
-    def run(dy: np.ndarray, dx: np.ndarray) -> None:
+    def run(dy: np.ndarray, dx: np.ndarray, *, extras: Extras) -> None:
         operands = flat_operand(dy), flat_result(dx), np.empty(shape)
         spread(layout.parts, *operands, *arguments, layout.divisor)
 
@@ -88,7 +90,7 @@ def plan_route(task: Task, threads: int) -> Plan:
     layout = Layout(task, threads)
     shape, arguments = layout.split_inputs()
 
-    def run(dy: np.ndarray, indices: np.ndarray, dx: np.ndarray) -> None:
+    def run(dy: np.ndarray, indices: np.ndarray, dx: np.ndarray, *, extras: Extras) -> None:
         delivered = np.empty(layout.parts, np.int64)
         operands = flat_operand(dy), flat_operand(indices), flat_result(dx)
         route(layout.parts, *operands, np.empty(shape), delivered, *arguments)
@@ -103,10 +105,10 @@ def plan_search_and_route(task: Task, threads: int) -> Plan:
     problem: PoolProblem = task.problem
     size, index_type = prod(problem.output_shape), problem.index_dtype
 
-    def run(dy: np.ndarray, x: np.ndarray, dx: np.ndarray) -> None:
+    def run(dy: np.ndarray, x: np.ndarray, dx: np.ndarray, *, extras: Extras) -> None:
         indices = np.empty(size, index_type)
-        search.run(x, np.empty(0, x.dtype), indices)
-        deliver.run(dy, indices, dx)
+        search.run(x, np.empty(0, x.dtype), indices, extras=NO_EXTRAS)
+        deliver.run(dy, indices, dx, extras=NO_EXTRAS)
 
     scratch_bytes = max(search.workspace_bytes, deliver.workspace_bytes)
     return Plan(run, size * index_type.itemsize + scratch_bytes)

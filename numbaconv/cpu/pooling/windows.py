@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from numbaconv import indexing
+from numbaconv.core import indexing
+from numbaconv.core.problem import PoolProblem
 from numbaconv.cpu.blocks import records
 from numbaconv.cpu.jit import compiled
-from numbaconv.problem import PoolProblem
 
 window_within = compiled(indexing.window_within, forceinline=True)
 outputs_reaching = compiled(indexing.outputs_reaching)

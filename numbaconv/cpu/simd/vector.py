@@ -9,7 +9,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from numbaconv import formulas
+from numbaconv.core.formulas import primitives
 from numbaconv.cpu.simd.memory import INDEX, Memory, broadcast, call, lane_mask, suffix
 from numbaconv.cpu.simd.target import lanes
 
@@ -102,10 +102,10 @@ _define(operator.gt, lambda builder, *pair: builder.fcmp_ordered(">", *pair), 2,
 _define(operator.eq, lambda builder, *pair: builder.fcmp_ordered("==", *pair), 2, types.boolean)
 _define(operator.ne, _differ, 2, types.boolean)
 _define(abs, absolute, 1)
-_define(formulas.where_positive, where_positive)
-_define(formulas.positive_part, positive_part, 1)
+_define(primitives.where_positive, where_positive)
+_define(primitives.positive_part, positive_part, 1)
 _define(
-    formulas.square_root,
+    primitives.square_root,
     lambda builder, x: call(builder, f"llvm.sqrt.{suffix(x.type)}", x.type, x),
     1,
 )

@@ -5,9 +5,13 @@ from math import prod
 
 import numpy as np
 
-from numbaconv import arrays
-from numbaconv.algorithm import Algorithm, Pass, Plan, Task
-from numbaconv.arrays import Format, dense_steps
+from numbaconv.core import arrays
+from numbaconv.core.arrays import Format, dense_steps
+from numbaconv.core.device import Algorithm
+from numbaconv.core.indexing import MODES
+from numbaconv.core.problem import ConvProblem, Shape
+from numbaconv.core.task import Extras, Pass, Plan, Task
+from numbaconv.core.window import Window, ceil_div
 from numbaconv.cpu import limits, modes, simd
 from numbaconv.cpu.blocks import Grid, four_axes, largest_box, new_tickets, records
 from numbaconv.cpu.gemm import GEMM
@@ -15,9 +19,6 @@ from numbaconv.cpu.gemm.views import round_up
 from numbaconv.cpu.non_finite import with_any_weights
 from numbaconv.cpu.stencil.kernels import correlating, stencil_weights, tile_width
 from numbaconv.cpu.threads import flat_operand, flat_result
-from numbaconv.indexing import MODES
-from numbaconv.problem import ConvProblem, Shape
-from numbaconv.window import Window, ceil_div
 
 MOST_FILTERS = 4  # in one tile
 MOST_TAPS = 2**13  # over all channels; a longer sum needs the blocks of `gemm`, to stay accurate
@@ -126,7 +127,9 @@ def plan_correlation(task: Task, threads: int) -> Plan:
     rows = np.outer([shape[1], lines.target_plane], np.arange(lines.filters))
     ones = np.ones(tile_width(at_a_time) * lines.lanes, lines.dtype)
 
-    def run(source: np.ndarray, weight: np.ndarray, *bias_and_target: np.ndarray) -> None:
+    def run(
+        source: np.ndarray, weight: np.ndarray, *bias_and_target: np.ndarray, extras: Extras
+    ) -> None:
         *bias, target = bias_and_target
         if task.pass_ is Pass.CONV_INPUT:
             by_group = weight.reshape(groups, len(weight) // groups, lines.filters, -1)
@@ -152,7 +155,7 @@ def plan_weight_gradient(task: Task, threads: int) -> Plan:
     lines = Lines(task, min(threads, limits.affordable(8 * prod(shape))))
 
     @np.errstate(invalid="ignore", over="ignore")
-    def run(x: np.ndarray, dy: np.ndarray, dweight: np.ndarray) -> None:
+    def run(x: np.ndarray, dy: np.ndarray, dweight: np.ndarray, *, extras: Extras) -> None:
         totals = np.zeros((lines.parts, shape[0], prod(shape[1:])))
         operands = flat_operand(x), flat_operand(dy), totals
         stencil_weights(lines.parts, *operands, *lines.scratch(), *lines.tables)

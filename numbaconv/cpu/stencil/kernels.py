@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from numbaconv import indexing
+from numbaconv.core import indexing
 from numbaconv.cpu import simd
 from numbaconv.cpu.blocks import block_range, take_job
 from numbaconv.cpu.gemm.product import ANY_HEIGHT

@@ -4,9 +4,13 @@ from math import prod
 
 import numpy as np
 
-from numbaconv import arrays
-from numbaconv.algorithm import NOTHING, Algorithm, Epilogue, Pass, Plan, Planner, Task, kept
-from numbaconv.arrays import Format
+from numbaconv.core import arrays
+from numbaconv.core.arrays import Format
+from numbaconv.core.device import Algorithm
+from numbaconv.core.indexing import PoolAxis
+from numbaconv.core.problem import ConvProblem
+from numbaconv.core.task import NO_EXTRAS, Extras, Pass, Plan, Planner, Task
+from numbaconv.core.window import Window, ceil_div
 from numbaconv.cpu import limits, modes, simd
 from numbaconv.cpu.blocks import four_axes
 from numbaconv.cpu.epilogue import unpack
@@ -15,9 +19,6 @@ from numbaconv.cpu.non_finite import with_any_weights
 from numbaconv.cpu.strips.depthwise_kernels import correlating, summing
 from numbaconv.cpu.strips.runs import Items, Runs
 from numbaconv.cpu.threads import flat_operand, flat_result
-from numbaconv.indexing import PoolAxis
-from numbaconv.problem import ConvProblem
-from numbaconv.window import Window, ceil_div
 
 WIDEST, MOST_TAPS, LONGEST_STRIDE = 64, 2**12, 16
 
@@ -78,15 +79,20 @@ def plan_correlation(task: Task, threads: int) -> Plan:
         packed[:, channels:] = packed[:, layout.channels[channels:]]
         return packed.ravel()
 
-    def run(*given: np.ndarray, epilogue: Epilogue = NOTHING, store: dict | None = None) -> None:
+    def run(*given: np.ndarray, extras: Extras) -> None:
         source, *weights, target = given
-        packed = kept(store, ("depthwise", dtype), lambda: pack(*weights))
-        operands = flat_operand(source), flat_result(target), packed, *unpack(epilogue, dtype)
+        packed = extras.cached(("depthwise", dtype), lambda: pack(*weights))
+        operands = (
+            flat_operand(source),
+            flat_result(target),
+            packed,
+            *unpack(extras.epilogue, dtype),
+        )
         kernel(layout.items.parts, *operands, *layout.arguments())
 
     can_finish = not layout.runs.is_planar and task.results[0].dtype == dtype
     workspace_bytes = layout.items.workspace_bytes + 2 * prod(shape) * dtype.itemsize
-    return Plan(run, workspace_bytes, extras=("store", "epilogue") if can_finish else ("store",))
+    return Plan(run, workspace_bytes, fuses_epilogue=can_finish)
 
 
 def plan_weight_gradient(task: Task, threads: int) -> Plan:
@@ -95,7 +101,7 @@ def plan_weight_gradient(task: Task, threads: int) -> Plan:
     shape = parts, (layout.taps + 1) * layout.pitch
 
     @np.errstate(invalid="ignore", over="ignore")
-    def run(x: np.ndarray, dy: np.ndarray, dweight: np.ndarray) -> None:
+    def run(x: np.ndarray, dy: np.ndarray, dweight: np.ndarray, *, extras: Extras) -> None:
         totals, sums = np.zeros(shape), arrays.empty(shape, Format(layout.dtype))
         sums[:] = 0
         kernel(parts, flat_operand(x), flat_operand(dy), totals, sums, *layout.arguments())
@@ -117,12 +123,12 @@ def _in_one_order(planner: Planner) -> Planner:
             return inner
         form = other._replace(channels_last=not other.channels_last)
 
-        def run(first: np.ndarray, *rest: np.ndarray) -> None:
+        def run(first: np.ndarray, *rest: np.ndarray, extras: Extras) -> None:
             if is_weight:
-                inner.run(first, arrays.clean(rest[0], form), rest[1])
+                inner.run(first, arrays.as_dense(rest[0], form), rest[1], extras=NO_EXTRAS)
             else:
                 result = arrays.empty(rest[-1].shape, form)
-                inner.run(first, *rest[:-1], result)
+                inner.run(first, *rest[:-1], result, extras=NO_EXTRAS)
                 rest[-1][...] = result
 
         shape = (

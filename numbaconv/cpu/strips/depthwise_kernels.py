@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from numbaconv.core.window import ceil_div
 from numbaconv.cpu import simd
 from numbaconv.cpu.blocks import take_job
 from numbaconv.cpu.epilogue import finish_run
@@ -16,7 +17,6 @@ from numbaconv.cpu.jit import compiled
 from numbaconv.cpu.strips.moving import Image, image_of, index_of, look_ahead, movers
 from numbaconv.cpu.strips.runs import INPUTS, OUTPUTS, OWN
 from numbaconv.cpu.threads import parallel
-from numbaconv.window import ceil_div
 
 TILE = 8  # enough results that no multiply-add waits for the one before
 
@@ -121,7 +121,7 @@ def correlating(
         packed: np.ndarray,
         addend: np.ndarray,
         gate: np.ndarray,
-        rectifies: bool,
+        relu: bool,
         scratch_lines: np.ndarray,
         scratch: np.ndarray,
         tickets: np.ndarray,
@@ -149,7 +149,7 @@ def correlating(
                     met = lines[: list_lines(sizes, axes, layer, row, is_backward, lines)]
                     filter_line(runs, weights, sizes, own_boxes, image, origin, met, arrays)
                     origin += columns
-            finish_run(results, (addend, gate, rectifies), index_of(image, own, own.first))
+            finish_run(results, (addend, gate, relu), index_of(image, own, own.first))
             send(target, buffers[1], image, own)
 
     kind = f"{'backward' if is_backward else 'forward'}_{'planes' if is_planar else 'vectors'}"

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numbaconv.arrays import CACHE_LINE
+from numbaconv.core.arrays import CACHE_LINE
 from numbaconv.cpu import simd
 from numbaconv.cpu.jit import compiled
 from numbaconv.cpu.strips.runs import PACE

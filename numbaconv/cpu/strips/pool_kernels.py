@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from numbaconv.algorithm import Pass
+from numbaconv.core.task import Pass
 from numbaconv.cpu import simd
 from numbaconv.cpu.blocks import take_job
 from numbaconv.cpu.epilogue import finish_run
@@ -159,7 +159,7 @@ def backward_kernel(pass_: Pass, is_planar: bool) -> Callable[..., None]:
         dx: np.ndarray,
         addend: np.ndarray,
         gate: np.ndarray,
-        rectifies: bool,
+        relu: bool,
         arrivals: np.ndarray,
         scratch: np.ndarray,
         tickets: np.ndarray,
@@ -194,7 +194,7 @@ def backward_kernel(pass_: Pass, is_planar: bool) -> Callable[..., None]:
                         runs, sizes, axes, own_boxes, image, layer, row, (dy, guide, dx)
                     )
                     simd.add_to(found, arrivals[part], 0, 2 * lanes)
-            finish_run(sums, (addend, gate, rectifies), index_of(image, own, own.first))
+            finish_run(sums, (addend, gate, relu), index_of(image, own, own.first))
             send(dx, buffers[2], image, own)
 
     return parallel(unpool, _name(pass_, is_planar))

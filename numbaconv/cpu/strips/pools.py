@@ -4,16 +4,17 @@ from math import prod
 
 import numpy as np
 
-from numbaconv import arrays
-from numbaconv.algorithm import NOTHING, Algorithm, Epilogue, Pass, Plan, Task
+from numbaconv.core import arrays
+from numbaconv.core.device import Algorithm
+from numbaconv.core.indexing import PoolAxis, pool_axes
+from numbaconv.core.problem import STRAY_INDICES, PoolProblem
+from numbaconv.core.task import Extras, Pass, Plan, Task
+from numbaconv.core.window import AdaptiveWindow
 from numbaconv.cpu import limits, simd
 from numbaconv.cpu.epilogue import unpack
 from numbaconv.cpu.strips.pool_kernels import backward_kernel, forward_kernel, global_average
 from numbaconv.cpu.strips.runs import Items, Runs
 from numbaconv.cpu.threads import flat_operand, flat_result
-from numbaconv.indexing import PoolAxis, pool_axes
-from numbaconv.problem import STRAY_INDICES, PoolProblem
-from numbaconv.window import AdaptiveWindow
 
 MOST_CELLS = 2**24  # in a plane: float32 counts exactly this far
 LARGEST_WINDOW = 2**12  # a longer sum needs float64
@@ -47,26 +48,36 @@ def plan(task: Task, threads: int) -> Plan:
         and runs.is_planar
         and set(problem.windows) == {AdaptiveWindow(1)}
     ):
-        return Plan(lambda x, y: global_average(parts, flat_operand(x), flat_result(y), parts), 0)
+        return Plan(
+            lambda x, y, extras: global_average(parts, flat_operand(x), flat_result(y), parts), 0
+        )
     adds = not all(map(_tiles_exactly, runs.axes))
     items = Items(runs, parts, runs.outputs, divisor=problem.divisor or 0, adds=adds)
     kernel = (forward_kernel if runs.is_forward else backward_kernel)(task.pass_, runs.is_planar)
 
-    def forward(x: np.ndarray, y: np.ndarray, indices: np.ndarray = NO_INDICES) -> None:
+    def forward(
+        x: np.ndarray, y: np.ndarray, indices: np.ndarray = NO_INDICES, *, extras: Extras
+    ) -> None:
         operands = flat_operand(x), flat_result(y), flat_result(indices)
         kernel(items.parts, *operands, *items.arguments())
 
-    def backward(*given: np.ndarray, epilogue: Epilogue = NOTHING) -> None:
+    def backward(*given: np.ndarray, extras: Extras) -> None:
         dy, guide, dx = given[0], given[-2], given[-1]
         arrivals = np.zeros((items.parts, _strip(task) + arrays.CACHE_LINE))
         operands = flat_operand(dy), flat_operand(guide), flat_result(dx)
-        kernel(items.parts, *operands, *unpack(epilogue, runs.dtype), arrivals, *items.arguments())
+        kernel(
+            items.parts,
+            *operands,
+            *unpack(extras.epilogue, runs.dtype),
+            arrivals,
+            *items.arguments(),
+        )
         if task.pass_ is Pass.MAX_ROUTE and arrivals.sum() != dy.size:
             raise ValueError(STRAY_INDICES)
 
     if runs.is_forward:
         return Plan(forward, items.workspace_bytes)
-    return Plan(backward, items.workspace_bytes, extras=() if runs.is_planar else ["epilogue"])
+    return Plan(backward, items.workspace_bytes, fuses_epilogue=not runs.is_planar)
 
 
 def _rejects(task: Task) -> str | None:

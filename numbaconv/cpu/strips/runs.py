@@ -9,13 +9,13 @@ from math import prod
 
 import numpy as np
 
-from numbaconv import arrays
-from numbaconv.arrays import Format
+from numbaconv.core import arrays
+from numbaconv.core.arrays import Format
+from numbaconv.core.indexing import PoolAxis, outputs_reaching, window_within
+from numbaconv.core.problem import Shape
+from numbaconv.core.window import ceil_div
 from numbaconv.cpu import limits
 from numbaconv.cpu.blocks import largest_box, new_tickets, records
-from numbaconv.indexing import PoolAxis, outputs_reaching, window_within
-from numbaconv.problem import Shape
-from numbaconv.window import ceil_div
 
 INPUTS, OUTPUTS, OWN = range(3)
 PACE = 64

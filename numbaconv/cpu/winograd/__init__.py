@@ -2,13 +2,14 @@
 
 from math import prod
 
-from numbaconv.algorithm import Algorithm, Pass, Plan, Task
+from numbaconv.core.device import Algorithm
+from numbaconv.core.problem import ConvProblem
+from numbaconv.core.task import Pass, Plan, Task
 from numbaconv.cpu import limits, modes
 from numbaconv.cpu.gemm import GEMM
 from numbaconv.cpu.winograd import correlate_plan, weight_gradient_plan
 from numbaconv.cpu.winograd.handover import must_be_causal, with_handover
 from numbaconv.cpu.winograd.tiling import MOST_DILATION, Tiling, schemes
-from numbaconv.problem import ConvProblem
 
 # What one transformed value costs, and the guard's work for each point and lane of a tile.
 INPUT_COST, OUTPUT_COST, FILTER_COST, GUARD_COST = 18, 10, 10, 8

@@ -4,8 +4,8 @@ from itertools import accumulate
 
 import numpy as np
 
-from numbaconv import arrays
-from numbaconv.arrays import Format
+from numbaconv.core import arrays
+from numbaconv.core.arrays import Format
 from numbaconv.cpu import simd
 from numbaconv.cpu.blocks import AXES, Grid, block_range, largest_box, new_tickets, records
 from numbaconv.cpu.gemm.views import round_up

@@ -245,7 +245,7 @@ def kernel_for(scheme: Scheme) -> Callable[..., None]:
         packed: np.ndarray,
         addend: np.ndarray,
         gate: np.ndarray,
-        rectifies: bool,
+        relu: bool,
         scratch: np.ndarray,
         scratch_tables: np.ndarray,
         scratch_tiles: np.ndarray,
@@ -296,7 +296,7 @@ def kernel_for(scheme: Scheme) -> Callable[..., None]:
                 filters = Panel(weight[column * sizes.column_step :], taps, bias, columns)
                 if in_place:
                     c = simd.same_type_or(target[corner + column :], sums)
-                    epilogue = addend[corner + column :], gate[corner + column :], rectifies
+                    epilogue = addend[corner + column :], gate[corner + column :], relu
                 else:
                     c, epilogue = sums, (addend[:0], gate[:0], False)
                 multiply_points(
@@ -316,7 +316,7 @@ def kernel_for(scheme: Scheme) -> Callable[..., None]:
                 if sizes.target_step > 1:
                     scatter(results, offsets[:written], sizes.target_step, sums, slots, columns)
                 elif not in_place:
-                    epilogue = addend[column:], gate[column:], rectifies
+                    epilogue = addend[column:], gate[column:], relu
                     finish(results, offsets[:written], sums, slots, columns, epilogue)
 
     return parallel(correlate, f"winograd_{scheme}")

@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from numbaconv import arrays
-from numbaconv.algorithm import NOTHING, Epilogue, Plan, Task, kept
-from numbaconv.arrays import Format
+from numbaconv.core import arrays
+from numbaconv.core.arrays import Format
+from numbaconv.core.task import Extras, Plan, Task
+from numbaconv.core.window import ceil_div
 from numbaconv.cpu import limits
 from numbaconv.cpu.blocks import records
 from numbaconv.cpu.epilogue import unpack
@@ -16,7 +17,6 @@ from numbaconv.cpu.winograd.blocks import Blocks, Scratch
 from numbaconv.cpu.winograd.correlate import TABLES, kernel_for
 from numbaconv.cpu.winograd.filters import CHUNK, tap_tables, transformers
 from numbaconv.cpu.winograd.tiling import Tiling
-from numbaconv.window import ceil_div
 
 # Large filters that serve few tiles are not worth storing transformed. Each item then transforms
 # its own, for a slab of channels at a time, and uses them while they are in the cache.
@@ -99,13 +99,18 @@ def plan(task: Task, tiling: Tiling, threads: int) -> Plan:
             pack_filters(pack_parts, flat_operand(weight), packed, chunks, sizes, taps)
         return packed
 
-    def run(*given: np.ndarray, epilogue: Epilogue = NOTHING, store: dict | None = None) -> None:
+    def run(*given: np.ndarray, extras: Extras) -> None:
         source, *weights, target = given
-        packed = kept(store, (scheme, dtype), lambda: pack(*weights))
+        packed = extras.cached((scheme, dtype), lambda: pack(*weights))
         operands = flat_operand(source), flat_operand(weights[0]), flat_result(target), packed
         counts = alarms.new_alarms()
         correlate(
-            parts, *operands, *unpack(epilogue, dtype), *scratch.arrays(parts), counts, *arguments
+            parts,
+            *operands,
+            *unpack(extras.epilogue, dtype),
+            *scratch.arrays(parts),
+            counts,
+            *arguments,
         )
         # A weight that is not finite casts doubt on a whole panel, and needs care at the edges.
         has_doubts = counts[alarms.ITEMS] > 0
@@ -114,5 +119,5 @@ def plan(task: Task, tiling: Tiling, threads: int) -> Plan:
         ):
             raise alarms.Abandoned
 
-    extras = ("store", "epilogue") if tiling.target.has_vectors(dtype) else ("store",)
-    return Plan(run, packed_size * dtype.itemsize + parts * scratch.part_bytes, tiling.macs, extras)
+    fuses = tiling.target.has_vectors(dtype)
+    return Plan(run, packed_size * dtype.itemsize + parts * scratch.part_bytes, tiling.macs, fuses)

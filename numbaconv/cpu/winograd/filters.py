@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from numbaconv import arrays
-from numbaconv.algorithm import Task
+from numbaconv.core import arrays
+from numbaconv.core.task import Task
 from numbaconv.cpu import simd
 from numbaconv.cpu.gemm.product import locate_panel
 from numbaconv.cpu.gemm.transfer import gather

@@ -29,9 +29,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from numbaconv.core.formulas.primitives import square_root
 from numbaconv.cpu import simd
 from numbaconv.cpu.jit import compiled
-from numbaconv.formulas import square_root
 
 
 class Calibration(NamedTuple):

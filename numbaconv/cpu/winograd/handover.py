@@ -5,13 +5,12 @@ The plain product is always right, so it is enough to look at a sample of the op
 """
 
 from contextlib import suppress
-from typing import Any
 
 import numpy as np
 
-from numbaconv.algorithm import Pass, Plan, Task, kept
+from numbaconv.core.task import Extras, Pass, Plan, Task
+from numbaconv.core.window import ceil_div
 from numbaconv.cpu.winograd.alarms import Abandoned
-from numbaconv.window import ceil_div
 
 SAMPLED_VALUES, SAMPLED_CHANNELS = 256, 8
 
@@ -26,14 +25,17 @@ def with_handover(task: Task, attempt: Plan, plain: Plan) -> Plan:
             return _has_fractions(first) or _has_fractions(second)
         return _has_fractions(second) and _uses_every_tap(second)
 
-    def run(*given: np.ndarray, **extras: Any) -> None:
-        if kept(extras.get("store"), "suits winograd", lambda: suits(*given[:2])):
+    def run(*given: np.ndarray, extras: Extras) -> None:
+        if extras.cached("suits winograd", lambda: suits(*given[:2])):
             with suppress(Abandoned):
-                return attempt.run(*given, **extras)
-        return plain.run(*given, **extras)
+                return attempt.run(*given, extras=extras)
+        return plain.run(*given, extras=extras)
 
-    extras = [name for name in attempt.extras if name in plain.extras]
-    return attempt._replace(run=run, extras=extras)
+    return attempt._replace(
+        run=run,
+        fuses_epilogue=attempt.fuses_epilogue and plain.fuses_epilogue,
+        sums_bias=attempt.sums_bias and plain.sums_bias,
+    )
 
 
 def _has_fractions(array: np.ndarray) -> bool:

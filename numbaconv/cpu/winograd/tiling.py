@@ -11,15 +11,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numbaconv import arrays
-from numbaconv.algorithm import Pass, Task
+from numbaconv.core import arrays
+from numbaconv.core.problem import ConvProblem, Shape
+from numbaconv.core.task import Pass, Task
+from numbaconv.core.window import Window, ceil_div
 from numbaconv.cpu import simd
 from numbaconv.cpu.blocks import four_axes
 from numbaconv.cpu.gemm.product import Panels
 from numbaconv.cpu.gemm.views import Reach, View, staging_pitch
 from numbaconv.cpu.winograd.matrices import Form
-from numbaconv.problem import ConvProblem, Shape
-from numbaconv.window import Window, ceil_div
 
 MOST_DILATION = 4
 

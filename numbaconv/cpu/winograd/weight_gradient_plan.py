@@ -1,13 +1,13 @@
 """Plan the weight gradient."""
 
 from math import prod
-from typing import Any
 
 import numpy as np
 
-from numbaconv import arrays
-from numbaconv.algorithm import Plan, Task
-from numbaconv.arrays import Format
+from numbaconv.core import arrays
+from numbaconv.core.arrays import Format
+from numbaconv.core.task import Extras, Plan, Task
+from numbaconv.core.window import ceil_div
 from numbaconv.cpu import limits
 from numbaconv.cpu.blocks import records
 from numbaconv.cpu.channel_sum import store_bias
@@ -18,7 +18,6 @@ from numbaconv.cpu.winograd import alarms, guard
 from numbaconv.cpu.winograd.blocks import Blocks, Scratch
 from numbaconv.cpu.winograd.tiling import Tiling
 from numbaconv.cpu.winograd.weight_gradient import CHUNK, TABLES, kernel_for
-from numbaconv.window import ceil_div
 
 
 def plan(task: Task, tiling: Tiling, threads: int) -> Plan:
@@ -82,8 +81,8 @@ def plan(task: Task, tiling: Tiling, threads: int) -> Plan:
     )
     sum_slices = kernel_for(scheme)
 
-    def run(x: np.ndarray, dy: np.ndarray, dweight: np.ndarray, dbias: Any = None) -> None:
-        bias_sums = np.zeros((0 if dbias is None else slices, panels.columns))
+    def run(x: np.ndarray, dy: np.ndarray, dweight: np.ndarray, *, extras: Extras) -> None:
+        bias_sums = np.zeros((0 if extras.dbias is None else slices, panels.columns))
         partial_sums = arrays.empty((slices * packing.size,), Format(dtype))
         operands = flat_operand(x), flat_operand(dy), bias_sums, partial_sums
         supports = arrays.empty((parts, *supports_shape), Format(np.dtype(f"u{dtype.itemsize}")))
@@ -92,7 +91,7 @@ def plan(task: Task, tiling: Tiling, threads: int) -> Plan:
         if alarms.is_abandoned(counts, pilots):
             raise alarms.Abandoned
         packing.unpack(partial_sums, dweight)
-        store_bias(bias_sums, dbias)
+        store_bias(bias_sums, extras.dbias)
 
     sums_bytes = slices * (packing.size * dtype.itemsize + 8 * panels.columns)
-    return Plan(run, sums_bytes + parts * part_bytes, tiling.macs, ["dbias"])
+    return Plan(run, sums_bytes + parts * part_bytes, tiling.macs, sums_bias=True)

@@ -8,8 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from numbaconv.algorithm import Pass, Plan, Task
-from numbaconv.arrays import Format
+from numbaconv.core.arrays import Format
+from numbaconv.core.problem import ConvProblem, Shape
+from numbaconv.core.task import NO_EXTRAS, Extras, Pass, Plan, Task
+from numbaconv.core.window import ceil_div
 from numbaconv.cuda import gemm, limits, pieces
 from numbaconv.cuda.launch import Launch, Runtime, as_int32
 from numbaconv.cuda.layout import Layout
@@ -22,8 +24,6 @@ from numbaconv.cuda.sweeps import Sweep
 from numbaconv.cuda.tensor_core.correlate import correlation_kernel
 from numbaconv.cuda.tensor_core.pipeline import CHUNK, choose_tile
 from numbaconv.cuda.tensor_core.weight_gradient import weight_gradient_kernel
-from numbaconv.problem import ConvProblem, Shape
-from numbaconv.window import ceil_div
 
 LEAST_CAPABILITY = 8, 0
 LEAST_CHANNELS = 16  # in a group, on both sides
@@ -123,8 +123,8 @@ def plan_correlation(task: Task, multiprocessors: int) -> Plan:
 
     inner = by_sweeps(launch_for, by_column, gemm.count_slices, dtype)(task, multiprocessors)
 
-    def run(runtime: Runtime, array: Any, *others: Any, **extras: Any) -> None:
-        inner.run(runtime, source.of(runtime, array), *others, **extras)
+    def run(runtime: Runtime, array: Any, *others: Any, extras: Extras) -> None:
+        inner.run(runtime, source.of(runtime, array), *others, extras=extras)
 
     return inner._replace(
         run=run, workspace_bytes=inner.workspace_bytes + source.size * dtype.itemsize
@@ -143,7 +143,9 @@ def plan_weight_gradient(task: Task, multiprocessors: int) -> Plan:
         lambda tile: weight_gradient_kernel(tile, dtype),
     )
 
-    def run(runtime: Runtime, inputs: Any, gradients: Any, dweight: Any) -> None:
-        inner.run(runtime, x.of(runtime, inputs), dy.of(runtime, gradients), dweight)
+    def run(runtime: Runtime, inputs: Any, gradients: Any, dweight: Any, *, extras: Extras) -> None:
+        inner.run(
+            runtime, x.of(runtime, inputs), dy.of(runtime, gradients), dweight, extras=NO_EXTRAS
+        )
 
     return Plan(run, inner.workspace_bytes + (x.size + dy.size) * dtype.itemsize)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from numbaconv.core.window import ceil_div
 from numbaconv.cuda.intrinsics import advance
 from numbaconv.cuda.quads import Patch, four, int32
 from numbaconv.cuda.tensor_core import instructions
@@ -21,7 +22,6 @@ from numbaconv.cuda.tensor_core.instructions import (
     start_copy,
 )
 from numbaconv.cuda.toolchain import cuda, device_function, types
-from numbaconv.window import ceil_div
 
 CHUNK, SLAB_BYTES, STAGES = 16, 64, 3
 WARP, BAND, WARP_COLUMNS = 32, 16, 32

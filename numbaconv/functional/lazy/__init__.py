@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from numbaconv.arguments import Form
+from numbaconv.core.arguments import Form
 from numbaconv.functional.call import Call
 from numbaconv.functional.lazy.job import Job
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from numbaconv.window import Window, ceil_div
+from numbaconv.core.window import Window, ceil_div
 
 
 class Piece(NamedTuple):

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from numbaconv import arrays
-from numbaconv.algorithm import Pass
-from numbaconv.arrays import Format
+from numbaconv.core import arrays
+from numbaconv.core.arrays import Format
+from numbaconv.core.problem import ConvProblem, PoolProblem
+from numbaconv.core.task import Pass
+from numbaconv.core.window import Window
 from numbaconv.dispatch import find_device
 from numbaconv.functional.call import Step
 from numbaconv.functional.lazy.halos import Stretch, cut
-from numbaconv.problem import ConvProblem, PoolProblem
-from numbaconv.window import Window
 
 Block = tuple[Stretch, ...]  # of the batch, the groups of channels, and each spatial axis
 

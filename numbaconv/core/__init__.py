@@ -1,0 +1,1 @@
+"""What every device and interface shares: problems, tasks, plans, arrays and formulas."""

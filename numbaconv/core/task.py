@@ -1,0 +1,91 @@
+"""What a device is asked to do, and the plan that it makes for that."""
+
+from collections.abc import Callable, Hashable
+from enum import StrEnum
+from typing import Any, NamedTuple, TypeVar
+
+from numbaconv.core.arrays import Array, Format
+
+Derived = TypeVar("Derived")
+
+
+class Pass(StrEnum):
+    """One computation. The comments give its operands and results, in order."""
+
+    CONV = "forward"  # x, weight, [bias] -> y
+    CONV_INPUT = "input gradient"  # dy, weight, [bias] -> dx; also the transposed convolution
+    CONV_WEIGHT = "weight gradient"  # x, dy -> dweight
+    CHANNEL_SUM = "bias gradient"  # dy -> dbias
+    AVERAGE = "average"  # x -> y
+    AVERAGE_INPUT = "average gradient"  # dy -> dx
+    MAX = "maximum"  # x -> y, [indices]
+    MAX_INPUT = "maximum gradient"  # dy, x -> dx
+    MAX_ROUTE = "maximum gradient by indices"  # dy, indices -> dx
+    APPLY = "formula"  # operands, coefficients -> the formula's results
+    FORMULA_SUM = "sum of a formula"  # the same -> each result's sum by channel
+
+
+class Task(NamedTuple):
+    """Everything that a plan may depend on."""
+
+    pass_: Pass
+    problem: Any  # a ConvProblem, a PoolProblem or an ElementwiseProblem, to suit the pass
+    operands: tuple[Format, ...]
+    results: tuple[Format, ...]
+    precision: str = "full"
+    is_frozen: bool = False  # whether the weights are packed only once
+    is_literal: bool = False  # whether the edges must have just the definition's terms
+
+
+class Epilogue(NamedTuple):
+    """What happens to a result before it is stored: a sum, then a ReLU or a ReLU's gradient."""
+
+    addend: Array | None = None
+    relu: bool = False
+    gate: Array | None = None  # the result is zero wherever this is zero or less
+
+    def __bool__(self) -> bool:
+        return self.relu or self.addend is not None or self.gate is not None
+
+
+NO_EPILOGUE, RELU = Epilogue(), Epilogue(relu=True)
+
+
+class Extras(NamedTuple):
+    """What a caller may add to one run of a plan."""
+
+    epilogue: Epilogue = NO_EPILOGUE  # only for a plan that `fuses_epilogue`
+    dbias: Array | None = None  # receives the bias gradient; only for a plan that `sums_bias`
+    weight_cache: dict | None = None  # given by a layer whose weights never change
+
+    def cached(self, key: Hashable, derive: Callable[[], Derived]) -> Derived:
+        """Something derived from the weights, such as their packing. A cache makes it once."""
+        if self.weight_cache is None:
+            return derive()
+        if key not in self.weight_cache:
+            self.weight_cache[key] = derive()
+        return self.weight_cache[key]
+
+
+NO_EXTRAS = Extras()
+
+
+class Plan(NamedTuple):
+    """A task made ready to run. It holds tables and launch geometry, never weights.
+
+    Call `run(*operands, *results, extras=...)`, with arrays that are dense and not empty. `extras`
+    has no default, so that a plan that wraps another cannot forget to pass it on.
+    """
+
+    run: Callable[..., None]
+    workspace_bytes: int
+    macs: int | None = None  # the multiply-adds executed, if not those of the definition
+    fuses_epilogue: bool = False  # whether it can apply an epilogue as it stores its result
+    sums_bias: bool = False  # whether this weight gradient can sum the bias gradient on its way
+
+    def wrapped(self, run: Callable[..., None], more_bytes: int = 0) -> "Plan":
+        """A plan whose `run` calls this one's, and so can do all that this one can."""
+        return self._replace(run=run, workspace_bytes=self.workspace_bytes + more_bytes)
+
+
+Planner = Callable[[Task, int], Plan]  # takes the device's threads or multiprocessors

@@ -1,0 +1,229 @@
+"""The tensor cores' instructions on their own, and then the kernels that use them."""
+
+import numpy as np
+import pytest
+
+import numbaconv as nc
+from numbaconv import dispatch
+from numbaconv.emulator import EmulatorError, Program
+from numbaconv.emulator.counts import Counts
+from tests.helpers import assert_close, dtype_named, needs, stand_in
+
+pytest.importorskip("numba_cuda")
+from numbaconv.cuda import _device, emulated, tensor_core
+from numbaconv.cuda.intrinsics import advance
+from numbaconv.cuda.launch import Launch
+from numbaconv.cuda.tensor_core import instructions
+from numbaconv.cuda.tensor_core.instructions import (
+    commit_copies,
+    global_address,
+    load_matrices,
+    load_transposed,
+    shared_address,
+    start_copy,
+)
+from numbaconv.cuda.tensor_core.pipeline import TILES
+from numbaconv.cuda.toolchain import cuda, kernel
+
+pytestmark = needs("emulator")
+DTYPES = "float16", "bfloat16", "float32"
+# On a GPU, the instructions' tests hold the emulator's layouts to the hardware's.
+on_cuda = pytest.mark.parametrize(
+    "device", [each.name for each in nc.devices() if each.available and each.name != "cpu"]
+)
+
+
+def run_warp(device, function, *arrays):
+    """Launch one warp, and return the last array."""
+    if device == "emulator":
+        runtime = emulated.Emulated()
+    else:
+        from numbaconv.cuda.gpu import Gpu
+
+        runtime = Gpu(int(device[5:]))
+    *inputs, result = (array.ravel() for array in arrays)
+    with runtime.active():
+        target = runtime.empty(result.size, result.dtype)
+        runtime.launch(Launch(function, 1, 32, ()), *map(runtime.upload, inputs), target)
+        runtime.download(target, result)
+    return arrays[-1]
+
+
+@on_cuda
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_mma_is_a_matrix_product(device, dtype, random):
+    """Each lane fetches its registers by the manual's formulas, from plain matrices of words."""
+    mma = instructions.PRODUCTS[dtype]
+
+    def product(a, b, c, d):
+        group, member = cuda.threadIdx.x >> 2, cuda.threadIdx.x & 3
+        top, bottom = 8 * group + member, 8 * (group + 8) + member
+        left, low = 8 * group + 2 * member, 8 * (group + 8) + 2 * member
+        d[left], d[left + 1], d[low], d[low + 1] = mma(
+            a[top],
+            a[bottom],
+            a[top + 4],
+            a[bottom + 4],
+            b[top],
+            b[top + 4],
+            c[left],
+            c[left + 1],
+            c[low],
+            c[low + 1],
+        )
+
+    product.__qualname__ = f"product_of_{dtype}"
+    depth = 8 if dtype == "float32" else 16
+    a, b, c = (random.integers(-9, 9, shape) for shape in ((16, depth), (8, depth), (16, 8)))
+    words = [each.astype(dtype_named(dtype)).view(np.uint32) for each in (a, b)]
+    d = run_warp(device, kernel(product), *words, np.float32(c), np.empty((16, 8), np.float32))
+    np.testing.assert_array_equal(d, a @ b.T + c)
+
+
+def copy_and_load(load, groups_left=0, has_barrier=True, lanes=32):
+    wait = instructions.wait_for_copies(groups_left)
+
+    def function(rows, registers):
+        lane = cuda.threadIdx.x
+        shared = shared_address(cuda.shared.array(512, np.uint8, alignment=16))
+        start_copy(shared + 16 * lane, global_address(advance(rows, 8 * lane)), 16 * (lane != 5))
+        commit_copies()
+        wait()
+        if has_barrier:
+            cuda.syncthreads()
+        if lane < lanes:
+            words = load(shared + 16 * (31 - lane))
+            for number in range(4):
+                registers[32 * number + lane] = words[number]
+
+    function.__qualname__ = f"copy_{load is load_matrices}_{groups_left}_{has_barrier}_{lanes}"
+    return kernel(function)
+
+
+@on_cuda
+@pytest.mark.parametrize("load", [load_matrices, load_transposed], ids=["plain", "transposed"])
+def test_copies_and_matrix_loads(device, load):
+    rows = np.arange(1, 257, dtype=np.uint16).reshape(32, 8)
+    registers = run_warp(device, copy_and_load(load), rows, np.empty((4, 32), np.uint32))
+    rows[5] = 0
+    matrices = rows[::-1].reshape(4, 8, 8)
+    np.testing.assert_array_equal(
+        registers.view(np.uint16).reshape(4, 8, 8),
+        matrices if load is load_matrices else matrices.mT,
+    )
+
+
+@pytest.mark.parametrize(
+    ("bug", "message"),
+    [
+        ({"groups_left": 1}, "uninitialised read"),
+        ({"has_barrier": False}, "race"),
+        ({"lanes": 31}, "divergent warp"),
+    ],
+)
+def test_planted_bugs(bug, message):
+    with pytest.raises(EmulatorError, match=message):
+        run_warp(
+            "emulator",
+            copy_and_load(load_matrices, **bug),
+            np.ones(256, np.uint16),
+            np.empty(128, np.uint32),
+        )
+
+
+@on_cuda
+@pytest.mark.parametrize("tile", TILES, ids=str)
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_each_tile_is_right_and_wastes_no_memory_traffic(
+    device, tile, dtype, random, monkeypatch, replan
+):
+    counts, run = Counts(), Program.run
+
+    def counted(program, *arguments):
+        run(program, *arguments, counts if "tensor_core" in program.kernel.name else None)
+
+    monkeypatch.setattr(Program, "run", counted)
+    monkeypatch.setattr(tensor_core, "choose_tile", lambda *_: tile)
+    replan(1)
+    x, dy = (
+        nc.channels_last(random.standard_normal((2, channels, 9, 8)).astype(dtype))
+        for channels in (48, 144)
+    )
+    weight, options = (
+        random.standard_normal((144, 48, 3, 3)).astype(dtype),
+        {"device": device, "precision": "tf32"},
+    )
+    results = (
+        nc.conv2d(x, weight, padding=1, **options),
+        *nc.conv2d_backward(dy, x, weight, padding=1, **options),
+    )
+    expected = (
+        nc.reference.conv2d(x, weight, padding=1),
+        *nc.reference.conv2d_backward(dy, x, weight, padding=1),
+    )
+    for result, right in zip(results, expected, strict=True):
+        assert_close(result, right, tolerance=1e-3)
+    if device == "emulator":
+        assert sum(line.shared_requests > 0 for line in counts.lines.values()) >= 3
+        assert counts.total.bank_conflicts == 0
+        moving = [line for line in counts.lines.values() if line.sectors]
+        assert len(moving) >= 3  # the copies, and each kernel's stores
+        assert all(line.used_bytes >= 0.9 * line.moved_bytes for line in moving)
+
+
+@on_cuda
+def test_tf32_rounds_to_nearest_and_only_when_asked(device):
+    x, weight = np.zeros((1, 16, 2), np.float32), np.eye(16, dtype=np.float32)[..., None]
+    x[0, 0] = 1 + 2**-12, 1 + 3 * 2**-12
+    np.testing.assert_array_equal(nc.conv1d(x, weight, device=device), x)
+    assert nc.conv1d(x, weight, device=device, precision="tf32")[0, 0].tolist() == [1, 1 + 2**-10]
+    layer = nc.nn.Conv1d(16, 16, 1).to(device).set_precision("tf32")
+    assert (
+        nc.profile(layer, x.shape, measure=False).to_dict()["layers"][0]["algorithm"]
+        == "tensor_core"
+    )
+
+
+@pytest.mark.parametrize(
+    ("channels", "groups", "precision", "algorithm"),
+    [
+        (16, 1, "tf32", "tensor_core"),
+        (16, 1, "full", "gemm"),
+        (24, 2, "tf32", "gemm"),
+        (32, 32, "tf32", "depthwise"),
+    ],
+)
+def test_the_choice(channels, groups, precision, algorithm):
+    arrays = stand_in(8, channels, 20, 20), stand_in(channels, channels // groups, 3, 3)
+    assert (
+        nc.explain(
+            nc.conv2d, *arrays, groups=groups, precision=precision, device="emulator"
+        ).algorithm
+        == algorithm
+    )
+
+
+def test_an_older_gpu_uses_gemm(monkeypatch):
+    runtime = emulated.Emulated()
+    runtime.capability = 7, 5
+    older = _device("emulator", "", runtime)
+    monkeypatch.setattr(dispatch, "_emulator", lambda: older)
+    x = np.ones((16, 16, 3, 3), np.float16)
+    explanation = nc.explain(nc.conv2d, x, x, device="emulator")
+    assert explanation.algorithm == "gemm"
+    assert "sm_80" in explanation.passed_over["tensor_core"]
+
+
+@pytest.mark.parametrize("precision", ["full", "tf32"])
+def test_a_small_layer_still_fills_the_multiprocessors(precision, monkeypatch):
+    blocks = []
+
+    def record(self, launch, *arrays):
+        if launch.kernel.py_func.__qualname__.startswith(("gemm", "tensor_core")):
+            blocks.append(launch.blocks)
+
+    monkeypatch.setattr(emulated.Emulated, "launch", record)
+    x, weight = np.ones((1, 512, 7, 7), "f4"), np.ones((512, 512, 3, 3), "f4")
+    nc.conv2d_backward(x, x, weight, padding=1, precision=precision, device="emulator")
+    assert len(blocks) == 2
+    assert min(blocks) >= 0.9 * emulated.MULTIPROCESSORS

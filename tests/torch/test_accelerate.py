@@ -1,0 +1,327 @@
+"""Accelerated modules beside PyTorch's own, and what people do with a model afterwards."""
+
+import copy
+import io
+from functools import partial
+
+import pytest
+
+import numbaconv as nc
+from tests.helpers import needs
+
+torch = pytest.importorskip("torch")
+
+from torch import nn  # noqa: E402
+from torch.nn.utils import parametrizations, parametrize  # noqa: E402
+from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
+
+from numbaconv.torch import accelerate  # noqa: E402
+
+assert_close = partial(torch.testing.assert_close, rtol=1e-4, atol=1e-5)
+SHAPES = {"1d": (2, 4, 11), "2d": (2, 4, 9, 8), "3d": (2, 4, 5, 6, 7)}
+MODULES = [
+    partial(nn.Conv1d, 4, 6, 3, stride=2, padding=2, dilation=2),
+    partial(nn.Conv1d, 4, 6, 4, padding="same", padding_mode="reflect"),
+    partial(nn.Conv2d, 4, 6, 1, padding="valid", bias=False),
+    partial(nn.Conv2d, 4, 6, (2, 4), padding="same", dilation=(1, 3)),
+    partial(nn.Conv2d, 4, 6, (2, 5), padding="same", padding_mode="circular"),
+    partial(nn.Conv2d, 4, 6, 3, (2, 1), (1, 2), groups=2, padding_mode="replicate"),
+    partial(nn.Conv3d, 4, 6, (1, 2, 3), (2, 1, 2), (0, 1, 2), padding_mode="reflect"),
+    partial(nn.ConvTranspose1d, 4, 6, 3, 2, 1, 1),
+    partial(nn.ConvTranspose2d, 4, 6, 3, (2, 3), (1, 0), (0, 2), groups=2, dilation=(2, 1)),
+    partial(nn.ConvTranspose3d, 4, 6, 2, 2, bias=False),
+    partial(nn.MaxPool1d, 3, 2, 1, 2),
+    partial(nn.MaxPool2d, (3, 2), 2, (1, 0), return_indices=True, ceil_mode=True),
+    partial(nn.MaxPool3d, 2, ceil_mode=True),
+    partial(nn.AvgPool1d, 3, 2, 1, count_include_pad=False),
+    partial(nn.AvgPool2d, 3, 2, 1, ceil_mode=True),
+    partial(nn.AvgPool3d, 2, divisor_override=3),
+    partial(nn.AdaptiveMaxPool1d, 4, return_indices=True),
+    partial(nn.AdaptiveMaxPool2d, (None, 3)),
+    partial(nn.AdaptiveMaxPool3d, (2, 3, 4), return_indices=True),
+    partial(nn.AdaptiveAvgPool1d, 13),
+    partial(nn.AdaptiveAvgPool2d, 1),
+    partial(nn.AdaptiveAvgPool3d, (2, None, 3)),
+]
+LAYOUTS = {
+    "contiguous": lambda x: x,
+    "channels-last": lambda x: x.movedim(1, -1).contiguous().movedim(-1, 1),
+    "strided": lambda x: x.repeat_interleave(2, -1)[..., 1::2],
+    "unbatched": lambda x: x[0],
+    "empty": lambda x: x[:0],
+}
+
+
+class Operators(TorchDispatchMode):
+    """Notes the convolutions and pools that run, whoever's they are."""
+
+    def __enter__(self):
+        super().__enter__()
+        self.names = set()
+        return self.names
+
+    def __torch_dispatch__(self, operator, types, args, kwargs=None):
+        if "conv" in operator.name() or "pool" in operator.name():
+            self.names.add(operator.name())
+        return operator(*args, **kwargs or {})
+
+
+class Standardised(nn.Conv2d):
+    def forward(self, x):
+        return self._conv_forward(x, self.weight - self.weight.mean(), self.bias)
+
+
+class Pointwise(nn.Conv2d):
+    def __init__(self, channels):
+        super().__init__(channels, channels, 1)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def x():
+    return torch.randn(SHAPES["2d"])
+
+
+def network():
+    return nn.Sequential(
+        *(nn.Conv2d(4, 6, 3, padding=1), nn.ReLU(inplace=True)),
+        *(nn.MaxPool2d(2), nn.ReLU(inplace=True)),
+        *(nn.ConvTranspose2d(6, 6, 2, 2), nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(24, 3)),
+    )
+
+
+def with_twin(model):
+    return accelerate(copy.deepcopy(model)), model
+
+
+def outcome(model, x):
+    """The results, then the gradients of `x` and of the parameters."""
+    x = x.detach().requires_grad_()
+    results = model(x)
+    y, *indices = results if isinstance(results, tuple) else [results]
+    dy = torch.arange(y.numel(), device=y.device).reshape(y.shape).sin().to(y.dtype)
+    return [y, *indices, *torch.autograd.grad(y, [x, *model.parameters()], dy)]
+
+
+def outcome_on_kernels(model, x):
+    with Operators() as names:
+        results = outcome(model, x)
+    assert names
+    assert all(name.startswith("numbaconv::") for name in names), names
+    return results
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same' with even kernel")
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("build", MODULES, ids=lambda build: build.func.__name__)
+def test_module_matches_pytorch(build, layout):
+    ours, theirs = with_twin(build())
+    x = LAYOUTS[layout](torch.randn(SHAPES[build.func.__name__[-2:]]))
+    results, expected = outcome_on_kernels(ours, x), outcome(theirs, x)
+    assert_close(results, expected)
+    keeps_order = layout == "channels-last" and x.dim() > 3  # PyTorch has no such order in 1-D
+    assert (results[0].movedim(1, -1) if keeps_order else results[0]).is_contiguous()
+
+
+@pytest.mark.parametrize("channels", [1, 4])
+def test_channels_last_weights_give_channels_last_results(channels):
+    ours, theirs = with_twin(nn.Conv2d(channels, 6, 3).to(memory_format=torch.channels_last))
+    x = torch.randn(2, channels, 9, 8)
+    results, expected = outcome_on_kernels(ours, x), outcome(theirs, x)
+    assert_close(results, expected)
+    assert results[0].stride() == expected[0].stride()
+    assert results[2].stride() == ours.weight.stride()
+
+
+def test_the_model_keeps_its_identity(x):
+    model, calls = network(), []
+    model[0].register_forward_hook(lambda module, inputs, y: calls.append("forward"))
+    model[2].register_full_backward_pre_hook(lambda module, dy: calls.append("backward"))
+    model[3].inplace = False  # PyTorch forbids that after a backward hook
+    before = [*model.modules(), *model.parameters()], [*model.state_dict()]
+    assert accelerate(accelerate(model)) is model
+    assert ([*model.modules(), *model.parameters()], [*model.state_dict()]) == before
+    assert isinstance(model[0], nn.Conv2d)
+    assert "(0): numbaconv.Conv2d(4, 6," in repr(model)
+    outcome_on_kernels(model, x)
+    assert calls == ["forward", "backward"]
+
+
+def test_training_follows_pytorch(x):
+    models = with_twin(network())
+    for model in models:
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+        for _ in range(3):
+            optimizer.zero_grad()
+            model(x).square().mean().backward()
+            optimizer.step()
+    assert_close(*(model.state_dict() for model in models))
+
+
+@pytest.mark.parametrize("layer", [0, 2, 5])
+def test_expanded_gradients_and_frozen_weights(x, layer):
+    models = with_twin(network()[: layer + 1])
+    for model in models:
+        model[0].weight.requires_grad_(False)
+        model(x).sum().backward()
+    assert_close(*([each.grad for each in model.parameters()] for model in models))
+
+
+def test_the_input_of_an_average_may_be_overwritten(x):
+    def gated(pool):
+        y = x.requires_grad_() * 1
+        y += pool(y)
+        return torch.autograd.grad(y.square().sum(), x)
+
+    assert_close(*map(gated, with_twin(nn.AdaptiveAvgPool2d(1))))
+
+
+def test_output_size_and_later_edits(x):
+    ours, theirs = with_twin(nn.ConvTranspose2d(4, 6, 3, 2))
+    assert_close(ours(x, output_size=(20, 17)), theirs(x, output_size=(20, 17)))
+    with pytest.raises(ValueError, match="requested an output size"):
+        ours(x, output_size=(21, 17))
+    models = with_twin(nn.Conv2d(4, 6, 3, 2))
+    for model in models:
+        model.stride, model.dilation, model.padding = 1, (2, 2), (2, 2)
+    assert_close(*(model(x) for model in models))
+
+
+def saved_and_loaded(model):
+    torch.save(model, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, saved_and_loaded])
+def test_copies_are_accelerated_and_separate(x, duplicate):
+    ours, theirs = with_twin(nn.Sequential(Pointwise(4), network()))
+    again = duplicate(ours)
+    nn.init.zeros_(ours[0].weight)
+    assert isinstance(again[0], Pointwise)
+    assert_close(outcome_on_kernels(again, x), outcome(theirs, x))
+
+
+@pytest.mark.parametrize("first", [True, False])
+def test_parametrizations(x, first):
+    theirs = nn.Conv2d(4, 6, 3)
+    ours = copy.deepcopy(theirs) if first else accelerate(copy.deepcopy(theirs))
+    parametrizations.weight_norm(theirs)
+    sibling = copy.deepcopy(parametrizations.weight_norm(ours))  # it shares PyTorch's class
+    assert_close(outcome_on_kernels(copy.deepcopy(accelerate(ours)), x), outcome(theirs, x))
+    assert ("numbaconv" in repr(sibling)) is not first
+    for model in ours, theirs:
+        parametrize.remove_parametrizations(model, "weight")
+    assert_close(outcome_on_kernels(ours, x), outcome(theirs, x))
+
+
+def test_lazy_modules_stay_accelerated(x):
+    ours = accelerate(nn.Sequential(nn.LazyConv2d(6, 3), nn.LazyConvTranspose2d(6, 2, 2)))
+    ours(x)
+    theirs = nn.Sequential(nn.Conv2d(4, 6, 3), nn.ConvTranspose2d(6, 6, 2, 2))
+    theirs.load_state_dict(ours.state_dict())
+    assert_close(outcome_on_kernels(saved_and_loaded(ours), x), outcome(theirs, x))
+
+
+def test_a_model_built_on_meta(x):
+    with torch.device("meta"):
+        ours = accelerate(network())
+    assert ours(x.to("meta")).shape == (2, 3)
+    ours.load_state_dict((theirs := network()).state_dict(), assign=True)
+    assert_close(outcome_on_kernels(ours, x), outcome(theirs, x))
+
+
+def test_a_later_dtype_and_inference_mode(x):
+    ours, theirs = (model.double() for model in with_twin(network()))
+    with torch.inference_mode(), Operators() as names:
+        y = ours(x.double())
+    assert "numbaconv::conv" in names
+    assert_close(y, theirs(x.double()), rtol=1e-12, atol=1e-12)
+
+
+def test_autocast(x):
+    ours, theirs = with_twin(nn.Conv2d(4, 6, 3))
+    with torch.autocast("cpu", torch.bfloat16):
+        results, expected = outcome_on_kernels(ours, x), outcome(theirs, x)
+        assert ours.double()(x.double()).dtype == torch.float64
+        volume = x[None].bfloat16()
+        assert_close(*(pool(volume) for pool in with_twin(nn.AvgPool3d(2))))
+    assert results[0].dtype == torch.bfloat16
+    assert_close(results, expected, rtol=2e-2, atol=2e-2)
+
+
+def test_what_cannot_be_served_is_left_alone_and_listed():
+    patched = nn.MaxPool2d(2)
+    patched.forward = lambda x: x
+    reasons = {
+        "own": (Standardised(4, 4, 3), "it has its own forward"),
+        "patched": (patched, "it has its own forward"),
+        "complex": (nn.Conv1d(4, 4, 3, dtype=torch.cfloat), "the kernels cannot take torch.compl"),
+        "crops": (nn.Conv1d(4, 4, 3, 1, -1, padding_mode="reflect"), "its padding is negative"),
+        "nothing": (nn.AdaptiveAvgPool2d((0, 2)), "it has no channels or no outputs"),
+        "lp": (nn.LPPool2d(2, 2), "there is no kernel for it"),
+    }
+    model = nn.ModuleDict({name: module for name, (module, _) in reasons.items()})
+    classes = {name: type(module) for name, module in model.items()}
+    model["fine"] = Pointwise(4)
+    with pytest.warns(UserWarning, match="left these modules alone") as caught:
+        accelerate(model)
+    (warning,) = caught
+    for name, (module, reason) in reasons.items():
+        assert type(module) is classes[name]
+        assert f"{name} ({classes[name].__name__}): {reason}" in str(warning.message)
+    assert "fine" not in str(warning.message)
+    assert "numbaconv.Pointwise" in repr(model)
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")  # from inside `jvp`
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda model, x: model[2](x.long()),
+        lambda model, x: torch.func.vmap(torch.func.grad(lambda x: model(x[None]).sum()))(x),
+        lambda model, x: torch.func.jvp(model, (x,), (x,)),
+        lambda model, x: torch.fx.symbolic_trace(model)(x),
+    ],
+    ids=["integers", "per-sample gradients", "jvp", "fx"],
+)
+def test_other_calls_go_to_pytorch_with_a_warning(x, use):
+    ours, theirs = with_twin(network())
+    with pytest.warns(UserWarning, match="numbaconv cannot take .* runs on PyTorch"):
+        result = use(ours, x)
+    assert_close(result, use(theirs, x))
+
+
+def test_bad_input(x):
+    conv = accelerate(nn.Conv2d(4, 6, 3))
+    with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module, got Sequential"):
+        accelerate(nc.models.lenet5())
+    with pytest.raises(ValueError, match="Conv2d takes 4 axes, or 3 with no batch"):
+        conv(x[None])
+    with pytest.raises(ValueError, match="needs x to have 4 channels, got 3"):
+        conv(x[:, :3])
+    with pytest.raises(ValueError, match="weight spans 3 cells"):
+        conv(x[..., :1])
+    with pytest.raises(TypeError, match=r"one dtype.*float64, torch\.float32"):
+        conv(x.double())
+
+
+@needs("cuda")
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch was built without CUDA")
+@pytest.mark.parametrize("order", [torch.contiguous_format, torch.channels_last])
+def test_on_a_gpu_and_a_stream_of_pytorch(x, order):
+    ours, theirs = with_twin(network().to(memory_format=order))
+    gpu = torch.device("cuda", torch.cuda.device_count() - 1)  # not the current one, if possible
+    ours.to(gpu)
+    outcome(ours, x.to(gpu))  # compiles
+    late, ready = torch.zeros_like(x, device=gpu), x.to(gpu)
+    torch.cuda.synchronize(gpu)
+    with torch.cuda.stream(torch.cuda.Stream(gpu)):
+        torch.cuda._sleep(10**9)  # a kernel on any other stream would read the zeros
+        results = [each.cpu() for each in outcome(ours, late.copy_(ready))]
+    assert_close(results, outcome(theirs, x))
+    with torch.autocast("cuda", torch.bfloat16):
+        assert_close(ours(ready).float().cpu(), theirs(x), rtol=5e-2, atol=5e-2)
