@@ -8,7 +8,7 @@ from numbaconv import cuda
 from numbaconv.core.arrays import Array, on_gpu
 from numbaconv.core.device import Device
 from numbaconv.core.task import Extras, Pass, Plan, Task
-from numbaconv.cpu import CPU
+from numbaconv.cpu.algorithms import CPU
 
 _emulator = cache(cuda.emulator_device)
 _find_gpus = cache(cuda.find_gpus)

@@ -7,8 +7,8 @@ from hypothesis import settings
 import numbaconv as nc
 from numbaconv import dispatch
 from numbaconv.core import arrays
-from numbaconv.cpu import limits as cpu_limits
-from numbaconv.cpu import threads
+from numbaconv.cpu.runtime import limits as cpu_limits
+from numbaconv.cpu.runtime import threads
 from numbaconv.cuda import limits as cuda_limits
 
 gc.set_threshold(50_000)  # compiling makes millions of objects, and few of them are garbage

@@ -60,7 +60,7 @@ def pool_axes(problem: PoolProblem) -> tuple[PoolAxis, ...]:
 
 
 def source_index(position: int, length: int, mode: int) -> int:
-    """The cell of an axis that `position` reads, or -1 if it reads a zero."""
+    """The pixel of an axis that `position` reads, or -1 if it reads a zero."""
     if 0 <= position < length:
         return position
     if mode == ZEROS:
@@ -69,7 +69,7 @@ def source_index(position: int, length: int, mode: int) -> int:
         return 0 if position < 0 else length - 1
     if mode == CIRCULAR:
         return position % length
-    # The mirrors go there and back again; a symmetric one repeats the cell at each end.
+    # The mirrors go there and back again; a symmetric one repeats the pixel at each end.
     repeats_end = 1 if mode == SYMMETRIC else 0
     period = 2 * (length - 1 + repeats_end)
     phase = position % period
@@ -92,9 +92,9 @@ def window_within(axis: PoolAxis, output: int, start: int, stop: int) -> tuple[i
     return first, max((min(end, stop) - 1 - first) // axis.dilation + 1, 0)
 
 
-def outputs_reaching(axis: PoolAxis, cells: tuple[int, int]) -> tuple[int, int]:
-    """The range of outputs whose windows overlap a range of cells."""
-    start, stop = cells
+def outputs_reaching(axis: PoolAxis, pixels: tuple[int, int]) -> tuple[int, int]:
+    """The range of outputs whose windows overlap a range of pixels."""
+    start, stop = pixels
     if axis.is_adaptive:
         return start * axis.outputs // axis.length, (stop * axis.outputs - 1) // axis.length + 1
     first = (start + axis.before - axis.span) // axis.stride + 1

@@ -77,7 +77,7 @@ class Plan(NamedTuple):
     has no default, so that a plan that wraps another cannot forget to pass it on.
     """
 
-    run: Callable[..., None]
+    run: Callable[..., object]
     workspace_bytes: int
     macs: int | None = None  # the multiply-adds executed, if not those of the definition
     fuses_epilogue: bool = False  # whether it can apply an epilogue as it stores its result

@@ -1,8 +1,14 @@
-"""Run a formula on every cell: to store its results, or to add them up by channel."""
+"""Run a formula on every element: to store its results, or to add them up by channel.
 
-from collections.abc import Callable
+The arrays are read as rows, which have one element for each of a coefficient's values:
+
+    for each row of this thread's share, and each vector of it:
+        results[row, vector] = formula(*operands[row, vector], *coefficients[vector])
+"""
+
 from functools import cache
 from math import prod
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,32 +17,47 @@ from numbaconv.core.formulas import Formula
 from numbaconv.core.problem import ElementwiseProblem
 from numbaconv.core.task import Extras, Pass, Plan, Planner, Task
 from numbaconv.core.window import ceil_div
-from numbaconv.cpu import limits, simd
-from numbaconv.cpu.jit import compiled
-from numbaconv.cpu.limits import BURST
-from numbaconv.cpu.threads import flat_operand, flat_result, parallel
+from numbaconv.cpu import simd
+from numbaconv.cpu.common.split_k import store_total
+from numbaconv.cpu.runtime import limits
+from numbaconv.cpu.runtime.compiler import inlined
+from numbaconv.cpu.runtime.launch import Kernel, Launch, flat_operand, flat_result, parallel
+from numbaconv.cpu.runtime.limits import BURST
+from numbaconv.cpu.runtime.parts import Part
+from numbaconv.cpu.runtime.workspace import Buffer, Workspace
 
 PLAIN_ROW = 1024  # the length of a row where no coefficients set it
 LOOKAHEAD = 1024  # values
 
+Arrays = tuple[np.ndarray, ...]
+
+
+class Rows(NamedTuple):
+    length: int
+    share: int  # the elements that fall to a part: whole rows
+    like: np.ndarray  # empty, of the dtype to compute in
+
+
+class Sums(NamedTuple):
+    """A formula that is summed has one result or two, so these may be the same."""
+
+    first: np.ndarray  # [channel], in float64
+    last: np.ndarray
+
 
 @cache
-def applying(formula: Formula) -> Callable[..., None]:
-    evaluate = compiled(formula, forceinline=True)
+def applying(formula: Formula) -> Kernel:
+    evaluate = inlined(formula)
 
     def apply(
-        part: int,
-        like: np.ndarray,
-        operands: tuple,
-        coefficients: tuple,
-        results: tuple,
-        row_length: int,
-        share: int,
+        part: Part, operands: Arrays, coefficients: Arrays, results: Arrays, rows: Rows, _: tuple
     ) -> None:
         simd.keep_small()
-        lanes, size = simd.lanes_of(like), len(results[0])
-        for start in range(part * share, min((part + 1) * share, size), row_length):
-            length = min(row_length, size - start)
+        like, lanes, size = rows.like, simd.lanes_of(rows.like), len(results[0])
+        for start in range(
+            part.number * rows.share, min((part.number + 1) * rows.share, size), rows.length
+        ):
+            length = min(rows.length, size - start)
             for column in range(0, length, lanes):
                 count = min(lanes, length - column)
                 simd.prefetch(operands + results, start + column + LOOKAHEAD)
@@ -48,22 +69,14 @@ def applying(formula: Formula) -> Callable[..., None]:
 
 
 @cache
-def summing(formula: Formula) -> Callable[..., None]:
-    evaluate = compiled(formula, forceinline=True)
+def summing(formula: Formula) -> Kernel:
+    evaluate = inlined(formula)
 
-    def add_up(
-        part: int,
-        like: np.ndarray,
-        operands: tuple,
-        coefficients: tuple,
-        sums: np.ndarray,
-        channels: int,
-        share: int,
-    ) -> None:
-        """The formula has one result or two: `first` and `last` may be the same."""
+    def add_up(part: Part, operands: Arrays, coefficients: Arrays, rows: Rows, sums: Sums) -> None:
         simd.keep_small()
-        lanes, stop = simd.lanes_of(like), min((part + 1) * share, len(operands[0]))
-        for start in range(part * share, stop, BURST * channels):
+        like, lanes, channels = rows.like, simd.lanes_of(rows.like), rows.length
+        stop = min((part.number + 1) * rows.share, len(operands[0]))
+        for start in range(part.number * rows.share, stop, BURST * channels):
             ahead = start + max(BURST * channels, LOOKAHEAD)  # the next rows are fetched in order
             for channel in range(0, channels, lanes):
                 count = min(lanes, channels - channel)
@@ -75,49 +88,34 @@ def summing(formula: Formula) -> Callable[..., None]:
                     arguments = simd.load_each(like, operands, row + channel, count) + constants
                     terms = evaluate(*arguments)
                     first, last = first + terms[0], last + terms[-1]
-                simd.add_to(first, sums[part, 0], channel, count)
-                simd.add_to(last, sums[part, 1], channel, count)
+                simd.add_to(first, sums.first, channel, count)
+                simd.add_to(last, sums.last, channel, count)
 
     return parallel(add_up, f"sum_{formula.__name__}")
 
 
-def _split(task: Task, threads: int) -> tuple[int, int, int]:
-    """The number of parts, the length of a row, and the whole rows' cells that fall to a part."""
+def plan(task: Task, threads: int) -> Plan:
     problem: ElementwiseProblem = task.problem
-    size, row_length = prod(problem.shape), problem.period or PLAIN_ROW
+    size, length, inputs = prod(problem.shape), problem.period or PLAIN_ROW, len(task.operands)
+    is_sum = task.pass_ is Pass.FORMULA_SUM
     parts = limits.parts_for(size * problem.operands * limits.MOVE_COST // 2, threads)
-    return parts, row_length, ceil_div(size, row_length * parts) * row_length
-
-
-def _flat(task: Task, given: tuple[np.ndarray, ...]) -> tuple[np.ndarray, tuple, tuple]:
-    """An array of the type to compute in, the operands, and the coefficients."""
-    inputs = tuple(map(flat_operand, given[: len(task.operands)]))
+    totals = Buffer(length * is_sum, np.float64, is_zeroed=True)
+    workspace = Workspace(Sums, parts, first=totals, last=totals)
     like = np.empty(0, arrays.sum_dtype(task.results[0].dtype))
-    return like, inputs[: task.problem.operands], inputs[task.problem.operands :]
-
-
-def plan_apply(task: Task, threads: int) -> Plan:
-    kernel, (parts, *sizes) = applying(task.problem.formula), _split(task, threads)
+    rows = Rows(length, ceil_div(size, length * workspace.parts) * length, like)
+    launch = Launch((summing if is_sum else applying)(problem.formula), rows, workspace)
 
     def run(*given: np.ndarray, extras: Extras) -> None:
-        results = tuple(map(flat_result, given[len(task.operands) :]))
-        kernel(parts, *_flat(task, given), results, *sizes)
+        flat, results = tuple(map(flat_operand, given[:inputs])), given[inputs:]
+        operands, coefficients = flat[: problem.operands], flat[problem.operands :]
+        if is_sum:
+            sums = workspace.of_all_parts(launch(operands, coefficients))
+            for partial_sums, result in zip(sums, results, strict=False):
+                store_total(partial_sums, result)
+        else:
+            launch(operands, coefficients, tuple(map(flat_result, results)))
 
-    return Plan(run, 0)
-
-
-def plan_sums(task: Task, threads: int) -> Plan:
-    kernel, (parts, channels, share) = summing(task.problem.formula), _split(task, threads)
-    shape = parts, 2, channels + arrays.CACHE_LINE  # so that two threads share no line
-
-    @np.errstate(invalid="ignore", over="ignore")
-    def run(*given: np.ndarray, extras: Extras) -> None:
-        sums = np.zeros(shape)
-        kernel(parts, *_flat(task, given), sums, channels, share)
-        for result, total in zip(given[len(task.operands) :], sums.sum(axis=0), strict=False):
-            result[:] = total[:channels]
-
-    return Plan(run, 8 * prod(shape))
+    return Plan(run, workspace.bytes)
 
 
-PLANNERS: dict[Pass, Planner] = {Pass.APPLY: plan_apply, Pass.FORMULA_SUM: plan_sums}
+PLANNERS: dict[Pass, Planner] = {Pass.APPLY: plan, Pass.FORMULA_SUM: plan}

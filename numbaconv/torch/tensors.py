@@ -13,7 +13,7 @@ from torch import Tensor
 from torch._prims_common import suggest_memory_format
 
 from numbaconv.core.arrays import dense_steps
-from numbaconv.cpu.threads import Result, at_most, thread_count
+from numbaconv.cpu.runtime.threads import Result, at_most, thread_count
 from numbaconv.dispatch import find_device
 
 DTYPES = torch.float32, torch.float64, torch.float16, torch.bfloat16

@@ -9,7 +9,7 @@ import numbaconv as nc
 from numbaconv.core.formulas import activations, batch_norm
 from numbaconv.core.task import Pass
 from numbaconv.cpu import simd
-from numbaconv.cpu.gemm.product import DEPTH_BLOCK
+from numbaconv.cpu.common.microkernel import KC
 from numbaconv.nn.kernels import Kernels
 from numbaconv.profiling.checking import ReferenceKernels
 from tests.helpers import MODES, ORDERS, TOLERANCES, assert_close, dtype_named
@@ -35,8 +35,8 @@ CPU_EDGES = [
         for vectors in WIDTHS
         for rows in around(simd.tile_height(vectors))
     ),
-    *(("conv", (1, depth, 3), (5, depth, 1), {}) for depth in around(DEPTH_BLOCK)),
-    *(("conv", (1, 2, depth), (3, 2, 1), {}) for depth in around(DEPTH_BLOCK)),
+    *(("conv", (1, depth, 3), (5, depth, 1), {}) for depth in around(KC)),
+    *(("conv", (1, 2, depth), (3, 2, 1), {}) for depth in around(KC)),
     # Here each tap is a sweep of its own.
     ("conv", (3, 160, 4, 3), (96, 160, 3, 3), {"padding": 1}),
     ("conv", (2, 96, 5, 5), (96, 96, 3, 3), {"padding": 2, "stride": 2, "dilation": (1, 2)}),

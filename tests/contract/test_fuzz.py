@@ -21,7 +21,7 @@ from hypothesis import strategies as st
 import numbaconv as nc
 from numbaconv.core import arrays
 from numbaconv.core.window import Window
-from numbaconv.cpu import CPU
+from numbaconv.cpu.algorithms import CPU
 from tests.helpers import MODES, assert_close, run_python
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")

@@ -7,7 +7,7 @@ import pytest
 
 import numbaconv as nc
 from numbaconv.core.window import ceil_div
-from numbaconv.cpu.gemm import chunks
+from numbaconv.cpu.conv.gemm import chunks
 from numbaconv.cpu.simd import lanes
 from tests.helpers import MODES, ORDERS, assert_close, stand_in
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import numbaconv as nc
 from numbaconv.core.window import Window
-from numbaconv.cpu.blocks import Grid
+from numbaconv.cpu.common.blocking import BlockGrid
 from tests.helpers import MODES, ORDERS, assert_close
 
 lengths = st.integers(1, 12)
@@ -62,12 +62,12 @@ def test_empty_windows_are_found(window, length, ceil_mode):
 
 @given(st.lists(st.tuples(lengths, lengths), min_size=4, max_size=4), lengths, lengths)
 def test_work_is_dealt_out_once(axes, threads, items_per_block):
-    grid = Grid([range(length) for length, _ in axes], tuple(min(axis) for axis in axes))
+    grid = BlockGrid([range(length) for length, _ in axes], tuple(min(axis) for axis in axes))
     for bounds, items in (
-        (grid.split(threads), 1),
-        (grid.taper(threads, items_per_block), items_per_block),
+        (grid.even_bounds(threads), 1),
+        (grid.job_bounds(threads, items_per_block), items_per_block),
     ):
-        assert (bounds[0], bounds[-1]) == (0, grid.blocks * items)
+        assert (bounds[0], bounds[-1]) == (0, grid.total * items)
         assert (np.diff(bounds) >= 0).all()
 
 

@@ -11,7 +11,7 @@ import pytest
 
 import numbaconv as nc
 from numbaconv.core import cache
-from numbaconv.cpu import threads
+from numbaconv.cpu.runtime import threads
 from tests.helpers import needs, run_python
 
 PRELUDE = """
@@ -96,7 +96,7 @@ if os.fork() == 0:
     signal.alarm(60)
     exec({PRELUDE + "convolve()"!r}, {{}})
     os._exit(0)
-from numbaconv.cpu import threads
+from numbaconv.cpu.runtime import threads
 print(os.wait()[1], threads._forked)
 """
     assert run_python(code, NUMBA_NUM_THREADS=2, OMP_NUM_THREADS=2) == "0 False"
@@ -182,7 +182,7 @@ def test_pytorch_keeps_its_thread_count(settings):
 def test_the_thread_count_is_numbas_and_subnormals_survive():
     code = """
 import numba
-from numbaconv.cpu.threads import thread_count
+from numbaconv.cpu.runtime.threads import thread_count
 convolve()
 numba.set_num_threads(3)
 convolve()
@@ -201,7 +201,7 @@ def convolve():
     nc.conv2d(nc.channels_last(x)[:, :, ::2], weight[:5], weight[:5, 0, 0, 0], 2, "same")
     nc.conv3d(np.ones((2, 70, 4, 5, 6), "f4"), np.ones((100, 70, 1, 2, 3), "f4"))
 from numba.core.caching import NullCache
-from numbaconv.cpu.jit import KernelCache
+from numbaconv.cpu.runtime.numba_internals import KernelCache
 KernelCache.load_overload = NullCache.load_overload
 """
     assert run_python(PRELUDE + code + COUNT_COMPILATIONS) == "False"

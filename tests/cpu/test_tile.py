@@ -10,7 +10,7 @@ import pytest
 from llvmlite import binding
 from numba import njit
 
-from numbaconv.cpu.gemm.product import ANY_HEIGHT, multiply_tiles
+from numbaconv.cpu.common.microkernel import FULL_MR, multiply_tiles
 from numbaconv.cpu.simd import target
 
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
@@ -22,7 +22,7 @@ def assembly(triple, cpu, features, dtype, vectors):
     target.TARGET = target.find_target(triple, features)
     multiply_tiles.py_func.__globals__["PREFETCHES"] = target.TARGET.prefetches
     kernel = njit(multiply_tiles.py_func, _nrt=False)
-    caller = njit(lambda operands: kernel(vectors, ANY_HEIGHT, operands), _nrt=False)
+    caller = njit(lambda operands: kernel(vectors, FULL_MR, operands), _nrt=False)
     values, table = np.empty(0, dtype), np.empty(0, np.int64)
     operands = values, table, table, values, values, table, values, values
     caller.compile((caller.typeof_pyval(operands),))

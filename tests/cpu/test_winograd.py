@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import numbaconv as nc
-from numbaconv.cpu import winograd
-from numbaconv.cpu.winograd import alarms
-from numbaconv.cpu.winograd.matrices import Form
+from numbaconv.cpu.conv import winograd
+from numbaconv.cpu.conv.winograd import early_exit
+from numbaconv.cpu.conv.winograd.matrices import MinimalFilter
 from tests.helpers import ORDERS, assert_close
 
 MARKS = [np.nan, np.inf, -np.inf, 1e7, 1e30, -3e38]
@@ -18,16 +18,22 @@ REGIONS = {
     "the last row": np.s_[1, :, -1],
     "a tile and its halo": np.s_[1, :, 3:9, 3:9],
     "half of a channel": np.s_[:, 7, :, 6:],
-    "every third cell": np.s_[0, :, :7:3, ::3],
+    "every third pixel": np.s_[0, :, :7:3, ::3],
 }
 
 
-@pytest.mark.parametrize("form", [Form(1, 1), Form(2, 3), Form(4, 3), Form(2, 5)], ids=str)
+@pytest.mark.parametrize(
+    "form",
+    [MinimalFilter(1, 1), MinimalFilter(2, 3), MinimalFilter(4, 3), MinimalFilter(2, 5)],
+    ids=str,
+)
 def test_the_matrices_correlate_exactly(form, random):
-    cells, taps = (random.integers(-99, 99, size).tolist() for size in (form.cells, form.taps))
-    products = (np.array(form.weighted()) @ taps) * (np.array(form.basis()) @ cells)
-    outputs = np.array(form.at_points(form.outputs)).T @ products
-    assert outputs.tolist() == np.correlate(cells, taps).tolist()
+    inputs, taps = (random.integers(-99, 99, size).tolist() for size in (form.points, form.taps))
+    products = (np.array(form.filter_transform()) @ taps) * (
+        np.array(form.input_transform()) @ inputs
+    )
+    outputs = np.array(form.output_transform()) @ products
+    assert outputs.tolist() == np.correlate(inputs, taps).tolist()
 
 
 @pytest.fixture(params=[0, 1], ids=["F(4x4)", "F(2x2)"])
@@ -96,13 +102,13 @@ def test_a_mark_under_a_masked_loss_does_no_harm(either_tile, random):
 @pytest.fixture
 def verdicts(monkeypatch):
     """For each run of a Winograd kernel, whether it went on to the end."""
-    found, is_abandoned = [], alarms.is_abandoned
+    found, is_abandoned = [], early_exit.is_abandoned
 
     def record(*arguments):
         found.append(not is_abandoned(*arguments))
         return not found[-1]
 
-    monkeypatch.setattr(alarms, "is_abandoned", record)
+    monkeypatch.setattr(early_exit, "is_abandoned", record)
     return found
 
 

@@ -6,7 +6,7 @@ import pytest
 import numbaconv as nc
 from numbaconv import nn
 from numbaconv.core.task import Epilogue
-from numbaconv.cpu.gemm.weights import Packing
+from numbaconv.cpu.common.panels import WeightPacking
 from tests.helpers import assert_close, needs
 
 
@@ -81,7 +81,7 @@ def test_a_frozen_model_packs_once_and_takes_any_input(random, monkeypatch):
     for given in (x, x[0], x[:1, :, :4, :5], x[:0], np.float64(x[:1]), x[::-1], x):
         assert_close(frozen(given), model(given))
     expected = model(2 * x)
-    monkeypatch.setattr(Packing, "pack", None)
+    monkeypatch.setattr(WeightPacking, "pack", None)
     assert_close(frozen(2 * x), expected)
     with pytest.raises(TypeError):
         model(x)

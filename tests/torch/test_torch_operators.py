@@ -14,7 +14,7 @@ import numba  # noqa: E402
 from torch import distributed, nn  # noqa: E402
 
 from numbaconv import dispatch  # noqa: E402
-from numbaconv.cpu.threads import thread_count  # noqa: E402
+from numbaconv.cpu.runtime.threads import thread_count  # noqa: E402
 from numbaconv.functional.call import Step  # noqa: E402
 from numbaconv.torch import accelerate  # noqa: E402
 from numbaconv.torch.tensors import _pytorchs_stream  # noqa: E402

@@ -1,22 +1,22 @@
-"""Cut a grid of cells into cache-sized boxes, and deal the boxes out to threads.
+"""Cache blocking: cut the outputs into boxes, and the boxes into jobs for the threads.
 
 Every problem here has four axes: the batch, then depth, height and width. A lower rank has axes of
 length one in front.
 """
 
 from bisect import bisect_right
-from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from collections.abc import Callable, Sequence
 from math import prod
-from typing import Any, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from numbaconv.core.arrays import CACHE_LINE
+from numbaconv.core.arrays import Format, dense_steps
 from numbaconv.core.problem import Shape
+from numbaconv.core.task import Pass, Task
 from numbaconv.core.window import ceil_div
-from numbaconv.cpu.jit import compiled
-from numbaconv.cpu.simd import take_ticket
+from numbaconv.cpu.runtime.compiler import compiled
+from numbaconv.cpu.runtime.launch import table
 
 Item = TypeVar("Item")
 AXES = 4
@@ -26,21 +26,20 @@ def four_axes(batch: Item, spatial: Sequence[Item], filler: Item) -> tuple[Item,
     return (batch, *[filler] * (AXES - 1 - len(spatial)), *spatial)
 
 
-def records(*rows: Mapping[str, float]) -> np.ndarray:
-    """Named numbers, in a form that is quick to pass to a kernel: `table[row].name`."""
-    fields = tuple(
-        (name, "f8" if type(value) is float else "i8") for name, value in rows[0].items()
-    )
-    return np.array([tuple(row.values()) for row in rows], _record_dtype(fields))
+def source_and_target(task: Task) -> tuple[Shape, Shape]:
+    """The shapes of the array that a pass slides its windows over, and of the other one."""
+    x, y = task.problem.input_shape, task.problem.output_shape
+    return (y, x) if task.pass_ is Pass.CONV_INPUT else (x, y)
 
 
-@cache  # Numba remembers every dtype object that it meets
-def _record_dtype(fields: tuple[tuple[str, str], ...]) -> np.dtype:
-    return np.dtype(list(fields))
+def steps_of(shape: Shape, form: Format) -> tuple[Shape, int]:
+    """An array's steps along the four axes, and between its channels."""
+    batch_step, channel_step, *spatial = dense_steps(shape, form.channels_last)
+    return four_axes(batch_step, spatial, 0), channel_step
 
 
 def largest_box(lengths: Shape, fits: Callable[[Shape], bool]) -> Shape:
-    """The largest box that `fits` and is a run of consecutive cells."""
+    """The largest box that `fits` and is a run of consecutive pixels."""
     box = [1] * len(lengths)
     for axis in reversed(range(len(lengths))):
         sizes = range(1, lengths[axis] + 1)
@@ -55,7 +54,7 @@ def largest_box(lengths: Shape, fits: Callable[[Shape], bool]) -> Shape:
 def compact_box(
     lengths: Shape, fits: Callable[[Shape], bool], cost: Callable[[Shape], int]
 ) -> Shape:
-    """A box that `fits`, grown along whichever axis gives the most cells for its `cost`."""
+    """A box that `fits`, grown along whichever axis gives the most pixels for its `cost`."""
     box = (1,) * len(lengths)
     while True:
         grown = [
@@ -73,83 +72,78 @@ def _evened(length: int, size: int) -> int:
     return ceil_div(length, ceil_div(length, size))
 
 
-class Grid:
-    """Ranges of cells, cut into blocks of the size `box` and numbered along the last axis first."""
+class BlockAxis(NamedTuple):
+    start: int  # of the pixels that are covered
+    stop: int
+    size: int  # of a block
+    blocks: int
+    blocks_inside: int  # those of all later axes together
+
+
+Blocks = Sequence[BlockAxis]  # a `BlockGrid` as kernels take it
+
+
+class BlockGrid:
+    """Ranges of pixels, cut into blocks of the size `box` and numbered along the last axis first.
+
+    Where each block is several items of work, such as its panels, those are numbered innermost.
+    """
 
     def __init__(self, ranges: Sequence[range], box: Shape) -> None:
         self.lengths, self.box = tuple(map(len, ranges)), box
         self.counts = tuple(map(ceil_div, self.lengths, box))
-        self.cells, self.blocks = prod(self.lengths), prod(self.counts)
-        self.table = records(
-            *(
-                {
-                    "start": cells.start,
-                    "stop": cells.stop,
-                    "box": box[axis],
-                    "blocks": self.counts[axis],
-                    "blocks_inside": prod(self.counts[axis + 1 :]),
-                }
-                for axis, cells in enumerate(ranges)
+        self.total = prod(self.counts)
+        self.blocks: Blocks = table(
+            BlockAxis(
+                own.start, own.stop, box[axis], self.counts[axis], prod(self.counts[axis + 1 :])
             )
+            for axis, own in enumerate(ranges)
         )
 
-    def split(self, parts: int) -> np.ndarray:
+    @classmethod
+    def over(cls, lengths: Shape, box: Shape) -> "BlockGrid":
+        return cls([*map(range, lengths)], box)
+
+    def even_bounds(self, parts: int) -> np.ndarray:
         """Bounds that cut the blocks into runs of near-equal work."""
-        return self._cut([part / parts for part in range(parts)], 1)
+        return self._bounds([part / parts for part in range(parts)], 1)
 
-    def taper(self, threads: int, items_per_block: int) -> np.ndarray:
-        """Each thread's share of the items, in ever shorter runs so that others can help out."""
-        starts = [1 - 0.5**run for run in range(6 if threads > 1 else 1)]
-        shares = [(thread + start) / threads for thread in range(threads) for start in starts]
-        return self._cut(shares, items_per_block)
+    def job_bounds(self, parts: int, items_per_block: int) -> np.ndarray:
+        """Bounds that cut each part's share of the items into ever shorter jobs.
 
-    def _cut(self, shares: list[float], items_per_block: int) -> np.ndarray:
+        This is guided scheduling: the short ones let a part that is done help with the rest.
+        """
+        starts = [1 - 0.5**job for job in range(6 if parts > 1 else 1)]
+        shares = [(part + start) / parts for part in range(parts) for start in starts]
+        return self._bounds(shares, items_per_block)
+
+    def _bounds(self, shares: list[float], items_per_block: int) -> np.ndarray:
         bounds = [self._item_after(share, items_per_block) for share in shares]
-        return np.array([*bounds, self.blocks * items_per_block], np.int64)
+        return np.array([*bounds, self.total * items_per_block], np.int64)
 
     def _item_after(self, share: float, items_per_block: int) -> int:
         """The item that starts nearest to this share of the work. Edge blocks count for less."""
-        remaining, block, cells = int(self.cells * items_per_block * share), 0, 1
+        remaining, block, pixels = int(prod(self.lengths) * items_per_block * share), 0, 1
         for axis, (length, size) in enumerate(zip(self.lengths, self.box, strict=True)):
-            slab = cells * size * prod(self.lengths[axis + 1 :]) * items_per_block
-            number, remaining = divmod(remaining, slab)
+            work = pixels * size * prod(self.lengths[axis + 1 :]) * items_per_block
+            number, remaining = divmod(remaining, work)
             block = block * self.counts[axis] + number
-            cells *= min(size, length - number * size)
-        return block * items_per_block + round(remaining / cells)
+            pixels *= min(size, length - number * size)
+        return block * items_per_block + round(remaining / pixels)
 
 
 @compiled
-def block_range(axis: Any, block: int) -> tuple[int, int]:
-    """Where a block starts and stops along one axis of a grid's table."""
-    start = axis.start + block // axis.blocks_inside % axis.blocks * axis.box
-    return start, min(start + axis.box, axis.stop)
+def block_range(axis: BlockAxis, block: int) -> tuple[int, int]:
+    """Where a block starts and stops along one axis."""
+    start = axis.start + block // axis.blocks_inside % axis.blocks * axis.size
+    return start, min(start + axis.size, axis.stop)
 
 
 @compiled
-def position_of(grid: np.ndarray, block: int) -> float:
-    """The share of a grid's cells that come before a block's first."""
+def share_before(blocks: Blocks, block: int) -> float:
+    """The share of all pixels that come before a block's first."""
     share = 0.0
-    for axis in range(len(grid) - 1, -1, -1):
-        start, _ = block_range(grid[axis], block)
-        share = (share + start - grid[axis].start) / (grid[axis].stop - grid[axis].start)
+    for number in range(AXES - 1, -1, -1):
+        axis = blocks[number]
+        share = (share + block_range(axis, block)[0] - axis.start) / (axis.stop - axis.start)
     return share
-
-
-def new_tickets(parts: int) -> np.ndarray:
-    """A counter for each part, each on cache lines of its own."""
-    return np.zeros((parts, 2 * CACHE_LINE // 8), np.int64)
-
-
-@compiled
-def take_job(tickets: np.ndarray, part: int, jobs: int) -> int:
-    """The next job of a part's own share, or else of another's; -1 when none is left.
-
-    Own jobs come first because their data tends to be in that core's caches, from the last call.
-    """
-    parts = len(tickets)
-    for turn in range(parts):
-        owner = (part + turn) % parts
-        job = jobs * owner // parts + take_ticket(tickets[owner])
-        if job < jobs * (owner + 1) // parts:
-            return job
-    return -1

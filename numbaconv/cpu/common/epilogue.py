@@ -1,63 +1,89 @@
-"""Apply an `Epilogue` while a result is still in the cache."""
+"""Apply a layer's `Epilogue` while its result is still in the cache."""
 
 from functools import cache
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from numbaconv.core.formulas.primitives import positive_part, where_positive
 from numbaconv.core.task import Epilogue
 from numbaconv.cpu import simd
-from numbaconv.cpu.jit import compiled
-from numbaconv.cpu.threads import flat_operand
+from numbaconv.cpu.runtime.compiler import compiled, inlined
+from numbaconv.cpu.runtime.launch import flat_operand
+from numbaconv.cpu.runtime.numba_internals import Pretyped
 
-LOOKAHEAD = 12  # cells
+LOOKAHEAD = 12  # pixels
 
 
-def unpack(epilogue: Epilogue, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray, bool]:
-    """`addend, gate, relu` as kernels take them: an array that is not given is empty."""
+class FlatEpilogue(NamedTuple):
+    """An `Epilogue` as kernels take it. Its arrays are laid out as the result is, or are empty."""
+
+    addend: np.ndarray
+    relu: bool
+    gate: np.ndarray
+
+
+def flat_epilogue(epilogue: Epilogue, dtype: np.dtype) -> tuple:
     addend, relu, gate = epilogue
-    return (
-        _absent(dtype) if addend is None else flat_operand(addend),
-        _absent(dtype) if gate is None else flat_operand(gate),
-        relu,
-    )
+    if addend is None and gate is None:
+        return _without_arrays(relu, dtype)
+    absent, *_ = _without_arrays(relu, dtype)
+    addend, gate = (absent if each is None else flat_operand(each) for each in (addend, gate))
+    return FlatEpilogue(addend, relu, gate)
 
 
 @cache
-def _absent(dtype: np.dtype) -> np.ndarray:
-    return flat_operand(np.empty(0, dtype))
+def _without_arrays(relu: bool, dtype: np.dtype) -> tuple:
+    absent = flat_operand(np.empty(0, dtype))
+    return Pretyped(FlatEpilogue(absent, relu, absent))
 
 
-@compiled(forceinline=True)
-def finished(vector: Any, epilogue: tuple, index: int, count: int) -> Any:
+@np.errstate(invalid="ignore", over="ignore")
+def apply_with_numpy(epilogue: Epilogue, result: np.ndarray) -> None:
+    values = result if epilogue.addend is None else result + epilogue.addend
+    values = positive_part(values) if epilogue.relu else values
+    result[...] = values if epilogue.gate is None else where_positive(values, epilogue.gate)
+
+
+@inlined
+def is_active(epilogue: FlatEpilogue) -> bool:
+    return epilogue.relu or len(epilogue.addend) > 0 or len(epilogue.gate) > 0
+
+
+@inlined
+def epilogue_from(epilogue: FlatEpilogue, start: int) -> FlatEpilogue:
+    """The epilogue of `result[start:]`."""
+    return FlatEpilogue(epilogue.addend[start:], epilogue.relu, epilogue.gate[start:])
+
+
+@inlined
+def finished(vector: simd.Vector, epilogue: FlatEpilogue, index: int, count: int) -> simd.Vector:
     """A vector of results that is about to be stored at `index`, after the epilogue."""
-    addend, gate, relu = epilogue
-    if len(addend):
-        vector += simd.load(addend, addend, index, count)
-    if relu:
+    if len(epilogue.addend):
+        vector += simd.load(vector, epilogue.addend, index, count)
+    if epilogue.relu:
         vector = positive_part(vector)
-    if len(gate):
-        vector = where_positive(vector, simd.load(gate, gate, index, count))
+    if len(epilogue.gate):
+        vector = where_positive(vector, simd.load(vector, epilogue.gate, index, count))
     return vector
 
 
 @compiled
-def finish(
+def scatter_finished(
     array: np.ndarray,
     offsets: np.ndarray,
     buffer: np.ndarray,
     slots: np.ndarray,
     channels: int,
-    epilogue: tuple,
+    epilogue: FlatEpilogue,
 ) -> None:
-    """`array[offsets[j]:][:channels] = buffer[slots[j]:][:channels]`, after the epilogue."""
+    """`scatter` to an array with channels innermost, after the epilogue."""
     simd.keep_small()
     lanes = simd.lanes_of(buffer)
-    other = epilogue[0] if len(epilogue[0]) else epilogue[1]
-    for cell in range(len(offsets)):
-        offset, slot = simd.read(offsets, cell), simd.read(slots, cell)
-        later = simd.read(offsets, min(cell + LOOKAHEAD, len(offsets) - 1))
+    other = epilogue.addend if len(epilogue.addend) else epilogue.gate
+    for pixel in range(len(offsets)):
+        offset, slot = simd.read(offsets, pixel), simd.read(slots, pixel)
+        later = simd.read(offsets, min(pixel + LOOKAHEAD, len(offsets) - 1))
         for channel in range(0, channels, lanes):
             simd.prefetch(array, later + channel)
             simd.prefetch(other, later + channel if len(other) else 0)
@@ -68,12 +94,11 @@ def finish(
 
 
 @compiled
-def finish_run(values: np.ndarray, epilogue: tuple, start: int) -> None:
-    """Apply the epilogue in place, to consecutive results from `start` on."""
+def finish_in_place(values: np.ndarray, epilogue: FlatEpilogue, start: int) -> None:
+    """Apply the epilogue to `values`, which are the consecutive results from `start` on."""
     simd.keep_small()
-    addend, gate, relu = epilogue
-    lanes = simd.lanes_of(addend)
-    for index in range(0, len(values) if relu or len(addend) or len(gate) else 0, lanes):
+    lanes = simd.lanes_of(epilogue.addend)
+    for index in range(0, len(values) if is_active(epilogue) else 0, lanes):
         count = min(lanes, len(values) - index)
-        vector = finished(simd.load(addend, values, index, count), epilogue, start + index, count)
-        simd.store(vector, values, index, count)
+        vector = simd.load(epilogue.addend, values, index, count)
+        simd.store(finished(vector, epilogue, start + index, count), values, index, count)

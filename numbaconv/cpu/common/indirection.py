@@ -1,16 +1,22 @@
-"""Build a block's offset tables, from the views that `views.py` describes.
+"""Indirection tables: where each pixel that a block needs lies, in its array and in its buffer.
+
+An *offset* is a place in an array, and a *slot* is one in a buffer. `views.py` plans the layout;
+a thread builds the tables themselves for each block that it takes, so they stay in its cache.
 
 A table over four axes is an outer sum. It starts as the single entry 0, and each axis, from the
-last to the first, repeats what is there once for each of its cells.
+last to the first, repeats what is there once for each of its pixels.
 """
+
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from numbaconv.core import indexing
-from numbaconv.cpu.blocks import AXES, block_range
-from numbaconv.cpu.gemm.transfer import gather
-from numbaconv.cpu.jit import compiled
-from numbaconv.cpu.simd import clear_vector, copy_shifted, keep_small, lanes_of, read, write
+from numbaconv.cpu import simd
+from numbaconv.cpu.common.blocking import AXES, Blocks, block_range
+from numbaconv.cpu.common.packing import gather
+from numbaconv.cpu.runtime.compiler import compiled, inlined
 
 # The offset of a zero. It stays negative, without overflow, whatever the other axes add to it.
 NOWHERE = -(2**60)
@@ -18,115 +24,110 @@ NOWHERE = -(2**60)
 source_index = compiled(indexing.source_index)
 
 
-@compiled(forceinline=True)
+class ViewAxis(NamedTuple):
+    length: int  # of the array
+    mode: int  # of its padding
+    array_step: int
+    stride: int  # between two windows, in pixels
+    phases: int  # outputs that share a window
+    first_segment: int  # in `BlockView.origins`
+    segments: int
+    spacing: int  # in the array, between two pixels of a segment
+    window_pixels: int  # a segment's pixels for one window
+    pixels_per_window: int  # and for each further one
+    buffer_step: int  # between two pixels
+    segment_step: int  # between two segments
+    window_step: int  # between two windows, wherever the microkernel finds them
+
+
+class PixelCopy(NamedTuple):
+    """What is packed for each listed pixel: its channels or, with `by_lines`, its whole line."""
+
+    values: int
+    step: int  # between those, in the array
+    margin: int = 0  # before them in the buffer
+    planes: int = 1  # how many channels are copied one by one, each into a plane of the buffer
+    plane_size: int = 0
+
+
+class BlockView(NamedTuple):
+    axes: Sequence[ViewAxis]  # all four
+    origins: np.ndarray  # [segment]: the position of its first pixel, for window 0
+    in_place: bool  # whether the kernel uses the array itself, and no buffer
+    channel_step: int  # in the array
+    copy: PixelCopy
+
+
+@inlined
 def repeat(table: np.ndarray, length: int, copy: int, shift: int) -> None:
-    """Write copy number `copy` of the first `length` entries. Copy 0 must come last."""
+    """Write copy number `copy` of the first `length` entries, plus `shift`. Copy 0 comes last."""
     if length == 1:
-        write(table, copy, read(table, 0) + shift)
+        simd.write(table, copy, simd.read(table, 0) + shift)
         return
-    for entry in range(0, length, lanes_of(table)):
-        count = min(lanes_of(table), length - entry)
-        copy_shifted(table, entry, copy * length + entry, count, shift)
+    for entry in range(0, length, simd.lanes_of(table)):
+        count = min(simd.lanes_of(table), length - entry)
+        simd.copy_shifted(table, entry, copy * length + entry, count, shift)
 
 
 @compiled
-def list_cells(
-    grid: np.ndarray, view: np.ndarray, block: int, offsets: np.ndarray, slots: np.ndarray
+def list_pixels(
+    blocks: Blocks, view: BlockView, block: int, offsets: np.ndarray, slots: np.ndarray
 ) -> int:
-    """List where each cell that a block needs lies in the array and in its buffer; count them."""
-    keep_small()
+    """Fill the tables for a block, and count its pixels. One of zero padding has an offset < 0."""
+    simd.keep_small()
     offsets[0], slots[0], length = 0, 0, 1
     for number in range(AXES - 1, -1, -1):
-        axis = view[number]
-        start, stop = block_range(grid[number], block)
-        first, last = (start + axis.lead) // axis.spread, (stop - 1 + axis.lead) // axis.spread
-        cells = (last - first) * axis.cells_per_window + axis.cells_of_window
-        for strip in range(axis.strips - 1, -1, -1):
-            origin = first * axis.stride + (strip * axis.dilation + axis.origin) // axis.spread
-            for cell in range(cells - 1, -1, -1):
-                index = source_index(origin + cell * axis.cell_spacing, axis.length, axis.mode)
-                copy = strip * cells + cell
+        axis, (start, stop) = view.axes[number], block_range(blocks[number], block)
+        first, last = start // axis.phases, (stop - 1) // axis.phases
+        pixels = axis.window_pixels + (last - first) * axis.pixels_per_window
+        for segment in range(axis.segments - 1, -1, -1):
+            origin = first * axis.stride + view.origins[axis.first_segment + segment]
+            for pixel in range(pixels - 1, -1, -1):
+                index = source_index(origin + pixel * axis.spacing, axis.length, axis.mode)
+                copy = segment * pixels + pixel
                 repeat(offsets, length, copy, index * axis.array_step if index >= 0 else NOWHERE)
-                repeat(slots, length, copy, strip * axis.strip_step + cell * axis.buffer_step)
-        length *= axis.strips * cells
+                repeat(slots, length, copy, segment * axis.segment_step + pixel * axis.buffer_step)
+        length *= axis.segments * pixels
     return length
 
 
 @compiled
 def clear_padding(
-    buffer: np.ndarray, offsets: np.ndarray, slots: np.ndarray, cells: int, channels: int
+    buffer: np.ndarray, offsets: np.ndarray, slots: np.ndarray, pixels: int, channels: int
 ) -> int:
-    """Zero the cells that are padding and drop them from the list; count the rest."""
-    keep_small()
-    kept = 0
-    for cell in range(cells):
-        offset, slot = offsets[cell], slots[cell]
+    """Zero the pixels that are padding and drop them from the tables; count the rest."""
+    simd.keep_small()
+    kept, lanes = 0, simd.lanes_of(buffer)
+    for pixel in range(pixels):
+        offset, slot = offsets[pixel], slots[pixel]
         if offset >= 0:
-            write(offsets, kept, offset)
-            write(slots, kept, slot)
+            simd.write(offsets, kept, offset)
+            simd.write(slots, kept, slot)
             kept += 1
         else:
-            for channel in range(0, channels, lanes_of(buffer)):
-                clear_vector(buffer, slot + channel, min(lanes_of(buffer), channels - channel))
+            for channel in range(0, channels, lanes):
+                simd.clear_vector(buffer, slot + channel, min(lanes, channels - channel))
     return kept
 
 
 @compiled
-def list_rows(
-    grid: np.ndarray,
-    source: np.ndarray,
-    target: np.ndarray,
-    block: int,
-    sweep: np.ndarray,
-    a_rows: np.ndarray,
-    c_rows: np.ndarray,
-) -> int:
-    """List where each output of one sweep finds its window, and where it goes; count them."""
-    keep_small()
-    length = 1
-    for number in range(AXES - 1, -1, -1):
-        inputs, outputs = source[number], target[number]
-        start, stop = block_range(grid[number], block)
-        first, stop = max(start, sweep[number].start), min(stop, sweep[number].stop)
-        first += (sweep[number].phase - first - inputs.lead) % inputs.spread
-        if first >= stop:
-            return 0
-        if number == AXES - 1:
-            a_rows[0], c_rows[0] = 0, 0
-        # A buffer starts at the block's corner; an array that is used in place starts at zero.
-        window = (first + inputs.lead) // inputs.spread
-        window -= 0 if inputs.in_place else (start + inputs.lead) // inputs.spread
-        output = first - (0 if outputs.in_place else start)
-        count = (stop - 1 - first) // inputs.spread + 1
-        for copy in range(count - 1, -1, -1):
-            repeat(a_rows, length, copy, (window + copy) * inputs.row_step)
-            repeat(c_rows, length, copy, (output + copy * inputs.spread) * outputs.row_step)
-        length *= count
-    return length
-
-
-@compiled
-def stage_block(
+def pack_block(
     array: np.ndarray,
-    grid: np.ndarray,
-    view: np.ndarray,
+    blocks: Blocks,
+    view: BlockView,
     block: int,
     offsets: np.ndarray,
     slots: np.ndarray,
     buffer: np.ndarray,
 ) -> None:
-    """Copy what a block needs into a buffer, with its padding."""
-    keep_small()
-    copy = view[0]
+    """Copy what a block needs into a buffer, with its padding. The tables serve as scratch."""
+    simd.keep_small()
+    copy = view.copy
     for plane in range(copy.planes):
-        target = buffer[plane * copy.plane + copy.shift :]
-        cells = list_cells(grid, view, block, offsets, slots)
-        cells = clear_padding(target, offsets, slots, cells, copy.run)
-        gather(
-            array[plane * copy.plane_step :],
-            offsets[:cells],
-            copy.run_step,
-            target,
-            slots,
-            copy.run,
+        source, target = (
+            array[plane * view.channel_step :],
+            buffer[plane * copy.plane_size + copy.margin :],
         )
+        pixels = list_pixels(blocks, view, block, offsets, slots)
+        pixels = clear_padding(target, offsets, slots, pixels, copy.values)
+        gather(source, offsets[:pixels], copy.step, target, slots, copy.values)

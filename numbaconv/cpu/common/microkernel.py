@@ -1,9 +1,18 @@
-"""The one matrix product behind all three passes.
+"""The microkernel: the one matrix product behind every pass of `gemm` and of `winograd`.
 
-    c[c_rows[i] + column] = bias[column] + sum over j of a[a_rows[i] + depth[j]] * b[j, column]
+    C[m, n] = bias[n] + sum over k of A[m, k] * B[k, n]
 
-Rank, stride, dilation and memory order are all in the three offset tables. `b` is a panel: its
-rows are exactly as wide as the register tile, and follow one another in memory.
+As in BLIS, a tile of MR by NR sums stays in vector registers while `k` runs:
+
+    for each block of at most KC values of k:
+        for each MR rows of A:
+            tile = 0
+            for k in the block:
+                tile += outer(A[rows, k], B[k, :])      # MR broadcasts, and a vector load of B
+            C[rows, :] = tile + (bias in the first block, else C[rows, :])
+
+`B` is a packed panel, `B[k, n] = b[k * NR + n]`. `A` and `C` are reached through tables of offsets,
+which is where a convolution's rank, stride, dilation and memory order all go.
 """
 
 from typing import NamedTuple
@@ -11,114 +20,103 @@ from typing import NamedTuple
 import numpy as np
 
 from numbaconv.core.arrays import CACHE_LINE
-from numbaconv.core.window import ceil_div
 from numbaconv.cpu import simd
-from numbaconv.cpu.jit import compiled
+from numbaconv.cpu.runtime.compiler import compiled, inlined
 from numbaconv.cpu.simd import MAX_VECTORS
 
-# So many rows of `b` stay in the second-level cache while every row of `a` uses them. Cutting a
-# long sum into such blocks also keeps it accurate.
-DEPTH_BLOCK = 1024
-ANY_HEIGHT = 32
+# So many rows of B stay in the second-level cache while every row of A uses them. Cutting a long
+# sum into such blocks also keeps it accurate.
+KC = 1024
+FULL_MR = 32  # more rows than any tile has: as many as the registers hold
+WIDE_MR, EDGE_MR = simd.tile_height(MAX_VECTORS), 4  # of the widest tile, and of its shorter form
 PREFETCHES = simd.TARGET.prefetches
 
 
-class Panels(NamedTuple):
-    """The columns of each group, cut into panels of `vectors` vectors."""
+class MatrixA(NamedTuple):
+    """`A[m, k] = values[rows[m] + columns[k]]`"""
 
-    groups: int
-    columns: int
-    vectors: int
-    width: int
+    values: np.ndarray
+    rows: np.ndarray
+    columns: np.ndarray
 
-    @classmethod
-    def fit(cls, groups: int, columns: int, dtype: np.dtype) -> "Panels":
-        lanes = simd.lanes(dtype.itemsize)
 
-        def cost(vectors: int) -> float:
-            # A narrow tile loads more for each multiply-add.
-            return ceil_div(columns, vectors * lanes) * (vectors + 0.25)
+class MatrixC(NamedTuple):
+    """`C[m, n] = values[rows[m] + n]`"""
 
-        vectors = min(range(1, MAX_VECTORS + 1), key=cost)
-        return cls(groups, columns, vectors, vectors * lanes)
-
-    @property
-    def per_group(self) -> int:
-        return ceil_div(self.columns, self.width)
-
-    @property
-    def total(self) -> int:
-        return self.groups * self.per_group
-
-    @property
-    def ragged(self) -> bool:
-        return self.columns % self.width != 0
-
-    @property
-    def sizes(self) -> dict[str, int]:
-        """The fields that kernels need, for `locate_panel` among others."""
-        return {**self._asdict(), "panels_per_group": self.per_group, "panels": self.total}
+    values: np.ndarray
+    rows: np.ndarray
 
 
 @compiled
-def locate_panel(sizes: np.record, panel: int) -> tuple[int, int, int]:
-    """A panel's group, its first column within that group, and how many columns it has."""
-    group = panel // sizes.panels_per_group
-    column = panel % sizes.panels_per_group * sizes.width
-    return group, column, min(sizes.width, sizes.columns - column)
-
-
-@compiled
-def multiply_tiles(vectors: int, most_rows: int, operands: tuple) -> None:
-    a, a_rows, depth, b, c, c_rows, bias, upcoming = operands
+def multiply_tiles(
+    vectors: int,
+    most_rows: int,
+    a: MatrixA,
+    b: np.ndarray,
+    c: MatrixC,
+    bias: np.ndarray,
+    upcoming: np.ndarray,
+) -> None:
+    """The two inner loops. `vectors` and `most_rows` are constants, which fix NR and MR."""
     simd.keep_small()
-    height, width = simd.shape_of(simd.zeros(b, vectors, most_rows))
+    mr, nr = simd.shape_of(simd.zeros(b, vectors, most_rows))
     # Each step fetches a line of `upcoming`, and one of what follows `b`: often the next `b`.
-    ahead, line, b_size = 0, CACHE_LINE // b.itemsize, len(depth) * width
-    for row in range(0, len(a_rows), height):
+    # Both sit behind a branch, since beside the multiply-adds they would make LLVM spill the tile.
+    ahead, line, b_size = 0, CACHE_LINE // b.itemsize, len(a.columns) * nr
+    for m in range(0, len(a.rows), mr):
         tile = simd.zeros(b, vectors, most_rows)
-        for step in range(len(depth)):
+        for k in range(len(a.columns)):
             if PREFETCHES and ahead < b_size:
                 simd.prefetch(b, b_size + ahead)
             if PREFETCHES and ahead < len(upcoming):
                 simd.prefetch(upcoming, ahead)
             ahead += line
-            tile = simd.add_outer(tile, a, a_rows, row, simd.read(depth, step), b, step * width)
-        tile = simd.add_row(tile, bias) if len(bias) else simd.add_rows(tile, c, c_rows, row)
-        simd.store_rows(tile, c, c_rows, row)
+            tile = simd.add_outer(tile, a.values, a.rows, m, simd.read(a.columns, k), b, k * nr)
+        tile = simd.add_row(tile, bias) if len(bias) else simd.add_rows(tile, c.values, c.rows, m)
+        simd.store_rows(tile, c.values, c.rows, m)
+
+
+@inlined
+def count_edge_rows(rows: int) -> int:
+    """How many of the last rows go to short tiles, because a tall one would be part empty."""
+    left_over = rows % WIDE_MR
+    if left_over == 0 or left_over > EDGE_MR:
+        return 0
+    # One or two rows alone would waste most of a short tile, so two such share a tall tile's too.
+    return min(left_over + WIDE_MR if left_over + WIDE_MR <= 2 * EDGE_MR else left_over, rows)
 
 
 @compiled
 def multiply(
-    vectors: int,
-    a: np.ndarray,
-    a_rows: np.ndarray,
-    depth: np.ndarray,
-    b: np.ndarray,
-    c: np.ndarray,
-    c_rows: np.ndarray,
-    bias: np.ndarray,
-    upcoming: np.ndarray,
+    vectors: int, a: MatrixA, b: np.ndarray, c: MatrixC, bias: np.ndarray, upcoming: np.ndarray
 ) -> None:
-    """The product above. With an empty bias, add to `c`. `upcoming` is fetched into the cache."""
+    """The product, with an NR of so many vectors. With an empty `bias`, add it to `C` instead.
+
+    `upcoming` is whatever the caller will need next: it is prefetched on the way.
+    """
     simd.keep_small()
-    blocks, width = len(depth) // (DEPTH_BLOCK + 1) + 1, vectors * simd.lanes_of(b)
+    k_size, nr = len(a.columns), vectors * simd.lanes_of(b)
+    blocks = k_size // (KC + 1) + 1
     for block in range(blocks):
-        start, stop = len(depth) * block // blocks, len(depth) * (block + 1) // blocks
-        steps, rows_of_b, first = depth[start:stop], b[start * width :], bias[:0] if block else bias
-        operands = a, a_rows, steps, rows_of_b, c, c_rows, first, upcoming
-        # Numba compiles `multiply_tiles` for each pair of constants, which fix its tile's shape.
+        start, stop = k_size * block // blocks, k_size * (block + 1) // blocks
+        a_block, b_block = MatrixA(a.values, a.rows, a.columns[start:stop]), b[start * nr :]
+        initial = bias[:0] if block else bias
         if vectors == MAX_VECTORS:
-            # The widest tile is six rows high. One or two tiles of four make up the count.
-            tall = max(len(a_rows) - (0, 7, 8, 3, 4, 0)[len(a_rows) % 6], 0)
-            tall_rows = a, a_rows[:tall], steps, rows_of_b, c, c_rows[:tall], first, upcoming
-            multiply_tiles(MAX_VECTORS, ANY_HEIGHT, tall_rows)
-            short_rows = a, a_rows[tall:], steps, rows_of_b, c, c_rows[tall:], first, upcoming[:0]
-            multiply_tiles(MAX_VECTORS, 4, short_rows)
+            edge = len(a.rows) - count_edge_rows(len(a.rows))
+            a_tall, c_tall = (
+                MatrixA(a.values, a.rows[:edge], a_block.columns),
+                MatrixC(c.values, c.rows[:edge]),
+            )
+            a_edge, c_edge = (
+                MatrixA(a.values, a.rows[edge:], a_block.columns),
+                MatrixC(c.values, c.rows[edge:]),
+            )
+            multiply_tiles(MAX_VECTORS, FULL_MR, a_tall, b_block, c_tall, initial, upcoming)
+            multiply_tiles(MAX_VECTORS, EDGE_MR, a_edge, b_block, c_edge, initial, upcoming[:0])
         elif vectors == 1:
-            multiply_tiles(1, ANY_HEIGHT, operands)
-        elif MAX_VECTORS > 2:
+            multiply_tiles(1, FULL_MR, a_block, b_block, c, initial, upcoming)
+        elif MAX_VECTORS > 2:  # a constant, so a target with few registers compiles neither
             if vectors == 2:
-                multiply_tiles(2, ANY_HEIGHT, operands)
+                multiply_tiles(2, FULL_MR, a_block, b_block, c, initial, upcoming)
             else:
-                multiply_tiles(3, ANY_HEIGHT, operands)
+                multiply_tiles(3, FULL_MR, a_block, b_block, c, initial, upcoming)

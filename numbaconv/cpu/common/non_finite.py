@@ -6,55 +6,67 @@ weights that changes nothing.
 """
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, lru_cache
 
 import numpy as np
 
 from numbaconv.core import arrays
-from numbaconv.core.device import Algorithm
-from numbaconv.core.task import Extras, Pass, Plan, Planner, Task
-from numbaconv.cpu import limits, simd
-from numbaconv.cpu.threads import flat_operand, parallel
+from numbaconv.core.task import NO_EPILOGUE, Extras, Pass, Plan, Planner, Task
+from numbaconv.cpu import simd
+from numbaconv.cpu.common.epilogue import apply_with_numpy
+from numbaconv.cpu.runtime import limits
+from numbaconv.cpu.runtime.launch import Launch, flat_operand, parallel
+from numbaconv.cpu.runtime.parts import Part, share_of
 
 
 @parallel
-def sum_differences(part: int, values: np.ndarray, sums: np.ndarray) -> None:
+def sum_differences(part: Part, values: np.ndarray, sums: np.ndarray, _: None, __: tuple) -> None:
     """Sum `value - value` over a part's share. That is zero, unless a value is not finite."""
     simd.keep_small()
-    total = simd.double_width(sums)
-    lanes, stop = 2 * simd.lanes_of(sums), len(values) * (part + 1) // len(sums)
-    for start in range(len(values) * part // len(sums), stop, lanes):
+    total, lanes = simd.double_width(sums), 2 * simd.lanes_of(sums)
+    first, stop = share_of(part, len(values))
+    for start in range(first, stop, lanes):
         vector = simd.load(total, values, start, min(lanes, stop - start))
         total += vector - vector
-    sums[part] = simd.sum_of(total)
+    sums[part.number] = simd.sum_of(total)
+
+
+_launch = lru_cache(lambda parts: Launch(sum_differences, None, parts))
 
 
 def is_finite(weight: np.ndarray, threads: int) -> bool:
     if not arrays.is_float(weight.dtype):
         return True
     sums = np.empty(limits.parts_for(4 * weight.size, threads), arrays.sum_dtype(weight.dtype))
-    sum_differences(len(sums), flat_operand(weight), sums)
+    _launch(len(sums))(flat_operand(weight), sums)
     return not any(sums.tolist())
 
 
-def with_any_weights(planner: Planner, other: Algorithm) -> Planner:
-    """Leave weights that are not finite to another algorithm, if the edges could matter."""
+def with_any_weights(planner: Planner, fallback: Planner) -> Planner:
+    """Leave weights that are not finite to another planner, if the edges could matter."""
 
     def plan(task: Task, threads: int) -> Plan:
         usual, problem = planner(task, threads), task.problem
         is_forward = task.pass_ is Pass.CONV
         if problem.has_taps_on_zeros if is_forward else problem.has_taps_without_output:
-            return checked(usual, lambda: other.planners[task.pass_](task, threads), threads)
+            return if_finite(usual, lambda: fallback(task, threads), threads)
         return usual
 
     return plan
 
 
-def checked(usual: Plan, plan_literally: Callable[[], Plan], threads: int) -> Plan:
-    literal = cache(plan_literally)
+def if_finite(usual: Plan, plan_fallback: Callable[[], Plan], threads: int) -> Plan:
+    """The fallback is planned only when it is first needed."""
+    fallback = cache(plan_fallback)
 
     def run(source: np.ndarray, weight: np.ndarray, *others: np.ndarray, extras: Extras) -> None:
-        is_usual = extras.cached("is finite", lambda: is_finite(weight, threads))
-        (usual if is_usual else literal()).run(source, weight, *others, extras=extras)
+        plan = (
+            usual if extras.cached("is finite", lambda: is_finite(weight, threads)) else fallback()
+        )
+        if plan.fuses_epilogue or not extras.epilogue:
+            plan.run(source, weight, *others, extras=extras)
+        else:  # `usual` has promised one, which the fallback cannot fuse
+            plan.run(source, weight, *others, extras=extras._replace(epilogue=NO_EPILOGUE))
+            apply_with_numpy(extras.epilogue, others[-1])
 
-    return usual._replace(run=run)
+    return usual.wrapped(run)

@@ -1,108 +1,104 @@
-"""Move cells between an array in any memory order and a buffer that has channels innermost.
+"""Packing: copy pixels between an array of any memory order and a buffer with channels innermost.
 
-Channel `c` of cell `j` is `array[offsets[j] + c * channel_step]` and `buffer[slots[j] + c]`.
-This pads and converts activations, packs weights, and writes results back.
+    buffer[slots[pixel] + channel]  <->  array[offsets[pixel] + channel * channel_step]
+
+`gather` copies into the buffer and `scatter` out of it. Both convert the dtype as they go, so no
+whole array is ever transposed or converted.
 """
+
+from collections.abc import Callable
 
 import numpy as np
 
 from numbaconv.cpu import simd
-from numbaconv.cpu.jit import compiled
+from numbaconv.cpu.runtime.compiler import compiled, inlined
 from numbaconv.cpu.simd import read, write
 
 # How many values ahead to prefetch: the hardware alone gets a third of the memory's bandwidth here.
 LOOKAHEAD = 768
 
+Copy = Callable[[np.ndarray, np.ndarray, int, np.ndarray, np.ndarray, int], None]
+
 
 @compiled
 def run_length(offsets: np.ndarray, first: int) -> int:
-    """How many cells from `first` on are neighbours in the array."""
+    """How many pixels from `first` on are neighbours in the array."""
     stop = first + 1
     while stop < len(offsets) and read(offsets, stop) == read(offsets, stop - 1) + 1:
         stop += 1
     return stop - first
 
 
-@compiled(forceinline=True)
-def _onward(channel: int, channels: int, lanes: int, channel_step: int, cells: int) -> int:
-    """How far ahead to prefetch: to the next channels or, after the last, to the next cells."""
-    return lanes * channel_step if channel + lanes < channels else cells - channel * channel_step
+def _copies(is_gather: bool) -> tuple[Copy, Copy]:
+    """The copy in one direction: by vectors, and one element at a time."""
+
+    @inlined
+    def copy_elements(
+        array: np.ndarray,
+        offsets: np.ndarray,
+        channel_step: int,
+        buffer: np.ndarray,
+        slots: np.ndarray,
+        channels: int,
+    ) -> None:
+        for pixel in range(len(offsets)):
+            offset, slot = read(offsets, pixel), read(slots, pixel)
+            for channel in range(channels):
+                if is_gather:
+                    write(buffer, slot + channel, read(array, offset + channel * channel_step))
+                else:
+                    write(array, offset + channel * channel_step, read(buffer, slot + channel))
+
+    @compiled
+    def copy(
+        array: np.ndarray,
+        offsets: np.ndarray,
+        channel_step: int,
+        buffer: np.ndarray,
+        slots: np.ndarray,
+        channels: int,
+    ) -> None:
+        simd.keep_small()
+        lanes, pixels = simd.lanes_of(buffer), len(offsets)
+        if channel_step == 1:
+            lookahead = LOOKAHEAD // channels + 1
+            for pixel in range(pixels):
+                offset, slot = read(offsets, pixel), read(slots, pixel)
+                later = read(offsets, min(pixel + lookahead, pixels - 1))
+                for channel in range(0, channels, lanes):
+                    simd.prefetch(array, later + channel)
+                    there, here = (array, offset + channel), (buffer, slot + channel)
+                    ends = there + here if is_gather else here + there
+                    simd.copy_vector(buffer, *ends, min(lanes, channels - channel))
+            return
+        # The array holds planes. A square of channels by neighbouring pixels is transposed at once.
+        for channel in range(0, channels, lanes):
+            height, planes = min(lanes, channels - channel), array[channel * channel_step :]
+            # Prefetch the next channels or, after the last, the first ones of the next pixels.
+            is_last = channel + lanes >= channels
+            ahead = pixels - channel * channel_step if is_last else lanes * channel_step
+            pixel = 0
+            while pixel < pixels:
+                start, width = read(offsets, pixel), run_length(offsets[: pixel + lanes], pixel)
+                for plane in range(height):
+                    simd.prefetch(planes, start + ahead + plane * channel_step)
+                if width == 1:
+                    one = offsets[pixel : pixel + 1]
+                    copy_elements(
+                        planes, one, channel_step, buffer[channel:], slots[pixel:], height
+                    )
+                else:
+                    in_array = planes, start, channel_step, height, width
+                    in_buffer = buffer, channel, slots[pixel:], width, height
+                    source, target = (in_array, in_buffer) if is_gather else (in_buffer, in_array)
+                    simd.store_square(simd.transpose(simd.load_square(buffer, *source)), *target)
+                pixel += width
+
+    return copy, copy_elements
 
 
-@compiled
-def gather(
-    array: np.ndarray,
-    offsets: np.ndarray,
-    channel_step: int,
-    buffer: np.ndarray,
-    slots: np.ndarray,
-    channels: int,
-) -> None:
-    simd.keep_small()
-    lanes = simd.lanes_of(buffer)
-    if channel_step == 1:
-        lookahead = LOOKAHEAD // channels + 1
-        for cell in range(len(offsets)):
-            offset, slot = read(offsets, cell), read(slots, cell)
-            later = read(offsets, min(cell + lookahead, len(offsets) - 1))
-            for channel in range(0, channels, lanes):
-                simd.prefetch(array, later + channel)
-                count = min(lanes, channels - channel)
-                simd.copy_vector(buffer, array, offset + channel, buffer, slot + channel, count)
-        return
-    for channel in range(0, channels, lanes):
-        height = min(lanes, channels - channel)
-        onward = _onward(channel, channels, lanes, channel_step, len(offsets))
-        cell = 0
-        while cell < len(offsets):
-            width = run_length(offsets[: cell + lanes], cell)
-            start = read(offsets, cell) + channel * channel_step
-            for row in range(height):
-                simd.prefetch(array, start + onward + row * channel_step)
-            if width == 1:
-                for row in range(height):
-                    value = read(array, start + row * channel_step)
-                    write(buffer, read(slots, cell) + channel + row, value)
-            else:
-                square = simd.load_square(buffer, array, start, channel_step, height, width)
-                square = simd.transpose(square)
-                simd.store_square(square, buffer, channel, slots[cell:], width, height)
-            cell += width
-
-
-@compiled
-def scatter(
-    array: np.ndarray,
-    offsets: np.ndarray,
-    channel_step: int,
-    buffer: np.ndarray,
-    slots: np.ndarray,
-    channels: int,
-) -> None:
-    simd.keep_small()
-    lanes = simd.lanes_of(buffer)
-    if channel_step == 1:
-        lookahead = LOOKAHEAD // channels + 1
-        for cell in range(len(offsets)):
-            offset, slot = read(offsets, cell), read(slots, cell)
-            later = read(offsets, min(cell + lookahead, len(offsets) - 1))
-            for channel in range(0, channels, lanes):
-                simd.prefetch(array, later + channel)
-                count = min(lanes, channels - channel)
-                simd.copy_vector(buffer, buffer, slot + channel, array, offset + channel, count)
-        return
-    for channel in range(0, channels, lanes):
-        height = min(lanes, channels - channel)
-        onward = _onward(channel, channels, lanes, channel_step, len(offsets))
-        cell = 0
-        while cell < len(offsets):
-            width = run_length(offsets[: cell + lanes], cell)
-            start = read(offsets, cell) + channel * channel_step
-            for row in range(height):
-                simd.prefetch(array, start + onward + row * channel_step)
-            square = simd.load_square(buffer, buffer, channel, slots[cell:], width, height)
-            simd.store_square(simd.transpose(square), array, start, channel_step, height, width)
-            cell += width
+gather, gather_elements = _copies(is_gather=True)
+scatter, scatter_elements = _copies(is_gather=False)
 
 
 @compiled
@@ -114,8 +110,9 @@ def scatter_add(
     slots: np.ndarray,
     channels: int,
 ) -> None:
+    """Several pixels may have one offset."""
     simd.keep_small()
-    for cell in range(len(offsets)):
+    for pixel in range(len(offsets)):
         for channel in range(channels):
-            index = offsets[cell] + channel * channel_step
-            write(array, index, read(array, index) + read(buffer, slots[cell] + channel))
+            index = offsets[pixel] + channel * channel_step
+            write(array, index, read(array, index) + read(buffer, slots[pixel] + channel))

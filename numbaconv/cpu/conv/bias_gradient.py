@@ -1,16 +1,29 @@
-"""The bias gradient: each channel of `dy`, summed in float64."""
+"""The bias gradient: each channel of `dy`, summed in float64.
+
+`dy` is read as `[row, channel, run]`: a run is a plane or, with channels innermost, one value.
+
+    for each row of this thread's share, and each channel:
+        totals[channel] += the sum of the run
+"""
 
 from math import prod
+from typing import NamedTuple
 
 import numpy as np
 
 from numbaconv.core import arrays
 from numbaconv.core.task import Extras, Plan, Task
-from numbaconv.cpu import limits, simd
-from numbaconv.cpu.jit import compiled
-from numbaconv.cpu.limits import BURST
+from numbaconv.cpu.common.split_k import store_total
+from numbaconv.cpu.runtime import limits
+from numbaconv.cpu.runtime.compiler import compiled
+from numbaconv.cpu.runtime.launch import Launch, flat_operand, parallel
+from numbaconv.cpu.runtime.parts import Part, share_of
+from numbaconv.cpu.runtime.workspace import Buffer, Workspace
 from numbaconv.cpu.simd import read
-from numbaconv.cpu.threads import flat_operand, parallel
+
+
+class Buffers(NamedTuple):
+    totals: np.ndarray  # [channel]
 
 
 @compiled(fastmath={"reassoc"})
@@ -21,31 +34,10 @@ def sum_run(dy: np.ndarray, start: int, length: int) -> float:
     return total
 
 
-@compiled
-def add_columns(totals: np.ndarray, buffer: np.ndarray, slots: np.ndarray) -> None:
-    """Add the rows that start at `slots` to the float64 `totals`."""
-    simd.keep_small()
-    lanes = simd.lanes_of(buffer)
-    for first in range(0, len(slots), BURST):
-        for column in range(0, len(totals), lanes):
-            width, total = min(lanes, len(totals) - column), simd.splat(buffer, 0)
-            for row in range(first, min(first + BURST, len(slots))):
-                total += simd.load(buffer, buffer, read(slots, row) + column, width)
-            simd.add_to(total, totals, column, width)
-
-
-def store_bias(sums: np.ndarray, dbias: np.ndarray | None) -> None:
-    """Add up the rows of partial sums, if the bias gradient is wanted."""
-    if dbias is not None:
-        with np.errstate(invalid="ignore", over="ignore"):
-            dbias[:] = sums[:, : len(dbias)].sum(axis=0)
-
-
 @parallel
-def sum_channels(part: int, dy: np.ndarray, sums: np.ndarray, channels: int, run: int) -> None:
-    """`dy` is rows that hold a run of values for each channel. Add this part's rows to its sums."""
-    totals, rows = sums[part], len(dy) // (channels * run)
-    for row in range(rows * part // len(sums), rows * (part + 1) // len(sums)):
+def sum_channels(part: Part, dy: np.ndarray, run: int, buffers: Buffers) -> None:
+    totals, channels = buffers.totals, len(buffers.totals)
+    for row in range(*share_of(part, len(dy) // (channels * run))):
         if run == 1:
             for channel in range(channels):
                 totals[channel] += read(dy, row * channels + channel)
@@ -55,16 +47,14 @@ def sum_channels(part: int, dy: np.ndarray, sums: np.ndarray, channels: int, run
 
 
 def plan(task: Task, threads: int) -> Plan:
-    shape, channels = task.problem.shape, task.problem.shape[1]
-    run_length = arrays.dense_steps(shape, task.operands[0].channels_last)[1]
-    row_size = channels + arrays.CACHE_LINE  # so that two threads share no line
-    parts = min(
-        limits.parts_for(prod(shape) * limits.MOVE_COST, threads), limits.affordable(8 * row_size)
+    shape = task.problem.shape
+    parts = limits.parts_for(prod(shape) * limits.MOVE_COST, threads)
+    workspace = Workspace(Buffers, parts, totals=Buffer(shape[1], np.float64, is_zeroed=True))
+    launch = Launch(
+        sum_channels, arrays.dense_steps(shape, task.operands[0].channels_last)[1], workspace
     )
 
     def run(dy: np.ndarray, dbias: np.ndarray, *, extras: Extras) -> None:
-        sums = np.zeros((parts, row_size))
-        sum_channels(parts, flat_operand(dy), sums, channels, run_length)
-        store_bias(sums, dbias)
+        store_total(workspace.of_all_parts(launch(flat_operand(dy))).totals, dbias)
 
-    return Plan(run, 8 * parts * row_size)
+    return Plan(run, workspace.bytes)

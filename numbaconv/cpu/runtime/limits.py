@@ -9,7 +9,7 @@ BLOCK_BYTES = (512 if TARGET.name == "AVX-512" else 224) * 1024
 BLOCK_ROWS = 1920
 # The most that all threads' buffers, or all partial sums, may take together.
 SCRATCH_BYTES = 30 * 2**20
-# Work is counted in the tile's multiply-adds. Less than this is not worth waking a thread for.
+# Work is counted in the microkernel's multiply-adds. Less is not worth waking a thread for.
 SMALLEST_PART = 2**19
 # Moving a value between caches, or handling it alone, takes about so many of them.
 MOVE_COST = 16
@@ -23,5 +23,5 @@ def parts_for(work: int, threads: int) -> int:
 
 
 def affordable(bytes_each: int) -> int:
-    """How many threads, or slices, may have so much scratch each."""
-    return max(SCRATCH_BYTES // bytes_each, 1)
+    """How many threads, or K-splits, may have so much scratch each."""
+    return max(SCRATCH_BYTES // max(bytes_each, 1), 1)

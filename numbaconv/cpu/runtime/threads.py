@@ -1,4 +1,4 @@
-"""Spread a kernel's parts over Numba's threads without upsetting the process."""
+"""Use Numba's threads without upsetting the process: its forks, or PyTorch's thread count."""
 
 import multiprocessing
 import os
@@ -6,17 +6,13 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
-from importlib import import_module
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
-import numpy as np
-from numba import config, njit, prange
-from numba.core.compiler_lock import global_compiler_lock
-from numba.np.ufunc import parallel as pool
+from numba import config
 
-from numbaconv.cpu.jit import OPTIONS, KernelCache, compiled
-from numbaconv.cpu.simd import SHORT_FLOATS, bind, has_failed, run_part
+from numbaconv.cpu.runtime import numba_internals
+from numbaconv.cpu.runtime.numba_internals import compiler_lock
 
 Result = TypeVar("Result")
 PF_FORKNOEXEC = 0x40  # Linux's flag for a process that was forked and has run no new program
@@ -40,56 +36,24 @@ _forked = _was_forked()
 def _note_fork() -> None:
     global _forked
     _forked = True
-    global_compiler_lock.release()
+    compiler_lock.release()
 
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=global_compiler_lock.acquire,  # or a child could inherit it locked for good
-        after_in_parent=global_compiler_lock.release,
+        before=compiler_lock.acquire,
+        after_in_parent=compiler_lock.release,
         after_in_child=_note_fork,
     )
 
 
-@compiled(parallel=True)
-def _run_side_by_side(job: tuple[int, ...], parts: int) -> None:
-    for part in prange(parts):
-        run_part(job, part)
-
-
-def parallel(function: Callable[..., None], name: str = "") -> Callable[..., None]:
-    """Turn `function(part, *arguments)` into `kernel(parts, *arguments)`, which runs every part.
-
-    The parts are the same whether they run side by side or in turn, and so are the results.
-    `name` tells apart the kernels that one factory makes.
-    """
-    function.__name__ = function.__qualname__ = name or function.__name__
-    worker = compiled(function)
-
-    def run(parts: int, side_by_side: bool, *arguments: Any) -> bool:
-        job = bind(worker, arguments)
-        if side_by_side:
-            _run_side_by_side(job, parts)
-        else:
-            for part in range(parts):
-                run_part(job, part)
-        return has_failed(job)
-
-    run.__qualname__ = f"{function.__name__}_kernel"
-    dispatcher = njit(run, **OPTIONS)
-    dispatcher._cache = KernelCache(run.__qualname__)
-
-    def kernel(parts: int, *arguments: Any) -> None:
-        # Numba's workqueue layer aborts on concurrent use, so a second caller works alone.
-        if parts == 1 or _forked or _pool_in_use.locked():
-            failed = dispatcher(parts, False, *arguments)
-        else:
-            with _pool_in_use:  # unlike `acquire` and `try`, this leaves no gap for an interrupt
-                failed = dispatcher(parts, True, *arguments)
-        if failed:  # only possible under NUMBA_BOUNDSCHECK=1
-            raise IndexError(f"the kernel {function.__name__} went out of bounds")
-
-    return kernel
+def run(kernel: Callable[..., Result], parts: int, *arguments: object) -> Result:
+    """`kernel(side_by_side, *arguments)`, which may use the pool only if that is safe."""
+    # Numba's workqueue layer aborts on concurrent use, so a second caller works alone.
+    if parts == 1 or _forked or _pool_in_use.locked():
+        return kernel(False, *arguments)
+    with _pool_in_use:  # unlike `acquire` and `try`, this leaves no gap for an interrupt
+        return kernel(True, *arguments)
 
 
 @cache
@@ -97,40 +61,33 @@ def _start_pool() -> None:
     """OpenMP sets the thread count of the thread that starts it, which PyTorch would inherit, so a
     spare thread does that. TBB lets only the thread that started it fork, so this one must.
     """
-    with global_compiler_lock:
+    with compiler_lock:
         start_method = multiprocessing.get_start_method(allow_none=True)
         try:
             if not _numba_takes_tbb():
                 spare = threading.Thread(target=_try_launch)
                 spare.start()
                 spare.join()
-            pool._launch_threads()  # does nothing after a success, and raises again after a failure
+            numba_internals.start_pool()
         finally:
             multiprocessing.set_start_method(start_method, force=True)  # Numba has just fixed it
 
 
 def _try_launch() -> None:
     with suppress(Exception):
-        pool._launch_threads()
+        numba_internals.start_pool()
 
 
 def _numba_takes_tbb() -> bool:
     layer = config.THREADING_LAYER.lower()
     first_choice = config.THREADING_LAYER_PRIORITY[0] if layer == "default" else layer
-    if first_choice in ("omp", "workqueue"):
-        return False
-    try:
-        pool._check_tbb_version_compatible()
-        import_module("numba.np.ufunc.tbbpool")
-    except ImportError:
-        return False
-    return True
+    return first_choice not in ("omp", "workqueue") and numba_internals.can_load_tbb()
 
 
 def thread_count() -> int:
     """`numba.get_num_threads()`, less a lock that it shares with every forked process."""
     _start_pool()
-    return pool._get_num_threads()
+    return numba_internals.get_thread_count()
 
 
 def at_most(threads: int, work: Callable[[], Result]) -> Result:
@@ -140,20 +97,7 @@ def at_most(threads: int, work: Callable[[], Result]) -> Result:
     """
     before = thread_count()
     try:
-        pool._set_num_threads(min(before, threads))
+        numba_internals.set_thread_count(min(before, threads))
         return work()
     finally:
-        pool._set_num_threads(before)
-
-
-def flat_result(array: np.ndarray) -> np.ndarray:
-    """A dense array as kernels take it: one-dimensional, in memory order."""
-    flat = array.ravel("K")
-    return flat.view(SHORT_FLOATS[flat.dtype.char]) if flat.dtype.char in SHORT_FLOATS else flat
-
-
-def flat_operand(array: np.ndarray) -> np.ndarray:
-    """The same, always read-only: writable and read-only operands then share one compilation."""
-    flat = flat_result(array)
-    flat.setflags(write=False)
-    return flat
+        numba_internals.set_thread_count(before)

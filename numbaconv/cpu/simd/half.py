@@ -2,6 +2,11 @@
 
 from llvmlite import ir
 
+from numbaconv.cpu.simd.aliases import (
+    Builder,
+    Value,
+)
+
 INT16, INT32, FLOAT32 = ir.IntType(16), ir.IntType(32), ir.FloatType()
 
 DROPPED_BITS = 13  # of the mantissa
@@ -10,7 +15,7 @@ EXPONENT_SHIFT = (127 - 15) << 23  # between the two exponent biases
 ONE_HALF, SMALLEST_NORMAL, OVERFLOW, INFINITY = 0x3F000000, 0x38800000, 0x47800000, 0x7F800000
 
 
-def widen(builder: ir.IRBuilder, halves: ir.Value) -> ir.Value:
+def widen(builder: Builder, halves: Value) -> Value:
     """A vector of float16 bit patterns as float32."""
     ints, floats = (ir.VectorType(kind, halves.type.count) for kind in (INT32, FLOAT32))
     bits = builder.zext(halves, ints)
@@ -24,7 +29,7 @@ def widen(builder: ir.IRBuilder, halves: ir.Value) -> ir.Value:
     return builder.bitcast(builder.or_(result, sign), floats)
 
 
-def narrow(builder: ir.IRBuilder, values: ir.Value) -> ir.Value:
+def narrow(builder: Builder, values: Value) -> Value:
     """A vector of float32 as float16 bit patterns, rounded to nearest, ties to even."""
     floats, ints = values.type, ir.VectorType(INT32, values.type.count)
     bits = builder.bitcast(values, ints)
@@ -42,13 +47,13 @@ def narrow(builder: ir.IRBuilder, values: ir.Value) -> ir.Value:
     return builder.trunc(builder.or_(result, sign), ir.VectorType(INT16, floats.count))
 
 
-def widen_bfloat(builder: ir.IRBuilder, halves: ir.Value) -> ir.Value:
+def widen_bfloat(builder: Builder, halves: Value) -> Value:
     """A bfloat16 is the upper half of a float32."""
     ints, floats = (ir.VectorType(kind, halves.type.count) for kind in (INT32, FLOAT32))
     return builder.bitcast(builder.shl(builder.zext(halves, ints), ints(16)), floats)
 
 
-def narrow_bfloat(builder: ir.IRBuilder, values: ir.Value) -> ir.Value:
+def narrow_bfloat(builder: Builder, values: Value) -> Value:
     ints = ir.VectorType(INT32, values.type.count)
     bits = builder.bitcast(values, ints)
     odd = builder.and_(builder.lshr(bits, ints(16)), ints(1))

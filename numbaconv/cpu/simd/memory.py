@@ -1,7 +1,5 @@
 """Loads and stores on a flat array of any real type, converting as they go."""
 
-from typing import Any
-
 import numpy as np
 from llvmlite import ir
 from numba import types
@@ -9,6 +7,16 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from numbaconv.cpu.simd import half
+from numbaconv.cpu.simd.aliases import (
+    Builder,
+    Context,
+    Definition,
+    Signature,
+    Type,
+    Typing,
+    Value,
+    Values,
+)
 from numbaconv.cpu.simd.half import FLOAT32, INT16, INT32
 from numbaconv.cpu.simd.target import TARGET
 
@@ -18,22 +26,22 @@ ZERO = INDEX(0)
 SHORT_FLOATS = {"e": np.dtype([("float16", np.uint16)]), "E": np.dtype([("bfloat16", np.uint16)])}
 
 
-def call(builder: ir.IRBuilder, name: str, returns: ir.Type, *args: ir.Value) -> ir.Value:
+def call(builder: Builder, name: str, returns: ir.Type, *args: Value) -> Value:
     signature = ir.FunctionType(returns, [arg.type for arg in args])
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
 
 
-def minimum(builder: ir.IRBuilder, left: ir.Value, right: ir.Value) -> ir.Value:
+def minimum(builder: Builder, left: Value, right: Value) -> Value:
     return builder.select(builder.icmp_signed("<", left, right), left, right)
 
 
-def broadcast(builder: ir.IRBuilder, scalar: ir.Value, lanes: int) -> ir.Value:
+def broadcast(builder: Builder, scalar: Value, lanes: int) -> Value:
     empty = ir.VectorType(scalar.type, lanes)(ir.Undefined)
     first = builder.insert_element(empty, scalar, INT32(0))
     return builder.shuffle_vector(first, empty, ir.VectorType(INT32, lanes)(None))
 
 
-def lane_mask(builder: ir.IRBuilder, count: ir.Value, lanes: int) -> ir.Value:
+def lane_mask(builder: Builder, count: Value, lanes: int) -> Value:
     """True in the first `count` lanes."""
     limit = broadcast(builder, builder.trunc(count, INT32), lanes)
     return builder.icmp_signed("<", limit.type(list(range(lanes))), limit)
@@ -47,7 +55,7 @@ def suffix(vector: ir.VectorType) -> str:
 class Memory:
     """A one-dimensional array, as seen by the code that emits IR for it."""
 
-    def __init__(self, context: Any, builder: ir.IRBuilder, array_type: Any, value: ir.Value):
+    def __init__(self, context: Context, builder: Builder, array_type: Type, value: Value):
         self.context, self.builder, self.dtype = context, builder, array_type.dtype
         self.array = context.make_array(array_type)(context, builder, value)
         self.is_half = isinstance(self.dtype, types.Record)
@@ -56,23 +64,23 @@ class Memory:
         ]
         self.element = INT16 if self.is_half else context.get_data_type(self.dtype)
 
-    def pointer(self, index: ir.Value, pointee: ir.Type) -> ir.Value:
+    def pointer(self, index: Value, pointee: ir.Type) -> Value:
         data = self.builder.bitcast(self.array.data, self.element.as_pointer())
         return self.builder.bitcast(self.builder.gep(data, [index]), pointee.as_pointer())
 
-    def checked(self, index: ir.Value, count: ir.Value, pointee: ir.Type) -> ir.Value:
+    def checked(self, index: Value, count: Value, pointee: ir.Type) -> Value:
         if self.context.enable_boundscheck:
             last = self.builder.add(index, self.builder.sub(count, INDEX(1)))
             for end in (index, last):
                 cgutils.do_boundscheck(self.context, self.builder, end, self.array.nitems)
         return self.pointer(index, pointee)
 
-    def scalar(self, index: ir.Value, offset: ir.Value = ZERO) -> ir.Value:
+    def scalar(self, index: Value, offset: Value = ZERO) -> Value:
         """Load element `index + offset`, in two steps, so that a loop can hoist the first."""
         self.checked(self.builder.add(index, offset), INDEX(1), self.element)
         return self.builder.load(self.builder.gep(self.pointer(index, self.element), [offset]))
 
-    def load(self, index: ir.Value, vector: ir.VectorType, count: ir.Value = None) -> ir.Value:
+    def load(self, index: Value, vector: ir.VectorType, count: Value = None) -> Value:
         """Load a vector. Lanes from `count` on are zero, and touch no memory."""
         builder, stored = self.builder, ir.VectorType(self.element, vector.count)
         if count is None:
@@ -90,7 +98,7 @@ class Memory:
             return _to_floats(builder, values, vector, getattr(self.dtype, "signed", False))
         return _resize(builder, values, vector.element)
 
-    def store(self, index: ir.Value, values: ir.Value, count: ir.Value = None) -> None:
+    def store(self, index: Value, values: Value, count: Value = None) -> None:
         """Store a vector, or its first `count` lanes. Floats take the array's precision."""
         builder, lanes = self.builder, values.type.count
         if isinstance(self.dtype, types.Integer) and not isinstance(
@@ -123,7 +131,7 @@ class Memory:
             with part:
                 call(*masked)
 
-    def add(self, index: ir.Value, values: ir.Value, count: ir.Value = None) -> None:
+    def add(self, index: Value, values: Value, count: Value = None) -> None:
         """Add a vector to what is there, in the array's precision."""
         before = self.load(index, ir.VectorType(self.element, values.type.count), count)
         self.store(
@@ -131,7 +139,7 @@ class Memory:
         )
 
 
-def _to_floats(builder: ir.IRBuilder, values: ir.Value, vector: Any, signed: bool) -> ir.Value:
+def _to_floats(builder: Builder, values: Value, vector: ir.VectorType, signed: bool) -> Value:
     if not signed or values.type.element != INDEX or TARGET.name != "AVX2":
         return (builder.sitofp if signed else builder.uitofp)(values, vector)
     # AVX2 converts 64-bit integers one at a time. Indices fit in 32 bits, which go together.
@@ -144,22 +152,22 @@ def _to_floats(builder: ir.IRBuilder, values: ir.Value, vector: Any, signed: boo
     return builder.load(result)
 
 
-def _resize(builder: ir.IRBuilder, values: ir.Value, element: ir.Type) -> ir.Value:
+def _resize(builder: Builder, values: Value, element: ir.Type) -> Value:
     if values.type.element == element:
         return values
     convert = builder.fptrunc if element == FLOAT32 else builder.fpext
     return convert(values, ir.VectorType(element, values.type.count))
 
 
-def _value_type(array: Any) -> Any:
+def _value_type(array: Type) -> Type:
     return types.float32 if isinstance(array.dtype, types.Record) else array.dtype
 
 
 @intrinsic
-def read(_: Any, array: Any, index: Any) -> Any:
+def read(_: Typing, array: Type, index: Type) -> Definition:
     """`array[index]`, with float16 read as float32, and no wrapping of negative indices."""
 
-    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+    def codegen(context: Context, builder: Builder, signature: Signature, args: Values) -> Value:
         memory = Memory(context, builder, array, args[0])
         value = memory.scalar(args[1])
         if memory.is_half:
@@ -171,10 +179,10 @@ def read(_: Any, array: Any, index: Any) -> Any:
 
 
 @intrinsic
-def write(_: Any, array: Any, index: Any, value: Any) -> Any:
+def write(_: Typing, array: Type, index: Type, value: Type) -> Definition:
     """`array[index] = value`, for the same arrays as `read`."""
 
-    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
+    def codegen(context: Context, builder: Builder, signature: Signature, args: Values) -> None:
         memory = Memory(context, builder, array, args[0])
         converted = context.cast(builder, args[2], value, _value_type(array))
         if memory.is_half:
@@ -187,20 +195,20 @@ def write(_: Any, array: Any, index: Any, value: Any) -> Any:
 
 
 @intrinsic
-def same_type_or(_: Any, array: Any, fallback: Any) -> Any:
+def same_type_or(_: Typing, array: Type, fallback: Type) -> Definition:
     """`array` if it has the element type of `fallback`, otherwise `fallback`."""
     choice = 0 if array.dtype == fallback.dtype else 1
     return fallback(array, fallback), lambda context, builder, signature, args: args[choice]
 
 
 @intrinsic
-def prefetch(_: Any, arrays: Any, index: Any) -> Any:
+def prefetch(_: Typing, arrays: Type, index: Type) -> Definition:
     """Start to fetch `array[index]` into the second-level cache. Any index is harmless.
 
     `arrays` is one array, or a tuple of them.
     """
 
-    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
+    def codegen(context: Context, builder: Builder, signature: Signature, args: Values) -> None:
         is_one = isinstance(arrays, types.Array)
         values = [args[0]] if is_one else cgutils.unpack_tuple(builder, args[0])
         for kind, value in zip([arrays] if is_one else arrays, values, strict=True):

@@ -3,19 +3,27 @@
 A square's rows lie either a fixed step apart, or at the offsets in a table.
 """
 
-from typing import Any
-
 from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
+from numbaconv.cpu.simd.aliases import (
+    Builder,
+    Context,
+    Definition,
+    Signature,
+    Type,
+    Typing,
+    Value,
+    Values,
+)
 from numbaconv.cpu.simd.half import INT32
 from numbaconv.cpu.simd.memory import INDEX, Memory, broadcast, minimum
 from numbaconv.cpu.simd.target import lanes
-from numbaconv.cpu.simd.tile import Tile
+from numbaconv.cpu.simd.tile import RegisterTile
 
 
-def _row_offset(context: Any, builder: ir.IRBuilder, kind: Any, rows: Any, row: ir.Value) -> Any:
+def _row_offset(context: Context, builder: Builder, kind: Type, rows: Value, row: Value) -> Value:
     if isinstance(kind, types.Array):
         return Memory(context, builder, kind, rows).scalar(row)
     return builder.mul(rows, row)
@@ -23,12 +31,12 @@ def _row_offset(context: Any, builder: ir.IRBuilder, kind: Any, rows: Any, row: 
 
 @intrinsic
 def copy_vector(
-    _: Any, like: Any, source: Any, start: Any, target: Any, target_start: Any, count: Any
-) -> Any:
+    _: Typing, like: Type, source: Type, start: Type, target: Type, target_start: Type, count: Type
+) -> Definition:
     """Copy `count` values, at most a vector of the element type of `like`."""
 
-    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
-        vector = context.get_value_type(Tile(like.dtype, 1, 1)).element
+    def codegen(context: Context, builder: Builder, signature: Signature, args: Values) -> None:
+        vector = context.get_value_type(RegisterTile(like.dtype, 1, 1)).element
         values = Memory(context, builder, source, args[1]).load(args[2], vector, args[5])
         Memory(context, builder, target, args[3]).store(args[4], values, args[5])
 
@@ -37,12 +45,12 @@ def copy_vector(
 
 @intrinsic
 def load_square(
-    _: Any, like: Any, array: Any, start: Any, rows: Any, height: Any, width: Any
-) -> Any:
+    _: Typing, like: Type, array: Type, start: Type, rows: Type, height: Type, width: Type
+) -> Definition:
     """Load `height` rows of `width` values, in the element type of `like`."""
-    square = Tile(like.dtype, lanes(like.dtype.bitwidth // 8), 1)
+    square = RegisterTile(like.dtype, lanes(like.dtype.bitwidth // 8), 1)
 
-    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+    def codegen(context: Context, builder: Builder, signature: Signature, args: Values) -> Value:
         memory = Memory(context, builder, array, args[1])
         values = context.get_value_type(square)(ir.Undefined)
         last = builder.sub(args[4], INDEX(1))
@@ -58,11 +66,11 @@ def load_square(
 
 @intrinsic
 def store_square(
-    _: Any, square: Any, array: Any, start: Any, rows: Any, height: Any, width: Any
-) -> Any:
+    _: Typing, square: Type, array: Type, start: Type, rows: Type, height: Type, width: Type
+) -> Definition:
     """Store the first `width` values of the first `height` rows."""
 
-    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
+    def codegen(context: Context, builder: Builder, signature: Signature, args: Values) -> None:
         memory = Memory(context, builder, array, args[1])
         done = builder.append_basic_block("stored")
         for row in range(square.rows):
@@ -78,11 +86,11 @@ def store_square(
 
 
 @intrinsic
-def transpose(_: Any, square: Any) -> Any:
+def transpose(_: Typing, square: Type) -> Definition:
     """Transpose by interleaving each row `i` with row `i + size / 2`, `log2(size)` times over."""
     size, middle = square.rows, square.rows // 2
 
-    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+    def codegen(context: Context, builder: Builder, signature: Signature, args: Values) -> Value:
         order = [lane + side for lane in range(size) for side in (0, size)]
         halves = [ir.VectorType(INT32, size)(picks) for picks in (order[:size], order[size:])]
         rows = [builder.extract_value(args[0], row) for row in range(size)]
@@ -98,10 +106,12 @@ def transpose(_: Any, square: Any) -> Any:
 
 
 @intrinsic
-def copy_shifted(_: Any, table: Any, start: Any, target: Any, count: Any, shift: Any) -> Any:
+def copy_shifted(
+    _: Typing, table: Type, start: Type, target: Type, count: Type, shift: Type
+) -> Definition:
     """`table[target:][:count] = table[start:][:count] + shift`, for at most a vector of int64."""
 
-    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
+    def codegen(context: Context, builder: Builder, signature: Signature, args: Values) -> None:
         memory, shifts = (
             Memory(context, builder, table, args[0]),
             broadcast(builder, args[4], lanes(8)),
@@ -113,11 +123,11 @@ def copy_shifted(_: Any, table: Any, start: Any, target: Any, count: Any, shift:
 
 
 @intrinsic
-def clear_vector(_: Any, array: Any, start: Any, count: Any) -> Any:
+def clear_vector(_: Typing, array: Type, start: Type, count: Type) -> Definition:
     """`array[start:][:count] = 0`, for at most a vector."""
 
-    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
-        vector = context.get_value_type(Tile(array.dtype, 1, 1)).element
+    def codegen(context: Context, builder: Builder, signature: Signature, args: Values) -> None:
+        vector = context.get_value_type(RegisterTile(array.dtype, 1, 1)).element
         Memory(context, builder, array, args[0]).store(args[1], vector(None), args[2])
 
     return types.void(array, types.intp, types.intp), codegen

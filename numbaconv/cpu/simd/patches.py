@@ -1,32 +1,49 @@
-"""Winograd's transforms, of a patch: a small matrix of vectors.
-
-In memory, its vector `(i, j)` lies at `start + i * steps[0] + j * steps[1]`.
-"""
+"""Winograd's transforms, of a patch: a small matrix of vectors."""
 
 from collections.abc import Callable, Sequence
+from fractions import Fraction
 from functools import partial, reduce
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from llvmlite import ir
-from numba import types
+import numpy as np
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from numbaconv.cpu.simd.aliases import (
+    Builder,
+    Context,
+    Definition,
+    Intrinsic,
+    Signature,
+    Type,
+    Typing,
+    Value,
+    Values,
+)
 from numbaconv.cpu.simd.memory import INDEX, Memory
 from numbaconv.cpu.simd.vector import FUSABLE, Vector, absolute, larger_size
 
-Matrix = Sequence[Sequence[Any]]
-STEPS = types.UniTuple(types.intp, 2)
+ZERO = Fraction(0)
+Matrix = Sequence[Sequence[Fraction]]
 
 
-def _indices(builder: ir.IRBuilder, rows: int, columns: int, start: Any, steps: Any) -> list[Any]:
-    row_step, column_step = cgutils.unpack_tuple(builder, steps)
+class Patch(NamedTuple):
+    """Its vector `(i, j)` lies in `array` at `start + i * row_step + j * column_step`."""
+
+    array: np.ndarray
+    start: int
+    row_step: int
+    column_step: int
+
+
+def _indices(builder: Builder, rows: int, columns: int, patch: Value) -> Values:
+    _, start, row_step, column_step = cgutils.unpack_tuple(builder, patch)
     starts = [builder.add(start, builder.mul(row_step, INDEX(row))) for row in range(rows)]
     offsets = [builder.mul(column_step, INDEX(column)) for column in range(columns)]
     return [builder.add(first, offset) for first in starts for offset in offsets]
 
 
-def _dot(builder: ir.IRBuilder, terms: list[tuple[Any, ir.Value]]) -> ir.Value:
+def _dot(builder: Builder, terms: list[tuple[Fraction, Value]]) -> Value:
     """The sum of `factor * vector`. A factor of one goes first, since it needs no product."""
     total = None
     for factor, vector in sorted(terms, key=lambda term: term[0] != 1):
@@ -39,18 +56,18 @@ def _dot(builder: ir.IRBuilder, terms: list[tuple[Any, ir.Value]]) -> ir.Value:
     return total
 
 
-def _is_mirrored(first: Sequence[Any], second: Sequence[Any]) -> bool:
+def _is_mirrored(first: Sequence[Fraction], second: Sequence[Fraction]) -> bool:
     """Whether two rows differ just in some signs, as those of the points `p` and `-p` do."""
     return list(first) != list(second) and [*map(abs, first)] == [*map(abs, second)]
 
 
-def _times(builder: ir.IRBuilder, matrix: Matrix, vectors: list[ir.Value]) -> list[ir.Value]:
+def _times(builder: Builder, matrix: Matrix, vectors: list[Value]) -> list[Value]:
     """`matrix @ vectors`. Mirrored rows, or columns, share a sum and a difference."""
     columns, vectors = [list(column) for column in zip(*matrix, strict=True)], list(vectors)
     for left in range(len(columns) - 1):
         if _is_mirrored(*(pair := columns[left : left + 2])):
-            columns[left] = [a if a == b else 0 for a, b in zip(*pair, strict=True)]
-            columns[left + 1] = [0 if a == b else a for a, b in zip(*pair, strict=True)]
+            columns[left] = [a if a == b else ZERO for a, b in zip(*pair, strict=True)]
+            columns[left + 1] = [ZERO if a == b else a for a, b in zip(*pair, strict=True)]
             both = vectors[left : left + 2]
             vectors[left : left + 2] = builder.fadd(*both), builder.fsub(*both)
     rows, results = list(zip(*columns, strict=True)), []
@@ -74,8 +91,8 @@ def _times(builder: ir.IRBuilder, matrix: Matrix, vectors: list[ir.Value]) -> li
 class Measure(NamedTuple):
     """A reduction of a patch to one vector."""
 
-    term: Callable[[ir.IRBuilder, ir.Value], ir.Value]
-    combine: Callable[[ir.IRBuilder, ir.Value, ir.Value], ir.Value]
+    term: Callable[[Builder, Value], Value]
+    combine: Callable[[Builder, Value, Value], Value]
 
 
 ENERGY = Measure(
@@ -85,24 +102,23 @@ ENERGY = Measure(
 PEAK = Measure(absolute, larger_size)
 
 
-def sandwich(left: Matrix, right: Matrix, measure: Measure) -> Any:
-    """Make `transform(source, target)`, where each is a patch in memory: `(array, start, steps)`.
+def patch_transform(left: Matrix, right: Matrix, measure: Measure) -> Intrinsic:
+    """Make `transform(source, target)`, which takes two `Patch` records.
 
     It stores `left @ source @ right.T`, and returns the measure of the source in each lane.
     """
     height, width = len(left[0]), len(right[0])
 
     @intrinsic
-    def transform(_: Any, source: Any, target: Any) -> Any:
+    def transform(_: Typing, source: Type, target: Type) -> Definition:
         result = Vector.like(source[0])
 
-        def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
-            array, *place = cgutils.unpack_tuple(builder, args[0])
-            memory, kind = (
-                Memory(context, builder, source[0], array),
-                context.get_value_type(result),
-            )
-            indices = _indices(builder, height, width, *place)
+        def codegen(
+            context: Context, builder: Builder, signature: Signature, args: Values
+        ) -> Value:
+            memory = Memory(context, builder, source[0], builder.extract_value(args[0], 0))
+            kind = context.get_value_type(result)
+            indices = _indices(builder, height, width, args[0])
             columns, measures, combine = [], [], partial(measure.combine, builder)
             for column in range(width):
                 vectors = [memory.load(at, kind) for at in indices[column::width]]
@@ -110,15 +126,13 @@ def sandwich(left: Matrix, right: Matrix, measure: Measure) -> Any:
                 columns.append(_times(builder, left, vectors))
             measured = reduce(combine, measures)
             # Each row is stored as soon as it is done, which frees its registers.
-            array, *place = cgutils.unpack_tuple(builder, args[1])
-            memory = Memory(context, builder, target[0], array)
-            slots = iter(_indices(builder, len(left), len(right), *place))
+            memory = Memory(context, builder, target[0], builder.extract_value(args[1], 0))
+            slots = iter(_indices(builder, len(left), len(right), args[1]))
             for row in zip(*columns, strict=True):
                 for vector in _times(builder, right, list(row)):
                     memory.store(next(slots), vector)
             return measured
 
-        patches = (types.Tuple([each[0], types.intp, STEPS]) for each in (source, target))
-        return result(*patches), codegen
+        return result(source, target), codegen
 
     return transform

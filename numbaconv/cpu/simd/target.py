@@ -1,11 +1,13 @@
 """The vector registers of the processor that Numba compiles for, which need not be this one."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from llvmlite import binding
-from numba import config, types
-from numba.core.codegen import get_host_cpu_features
+from numba import types
 from numba.extending import intrinsic
+
+from numbaconv.cpu.runtime.numba_internals import target_features
+from numbaconv.cpu.simd.aliases import Definition, Type, Typing
 
 
 class Target(NamedTuple):
@@ -40,15 +42,12 @@ def find_target(triple: str, features: str) -> Target:
     return Target("generic 128-bit", 16, 16)
 
 
-TARGET = find_target(
-    binding.get_process_triple(),
-    get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES,
-)
+TARGET = find_target(binding.get_process_triple(), target_features())
 MAX_VECTORS = TARGET.max_vectors
 
 
 def tile_height(vectors: int) -> int:
-    """The rows of a tile this many vectors wide. Each row also takes an address register."""
+    """MR: the rows of a tile this many vectors wide. Each row also takes an address register."""
     height = TARGET.accumulators // vectors
     return min(height, 10) if vectors == 1 else min(height, 8)
 
@@ -58,7 +57,7 @@ def lanes(itemsize: int) -> int:
 
 
 @intrinsic
-def lanes_of(_: Any, array: Any) -> Any:
+def lanes_of(_: Typing, array: Type) -> Definition:
     """In a kernel: how many of this array's elements a vector holds."""
     count = lanes(array.dtype.bitwidth // 8)
     return types.intp(array), lambda context, *_: context.get_constant(types.intp, count)

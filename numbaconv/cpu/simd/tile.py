@@ -4,46 +4,54 @@ Row `i` of a tile belongs to entry `first + i` of an offset table. Rows past the
 its last entry: they compute and store the same values again, so a ragged tile needs no branch.
 """
 
-from typing import Any
-
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 
 from numbaconv.cpu.simd import target
+from numbaconv.cpu.simd.aliases import (
+    Builder,
+    Context,
+    Definition,
+    Signature,
+    Type,
+    Typing,
+    Value,
+    Values,
+)
 from numbaconv.cpu.simd.memory import INDEX, Memory, broadcast, call, minimum, suffix
 from numbaconv.cpu.simd.target import lanes, tile_height
 
 
-class Tile(types.Type):
-    def __init__(self, dtype: Any, rows: int, vectors: int) -> None:
+class RegisterTile(types.Type):
+    def __init__(self, dtype: Type, rows: int, vectors: int) -> None:
         self.dtype, self.rows, self.vectors = dtype, rows, vectors
         self.lanes = lanes(dtype.bitwidth // 8)
-        super().__init__(f"Tile({dtype}, {rows}x{vectors}x{self.lanes})")
+        super().__init__(f"RegisterTile({dtype}, {rows}x{vectors}x{self.lanes})")
 
 
-@register_model(Tile)
-class TileModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, tile: Tile) -> None:
+@register_model(RegisterTile)
+class RegisterTileModel(models.PrimitiveModel):
+    def __init__(self, manager: Context, tile: RegisterTile) -> None:
         vector = ir.VectorType(manager.lookup(tile.dtype).get_value_type(), tile.lanes)
         super().__init__(manager, tile, ir.ArrayType(vector, tile.rows * tile.vectors))
 
 
-def _row_offsets(tile: Tile, table: Memory, first: ir.Value) -> list[ir.Value]:
+def _row_offsets(tile: RegisterTile, table: Memory, first: Value) -> list[Value]:
     builder = table.builder
     last = builder.sub(table.array.nitems, INDEX(1))
     rows = (builder.add(first, INDEX(row)) for row in range(tile.rows))
     return [table.scalar(minimum(builder, row, last)) for row in rows]
 
 
-def _slots(tile: Tile, builder: ir.IRBuilder, starts: list[ir.Value]) -> list[ir.Value]:
+def _slots(tile: RegisterTile, builder: Builder, starts: list[Value]) -> list[Value]:
     """The index in memory of each vector of the rows that begin at `starts`."""
     columns = range(0, tile.vectors * tile.lanes, tile.lanes)
     return [builder.add(start, INDEX(column)) for start in starts for column in columns]
 
 
-def _multiply_add(builder: ir.IRBuilder, left: ir.Value, right: ir.Value, sums: ir.Value) -> Any:
+def _multiply_add(builder: Builder, left: Value, right: Value, sums: Value) -> Value:
     result = call(builder, f"llvm.fmuladd.{suffix(sums.type)}", sums.type, left, right, sums)
     if target.TARGET.registers < 32:
         # Pin it here. LLVM would rather load every factor first, and then runs out of registers.
@@ -53,7 +61,7 @@ def _multiply_add(builder: ir.IRBuilder, left: ir.Value, right: ir.Value, sums: 
     return result
 
 
-def add_terms(builder: ir.IRBuilder, sums: ir.Value, terms: list[ir.Value]) -> ir.Value:
+def add_terms(builder: Builder, sums: Value, terms: list[Value]) -> Value:
     for slot, term in enumerate(terms):
         total = builder.fadd(builder.extract_value(sums, slot), term)
         sums = builder.insert_value(sums, total, slot)
@@ -61,15 +69,15 @@ def add_terms(builder: ir.IRBuilder, sums: ir.Value, terms: list[ir.Value]) -> i
 
 
 @intrinsic(prefer_literal=True)
-def zeros(_: Any, like: Any, vectors: Any, rows: Any) -> Any:
+def zeros(_: Typing, like: Type, vectors: Type, rows: Type) -> Definition:
     """A tile of zeros with the element type of `like`, and at most so many rows: two constants."""
     width = vectors.literal_value
-    tile = Tile(like.dtype, min(tile_height(width), rows.literal_value), width)
+    tile = RegisterTile(like.dtype, min(tile_height(width), rows.literal_value), width)
     return tile(like, vectors, rows), lambda context, *_: context.get_value_type(tile)(None)
 
 
 @intrinsic
-def shape_of(_: Any, tile: Any) -> Any:
+def shape_of(_: Typing, tile: Type) -> Definition:
     """The tile's numbers of rows and columns."""
     shape = ir.Constant.literal_array([INDEX(tile.rows), INDEX(tile.vectors * tile.lanes)])
     return types.UniTuple(types.intp, 2)(tile), lambda *_: shape
@@ -77,11 +85,11 @@ def shape_of(_: Any, tile: Any) -> Any:
 
 @intrinsic
 def add_outer(
-    _: Any, tile: Any, a: Any, rows: Any, first: Any, a_offset: Any, b: Any, b_offset: Any
-) -> Any:
+    _: Typing, tile: Type, a: Type, rows: Type, first: Type, a_offset: Type, b: Type, b_offset: Type
+) -> Definition:
     """`tile[i, :] + a[rows[first + i] + a_offset] * b[b_offset:]`, for every row `i`."""
 
-    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+    def codegen(context: Context, builder: Builder, signature: Signature, args: Values) -> Value:
         sums, vector = args[0], args[0].type.element
         a_memory, b_memory = (Memory(context, builder, *x) for x in ((a, args[1]), (b, args[5])))
         b_row = [b_memory.load(index, vector) for index in _slots(tile, builder, [args[6]])]
@@ -98,11 +106,18 @@ def add_outer(
 
 @intrinsic
 def add_products(
-    _: Any, tile: Any, a: Any, rows: Any, first: Any, offset: Any, factors: Any, count: Any
-) -> Any:
+    _: Typing,
+    tile: Type,
+    a: Type,
+    rows: Type,
+    first: Type,
+    offset: Type,
+    factors: Type,
+    count: Type,
+) -> Definition:
     """`tile[i] + a[rows[first + i] + offset:][:count] * factors`, in a tile one vector wide."""
 
-    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+    def codegen(context: Context, builder: Builder, signature: Signature, args: Values) -> Value:
         sums, vector, memory = args[0], args[0].type.element, Memory(context, builder, a, args[1])
         starts = _row_offsets(tile, Memory(context, builder, rows, args[2]), args[3])
         for row, start in enumerate(starts):
@@ -115,10 +130,10 @@ def add_products(
 
 
 @intrinsic
-def add_row(_: Any, tile: Any, row: Any) -> Any:
+def add_row(_: Typing, tile: Type, row: Type) -> Definition:
     """`tile[i, :] + row`, for every row `i`."""
 
-    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+    def codegen(context: Context, builder: Builder, signature: Signature, args: Values) -> Value:
         memory, vector = Memory(context, builder, row, args[1]), args[0].type.element
         terms = [memory.load(index, vector) for index in _slots(tile, builder, [INDEX(0)])]
         return add_terms(builder, args[0], terms * tile.rows)
@@ -126,7 +141,9 @@ def add_row(_: Any, tile: Any, row: Any) -> Any:
     return tile(tile, row), codegen
 
 
-def _open_rows(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
+def _open_rows(
+    context: Context, builder: Builder, signature: Signature, args: Values
+) -> tuple[Memory, Values]:
     """For the arguments `(tile, c, rows, first)`: `c`, and where each vector lies in it."""
     tile, c, rows, _ = signature.args
     offsets = _row_offsets(tile, Memory(context, builder, rows, args[2]), args[3])
@@ -134,10 +151,10 @@ def _open_rows(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -
 
 
 @intrinsic
-def add_rows(_: Any, tile: Any, c: Any, rows: Any, first: Any) -> Any:
+def add_rows(_: Typing, tile: Type, c: Type, rows: Type, first: Type) -> Definition:
     """`tile[i, :] + c[rows[first + i]:]`, for every row `i`."""
 
-    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+    def codegen(context: Context, builder: Builder, signature: Signature, args: Values) -> Value:
         memory, slots = _open_rows(context, builder, signature, args)
         return add_terms(
             builder, args[0], [memory.load(index, args[0].type.element) for index in slots]
@@ -147,10 +164,10 @@ def add_rows(_: Any, tile: Any, c: Any, rows: Any, first: Any) -> Any:
 
 
 @intrinsic
-def store_rows(_: Any, tile: Any, c: Any, rows: Any, first: Any) -> Any:
+def store_rows(_: Typing, tile: Type, c: Type, rows: Type, first: Type) -> Definition:
     """`c[rows[first + i]:] = tile[i, :]`, for every row `i`."""
 
-    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
+    def codegen(context: Context, builder: Builder, signature: Signature, args: Values) -> None:
         memory, slots = _open_rows(context, builder, signature, args)
         for slot, index in enumerate(slots):
             memory.store(index, builder.extract_value(args[0], slot))
@@ -159,10 +176,10 @@ def store_rows(_: Any, tile: Any, c: Any, rows: Any, first: Any) -> Any:
 
 
 @intrinsic
-def add_rows_to(_: Any, tile: Any, totals: Any, start: Any, step: Any) -> Any:
+def add_rows_to(_: Typing, tile: Type, totals: Type, start: Type, step: Type) -> Definition:
     """`totals[start + i * step:] += tile[i, :]` for every row `i`, in the precision of `totals`."""
 
-    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
+    def codegen(context: Context, builder: Builder, signature: Signature, args: Values) -> None:
         memory = Memory(context, builder, totals, args[1])
         starts = [
             builder.add(args[2], builder.mul(args[3], INDEX(row))) for row in range(tile.rows)

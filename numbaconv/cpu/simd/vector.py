@@ -1,8 +1,7 @@
 """A vector as a Python value. Arithmetic and comparisons work on it, also beside a number."""
 
 import operator
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 from llvmlite import ir
 from numba import types
@@ -10,6 +9,16 @@ from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from numbaconv.core.formulas import primitives
+from numbaconv.cpu.simd.aliases import (
+    Builder,
+    Context,
+    Definition,
+    Signature,
+    Type,
+    Typing,
+    Value,
+    Values,
+)
 from numbaconv.cpu.simd.memory import INDEX, Memory, broadcast, call, lane_mask, suffix
 from numbaconv.cpu.simd.target import lanes
 
@@ -17,12 +26,12 @@ FUSABLE = ("contract",)  # a product and a sum may become one instruction; NaNs 
 
 
 class Vector(types.Type):
-    def __init__(self, dtype: Any, count: int) -> None:
+    def __init__(self, dtype: Type, count: int) -> None:
         self.dtype, self.lanes = dtype, count
         super().__init__(f"Vector({dtype}, {count})")
 
     @classmethod
-    def like(cls, example: Any) -> "Vector":
+    def like(cls, example: Type) -> "Vector":
         """The type of a vector, or one register of an array's elements."""
         if isinstance(example, Vector):
             return example
@@ -31,24 +40,24 @@ class Vector(types.Type):
 
 @register_model(Vector)
 class VectorModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, vector: Vector) -> None:
+    def __init__(self, manager: Context, vector: Vector) -> None:
         element = manager.lookup(vector.dtype).get_value_type()
         super().__init__(manager, vector, ir.VectorType(element, vector.lanes))
 
 
 def _define(
-    function: Callable[..., Any], emit: Callable[..., ir.Value], arity: int = 2, result: Any = None
+    function: Callable[..., object], emit: Callable[..., Value], arity: int = 2, result: Type = None
 ) -> None:
     """Make `function` work on vectors, through `emit(builder, *vectors)`."""
 
-    def vector_among(operands: Any) -> Any:
+    def vector_among(operands: Sequence[Type]) -> Type:
         return next((each for each in operands if isinstance(each, Vector)), None)
 
-    def result_type(*operands: Any) -> Vector | None:
+    def result_type(*operands: Type) -> Vector | None:
         vector = vector_among(operands)
         return vector and Vector(result or vector.dtype, vector.lanes)
 
-    def lower(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+    def lower(context: Context, builder: Builder, signature: Signature, args: Values) -> Value:
         vector = vector_among(signature.args)
         operands = [
             value
@@ -67,25 +76,25 @@ def _define(
         lower_builtin(function, *kinds)(lower)
 
 
-def _zero_where(builder: ir.IRBuilder, value: ir.Value, gate: ir.Value, relation: str) -> ir.Value:
+def _zero_where(builder: Builder, value: Value, gate: Value, relation: str) -> Value:
     zero = value.type(None)
     return builder.select(builder.fcmp_ordered(relation, gate, zero), zero, value)
 
 
-def positive_part(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
+def positive_part(builder: Builder, x: Value) -> Value:
     return _zero_where(builder, x, x, "<")
 
 
-def where_positive(builder: ir.IRBuilder, value: ir.Value, gate: ir.Value) -> ir.Value:
+def where_positive(builder: Builder, value: Value, gate: Value) -> Value:
     return _zero_where(builder, value, gate, "<=")
 
 
-def _differ(builder: ir.IRBuilder, left: ir.Value, right: ir.Value) -> ir.Value:
+def _differ(builder: Builder, left: Value, right: Value) -> Value:
     is_integer = isinstance(left.type.element, ir.IntType)
     return (builder.icmp_unsigned if is_integer else builder.fcmp_unordered)("!=", left, right)
 
 
-def absolute(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
+def absolute(builder: Builder, x: Value) -> Value:
     return call(builder, f"llvm.fabs.{suffix(x.type)}", x.type, x)
 
 
@@ -112,11 +121,11 @@ _define(
 
 
 @intrinsic
-def load_each(_: Any, like: Any, arrays: Any, start: Any, count: Any) -> Any:
+def load_each(_: Typing, like: Type, arrays: Type, start: Type, count: Type) -> Definition:
     """`array[start:][:count]` of each array, as vectors of the element type of `like`."""
     vectors = types.UniTuple(Vector.like(like), len(arrays)) if len(arrays) else types.Tuple(())
 
-    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+    def codegen(context: Context, builder: Builder, signature: Signature, args: Values) -> Value:
         vector = context.get_value_type(Vector.like(like))
         opened = zip(arrays, cgutils.unpack_tuple(builder, args[1], len(arrays)), strict=True)
         values = [Memory(context, builder, *each).load(args[2], vector, args[3]) for each in opened]
@@ -126,10 +135,10 @@ def load_each(_: Any, like: Any, arrays: Any, start: Any, count: Any) -> Any:
 
 
 @intrinsic
-def store_each(_: Any, vectors: Any, arrays: Any, start: Any, count: Any) -> Any:
+def store_each(_: Typing, vectors: Type, arrays: Type, start: Type, count: Type) -> Definition:
     """`array[start:][:count] = vector`, for each pair."""
 
-    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
+    def codegen(context: Context, builder: Builder, signature: Signature, args: Values) -> None:
         for number, kind in enumerate(arrays):
             memory = Memory(context, builder, kind, builder.extract_value(args[1], number))
             memory.store(args[2], builder.extract_value(args[0], number), args[3])
@@ -138,11 +147,11 @@ def store_each(_: Any, vectors: Any, arrays: Any, start: Any, count: Any) -> Any
 
 
 @intrinsic
-def load(_: Any, like: Any, array: Any, start: Any, count: Any) -> Any:
+def load(_: Typing, like: Type, array: Type, start: Type, count: Type) -> Definition:
     """`array[start:][:count]` as a vector of the element type of `like`. Other lanes are zero."""
     vector = Vector.like(like)
 
-    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+    def codegen(context: Context, builder: Builder, signature: Signature, args: Values) -> Value:
         memory = Memory(context, builder, array, args[1])
         return memory.load(args[2], context.get_value_type(vector), args[3])
 
@@ -150,42 +159,42 @@ def load(_: Any, like: Any, array: Any, start: Any, count: Any) -> Any:
 
 
 @intrinsic
-def store(_: Any, vector: Any, array: Any, start: Any, count: Any) -> Any:
+def store(_: Typing, vector: Type, array: Type, start: Type, count: Type) -> Definition:
     """`array[start:][:count] = vector`"""
 
-    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
+    def codegen(context: Context, builder: Builder, signature: Signature, args: Values) -> None:
         Memory(context, builder, array, args[1]).store(args[2], args[0], args[3])
 
     return types.void(vector, array, types.intp, types.intp), codegen
 
 
 @intrinsic
-def splat(_: Any, like: Any, number: Any) -> Any:
+def splat(_: Typing, like: Type, number: Type) -> Definition:
     """A vector of the element type of `like`, with `number` in every lane."""
     vector = Vector.like(like)
 
-    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+    def codegen(context: Context, builder: Builder, signature: Signature, args: Values) -> Value:
         return broadcast(builder, context.cast(builder, args[1], number, like.dtype), vector.lanes)
 
     return vector(like, number), codegen
 
 
 @intrinsic
-def add_to(_: Any, vector: Any, totals: Any, start: Any, count: Any) -> Any:
+def add_to(_: Typing, vector: Type, totals: Type, start: Type, count: Type) -> Definition:
     """`totals[start:][:count] += vector`, in the precision of `totals`."""
 
-    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
+    def codegen(context: Context, builder: Builder, signature: Signature, args: Values) -> None:
         Memory(context, builder, totals, args[1]).add(args[2], args[0], args[3])
 
     return types.void(vector, totals, types.intp, types.intp), codegen
 
 
-def _as_integers(builder: ir.IRBuilder, vector: ir.Value) -> ir.Value:
+def _as_integers(builder: Builder, vector: Value) -> Value:
     size = 32 if vector.type.element == ir.FloatType() else 64
     return builder.bitcast(vector, ir.VectorType(ir.IntType(size), vector.type.count))
 
 
-def larger_size(builder: ir.IRBuilder, left: ir.Value, right: ir.Value) -> ir.Value:
+def larger_size(builder: Builder, left: Value, right: Value) -> Value:
     """The maximum of values that are not negative. As integers, a NaN is the largest of all."""
     pair = [_as_integers(builder, each) for each in (left, right)]
     larger = call(builder, f"llvm.smax.{suffix(pair[0].type)}", pair[0].type, *pair)
@@ -193,7 +202,7 @@ def larger_size(builder: ir.IRBuilder, left: ir.Value, right: ir.Value) -> ir.Va
 
 
 @intrinsic
-def lane_of(_: Any, vector: Any, lane: Any) -> Any:
+def lane_of(_: Typing, vector: Type, lane: Type) -> Definition:
     """`vector[lane]`"""
     return vector.dtype(
         vector, types.intp
@@ -201,21 +210,21 @@ def lane_of(_: Any, vector: Any, lane: Any) -> Any:
 
 
 @intrinsic
-def lane_bits(_: Any, condition: Any) -> Any:
+def lane_bits(_: Typing, condition: Type) -> Definition:
     """A comparison's result as an integer, with a bit for each lane."""
 
-    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+    def codegen(context: Context, builder: Builder, signature: Signature, args: Values) -> Value:
         return builder.zext(builder.bitcast(args[0], ir.IntType(condition.lanes)), INDEX)
 
     return types.intp(condition), codegen
 
 
 @intrinsic
-def bit_lanes(_: Any, like: Any, bits: Any) -> Any:
+def bit_lanes(_: Typing, like: Type, bits: Type) -> Definition:
     """The inverse of `lane_bits`, for a vector like this one. Higher bits are ignored."""
     condition = Vector(types.boolean, like.lanes)
 
-    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+    def codegen(context: Context, builder: Builder, signature: Signature, args: Values) -> Value:
         short = builder.trunc(args[1], ir.IntType(like.lanes))
         return builder.bitcast(short, context.get_value_type(condition))
 
@@ -223,12 +232,12 @@ def bit_lanes(_: Any, like: Any, bits: Any) -> Any:
 
 
 @intrinsic
-def count_bits(_: Any, bits: Any) -> Any:
+def count_bits(_: Typing, bits: Type) -> Definition:
     return types.intp(types.intp), lambda _, builder, signature, args: builder.ctpop(*args)
 
 
 @intrinsic
-def lowest_bit(_: Any, bits: Any) -> Any:
+def lowest_bit(_: Typing, bits: Type) -> Definition:
     """The number of the lowest bit that is set."""
     undefined_for_zero = ir.IntType(1)(True)
     return types.intp(types.intp), lambda _, builder, signature, args: builder.cttz(
@@ -237,7 +246,7 @@ def lowest_bit(_: Any, bits: Any) -> Any:
 
 
 @intrinsic
-def where(_: Any, condition: Any, chosen: Any, otherwise: Any) -> Any:
+def where(_: Typing, condition: Type, chosen: Type, otherwise: Type) -> Definition:
     """`chosen if condition else otherwise`, in each lane."""
     return chosen(condition, chosen, chosen), lambda _, builder, signature, args: builder.select(
         *args
@@ -245,17 +254,17 @@ def where(_: Any, condition: Any, chosen: Any, otherwise: Any) -> Any:
 
 
 @intrinsic
-def double_width(_: Any, like: Any) -> Any:
+def double_width(_: Typing, like: Type) -> Definition:
     """Zeros in two registers. Vectors that are loaded like it share one loop's overhead."""
     vector = Vector(like.dtype, 2 * Vector.like(like).lanes)
     return vector(like), lambda context, *_: context.get_value_type(vector)(None)
 
 
 @intrinsic
-def first_lanes(_: Any, vector: Any, count: Any) -> Any:
+def first_lanes(_: Typing, vector: Type, count: Type) -> Definition:
     """`vector`, with zeros from lane `count` on."""
 
-    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+    def codegen(context: Context, builder: Builder, signature: Signature, args: Values) -> Value:
         return builder.select(
             lane_mask(builder, args[1], vector.lanes), args[0], args[0].type(None)
         )
@@ -264,10 +273,10 @@ def first_lanes(_: Any, vector: Any, count: Any) -> Any:
 
 
 @intrinsic
-def sum_of(_: Any, vector: Any) -> Any:
+def sum_of(_: Typing, vector: Type) -> Definition:
     """The sum of the lanes."""
 
-    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+    def codegen(context: Context, builder: Builder, signature: Signature, args: Values) -> Value:
         kind = args[0].type
         name = f"llvm.vector.reduce.fadd.{suffix(kind)}"
         total = call(builder, name, kind.element, kind.element(0), args[0])

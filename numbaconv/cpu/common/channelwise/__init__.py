@@ -1,10 +1,7 @@
-"""Passes that treat each channel alone, with a lane for each: pools and depthwise convolutions.
+"""What pools and depthwise convolutions share: they treat each channel alone, in a lane of its own.
 
-With channels innermost, the kernels work on the arrays themselves. Otherwise an "image" is a strip
-of planes, and the runs of cells that an item needs are transposed into buffers.
+Their kernels see an array as *channel blocks* of `[pixel, channel]`. With channels innermost, a
+channel block is an image, and is used in place. Otherwise it is a vector's worth of consecutive
+planes, which may belong to several images, and the pixels that are needed are transposed into a
+buffer. `items.py` cuts the work up, and `runs.py` is how a kernel reaches an item's pixels.
 """
-
-from numbaconv.cpu.strips.depthwise import DEPTHWISE
-from numbaconv.cpu.strips.pools import VECTOR
-
-__all__ = ["DEPTHWISE", "VECTOR"]

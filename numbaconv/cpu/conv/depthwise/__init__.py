@@ -6,166 +6,131 @@ import numpy as np
 
 from numbaconv.core import arrays
 from numbaconv.core.arrays import Format
-from numbaconv.core.device import Algorithm
 from numbaconv.core.indexing import PoolAxis
 from numbaconv.core.problem import ConvProblem
-from numbaconv.core.task import NO_EXTRAS, Extras, Pass, Plan, Planner, Task
+from numbaconv.core.task import Extras, Pass, Plan, Task
 from numbaconv.core.window import Window, ceil_div
-from numbaconv.cpu import limits, modes, simd
-from numbaconv.cpu.blocks import four_axes
-from numbaconv.cpu.epilogue import unpack
-from numbaconv.cpu.gemm import GEMM
-from numbaconv.cpu.non_finite import with_any_weights
-from numbaconv.cpu.strips.depthwise_kernels import correlating, summing
-from numbaconv.cpu.strips.runs import Items, Runs
-from numbaconv.cpu.threads import flat_operand, flat_result
+from numbaconv.cpu import simd
+from numbaconv.cpu.common.blocking import four_axes, source_and_target
+from numbaconv.cpu.common.channelwise.items import Channelwise
+from numbaconv.cpu.common.epilogue import flat_epilogue
+from numbaconv.cpu.common.padding import without_modes
+from numbaconv.cpu.conv.depthwise.kernels import Buffers, Geometry, correlating, summing
+from numbaconv.cpu.runtime import limits
+from numbaconv.cpu.runtime.launch import Launch, flat_operand, flat_result
+from numbaconv.cpu.runtime.workspace import Buffer, Workspace
 
 WIDEST, MOST_TAPS, LONGEST_STRIDE = 64, 2**12, 16
 
 
-def _runs(task: Task) -> Runs:
-    problem: ConvProblem = task.problem
-    windows = four_axes(Window(), problem.windows, Window())[1:]
-    lengths = four_axes(1, problem.lengths, 1)[1:]
-    axes = tuple(
-        PoolAxis(length, w.output_size(length), False, w.span, w.stride, w.dilation, w.before, 0, 0)
-        for w, length in zip(windows, lengths, strict=True)
-    )
-    form = Format(arrays.sum_dtype(task.results[0].dtype), task.operands[0].channels_last)
-    lanes = simd.lanes(form.dtype.itemsize)
-    return Runs(axes, problem.input_shape, form, lanes, task.pass_ is not Pass.CONV_INPUT)
-
-
-class Layout:
-    """A task's items, and rows with an entry for each channel.
-
-    A strip of planes can run on into the next image, so a row goes on with its first channels.
-    """
-
-    def __init__(self, task: Task, threads: int) -> None:
-        problem: ConvProblem = task.problem
-        self.runs, self.taps = _runs(task), prod(problem.weight_shape[2:])
-        self.dtype, self.width = self.runs.dtype, problem.windows[-1][:3]
-        lanes = simd.lanes(self.dtype.itemsize)
-        self.pitch = (ceil_div(problem.groups, lanes) + 1) * lanes
-        self.channels = np.arange(self.pitch) % problem.groups
-        work = prod(problem.input_shape) * limits.MOVE_COST + problem.macs
-        parts = min(limits.parts_for(work, threads), limits.affordable(16 * self.taps * self.pitch))
-        _, layer_taps, row_taps, _ = four_axes(1, problem.weight_shape[2:], 1)
-        sizes = {
-            "channels": problem.groups,
-            "before": problem.windows[-1].before,
-            "weight_pitch": self.pitch,
-            "bias": self.taps * self.pitch,
-        }
-        self.items = Items(
-            self.runs, parts, self.runs.lengths, layer_taps=layer_taps, row_taps=row_taps, **sizes
-        )
-        self._lines_shape = self.items.parts, layer_taps * row_taps + arrays.CACHE_LINE, 2
-
-    def arguments(self) -> tuple[np.ndarray, ...]:
-        return np.empty(self._lines_shape, np.int64), *self.items.arguments()
-
-
-def plan_correlation(task: Task, threads: int) -> Plan:
-    layout, channels = Layout(task, threads), task.problem.groups
-    dtype, shape = layout.dtype, (layout.taps + 1, layout.pitch)
-    kernel = correlating(*layout.width, task.pass_ is Pass.CONV_INPUT, layout.runs.is_planar)
-
-    def pack(weight: np.ndarray, bias: np.ndarray | None = None) -> np.ndarray:
-        packed = arrays.empty(shape, Format(dtype))
-        packed[:-1, :channels] = weight.reshape(channels, -1).T
-        packed[-1, :channels] = 0 if bias is None else bias
-        packed[:, channels:] = packed[:, layout.channels[channels:]]
-        return packed.ravel()
-
-    def run(*given: np.ndarray, extras: Extras) -> None:
-        source, *weights, target = given
-        packed = extras.cached(("depthwise", dtype), lambda: pack(*weights))
-        operands = (
-            flat_operand(source),
-            flat_result(target),
-            packed,
-            *unpack(extras.epilogue, dtype),
-        )
-        kernel(layout.items.parts, *operands, *layout.arguments())
-
-    can_finish = not layout.runs.is_planar and task.results[0].dtype == dtype
-    workspace_bytes = layout.items.workspace_bytes + 2 * prod(shape) * dtype.itemsize
-    return Plan(run, workspace_bytes, fuses_epilogue=can_finish)
-
-
-def plan_weight_gradient(task: Task, threads: int) -> Plan:
-    layout, channels = Layout(task, threads), task.problem.groups
-    kernel, parts = summing(*layout.width, layout.runs.is_planar), layout.items.parts
-    shape = parts, (layout.taps + 1) * layout.pitch
-
-    @np.errstate(invalid="ignore", over="ignore")
-    def run(x: np.ndarray, dy: np.ndarray, dweight: np.ndarray, *, extras: Extras) -> None:
-        totals, sums = np.zeros(shape), arrays.empty(shape, Format(layout.dtype))
-        sums[:] = 0
-        kernel(parts, flat_operand(x), flat_operand(dy), totals, sums, *layout.arguments())
-        by_channel = totals.sum(axis=0).reshape(-1, layout.pitch)[:-1].T
-        if layout.runs.is_planar and channels % layout.runs.pitch:
-            np.add.at(by_channel, layout.channels[channels:], by_channel[channels:].copy())
-        dweight[...] = by_channel[:channels].reshape(dweight.shape)
-
-    return Plan(run, layout.items.workspace_bytes + 24 * prod(shape))
-
-
-def _in_one_order(planner: Planner) -> Planner:
-    """The kernels walk both activations in the first's memory order, so the other may be copied."""
-
-    def plan(task: Task, threads: int) -> Plan:
-        inner, is_weight = planner(task, threads), task.pass_ is Pass.CONV_WEIGHT
-        other = task.operands[1] if is_weight else task.results[0]
-        if other.channels_last == task.operands[0].channels_last:
-            return inner
-        form = other._replace(channels_last=not other.channels_last)
-
-        def run(first: np.ndarray, *rest: np.ndarray, extras: Extras) -> None:
-            if is_weight:
-                inner.run(first, arrays.as_dense(rest[0], form), rest[1], extras=NO_EXTRAS)
-            else:
-                result = arrays.empty(rest[-1].shape, form)
-                inner.run(first, *rest[:-1], result, extras=NO_EXTRAS)
-                rest[-1][...] = result
-
-        shape = (
-            task.problem.input_shape if task.pass_ is Pass.CONV_INPUT else task.problem.output_shape
-        )
-        return Plan(run, inner.workspace_bytes + prod(shape) * form.dtype.itemsize)
-
-    return plan
-
-
-def _rejects(task: Task) -> str | None:
+def rejects(task: Task) -> str | None:
     problem: ConvProblem = task.problem
     if not problem.groups == problem.in_channels == problem.out_channels:
         return "it needs one input channel and one output channel in each group"
-    width = problem.windows[-1]
-    if (
-        width.size > WIDEST
-        or width.stride > LONGEST_STRIDE
-        or prod(problem.weight_shape[2:]) > MOST_TAPS
-    ):
+    width, taps = problem.windows[-1], prod(problem.weight_shape[2:])
+    if width.size > WIDEST or width.stride > LONGEST_STRIDE or taps > MOST_TAPS:
         return "the filter, or its stride, is too large"
-    return modes.rejects(task) or _runs(modes.without_modes(task)).rejection()
+    return _channelwise(without_modes(task)).rejection()
 
 
-def _prefers(task: Task) -> bool:
+def prefers(task: Task) -> bool:
     problem: ConvProblem = task.problem
     planes = problem.groups * (1 if task.operands[0].channels_last else problem.batch)
     return problem.groups > 1 and planes >= simd.lanes(4) // 2
 
 
-DEPTHWISE = Algorithm(
-    "depthwise",
-    {
-        Pass.CONV: modes.for_any(with_any_weights(_in_one_order(plan_correlation), GEMM)),
-        Pass.CONV_INPUT: modes.for_any(with_any_weights(_in_one_order(plan_correlation), GEMM)),
-        Pass.CONV_WEIGHT: modes.for_any(_in_one_order(plan_weight_gradient)),
-    },
-    _rejects,
-    _prefers,
-)
+def plan(task: Task, threads: int) -> Plan:
+    problem: ConvProblem = task.problem
+    split, channels, taps = _channelwise(task), problem.groups, prod(problem.weight_shape[2:])
+    dtype, lanes, is_weight = (
+        split.dtype,
+        simd.lanes(split.dtype.itemsize),
+        task.pass_ is Pass.CONV_WEIGHT,
+    )
+    # A channel block can run on into the next image, so a tap's row repeats its first channels.
+    pitch = (ceil_div(channels, lanes) + 1) * lanes
+    repeated = np.arange(channels, pitch) % channels
+    parts = limits.parts_for(prod(problem.input_shape) * limits.MOVE_COST + problem.macs, threads)
+    items, run_buffer = split.cut(parts, split.lengths)
+    _, layer_taps, row_taps, _ = four_axes(1, problem.weight_shape[2:], 1)
+    geometry = Geometry(items, channels, layer_taps, row_taps, pitch, taps * pitch)
+    workspace = Workspace(
+        Buffers,
+        parts,
+        **dict.fromkeys(("source", "target"), run_buffer),
+        **dict.fromkeys(("line_starts", "tap_rows"), Buffer(layer_taps * row_taps)),
+        sums=Buffer(taps * pitch * is_weight, dtype, is_zeroed=True),
+        totals=Buffer(taps * pitch * is_weight, np.float64, is_zeroed=True),
+    )
+    width = Window(
+        problem.windows[-1].size, problem.windows[-1].stride, problem.windows[-1].dilation
+    )
+    kernel = (
+        summing(width, split.is_planar)
+        if is_weight
+        else correlating(width, not split.is_forward, split.is_planar)
+    )
+    launch = Launch(kernel, geometry, workspace)
+
+    def pack(weight: np.ndarray, bias: np.ndarray | None = None) -> np.ndarray:
+        packed = arrays.empty((taps + 1, pitch), Format(dtype))
+        packed[:-1, :channels] = weight.reshape(channels, -1).T
+        packed[-1, :channels] = 0 if bias is None else bias
+        packed[:, channels:] = packed[:, repeated]
+        return packed.ravel()
+
+    def correlate(*given: np.ndarray, extras: Extras) -> None:
+        source, *weight_and_bias, target = given
+        packed = extras.cached(("depthwise", dtype), lambda: pack(*weight_and_bias))
+        launch(
+            flat_operand(source), packed, flat_result(target), flat_epilogue(extras.epilogue, dtype)
+        )
+
+    @np.errstate(invalid="ignore", over="ignore")
+    def sum_taps(x: np.ndarray, dy: np.ndarray, dweight: np.ndarray, *, extras: Extras) -> None:
+        totals = workspace.of_all_parts(launch(flat_operand(x), flat_operand(dy))).totals
+        by_channel = totals.sum(axis=0).reshape(taps, pitch).T
+        if split.is_planar and channels % lanes:
+            np.add.at(by_channel, repeated, by_channel[channels:].copy())
+        dweight[...] = by_channel[:channels].reshape(dweight.shape)
+
+    fuses = not is_weight and not split.is_planar and task.results[0].dtype == dtype
+    weight_bytes = 2 * (taps + 1) * pitch * dtype.itemsize
+    return _in_one_order(
+        Plan(sum_taps if is_weight else correlate, workspace.bytes + weight_bytes, None, fuses),
+        task,
+    )
+
+
+def _channelwise(task: Task) -> Channelwise:
+    problem: ConvProblem = task.problem
+    windows, lengths = (
+        four_axes(Window(), problem.windows, Window()),
+        four_axes(1, problem.lengths, 1),
+    )
+    axes = tuple(
+        PoolAxis(length, w.output_size(length), False, w.span, w.stride, w.dilation, w.before, 0, 0)
+        for w, length in zip(windows[1:], lengths[1:], strict=True)
+    )
+    form = Format(arrays.sum_dtype(task.results[0].dtype), task.operands[0].channels_last)
+    lanes = simd.lanes(form.dtype.itemsize)
+    return Channelwise(axes, problem.input_shape, form, lanes, task.pass_ is not Pass.CONV_INPUT)
+
+
+def _in_one_order(inner: Plan, task: Task) -> Plan:
+    """The kernels walk both activations in the first's memory order, so the other may be copied."""
+    is_weight, (_, shape) = task.pass_ is Pass.CONV_WEIGHT, source_and_target(task)
+    other = task.operands[1] if is_weight else task.results[0]
+    if other.channels_last == task.operands[0].channels_last:
+        return inner
+    form = other._replace(channels_last=not other.channels_last)
+
+    def run(first: np.ndarray, *rest: np.ndarray, extras: Extras) -> None:
+        if is_weight:
+            inner.run(first, arrays.as_dense(rest[0], form), rest[1], extras=extras)
+        else:
+            inner.run(first, *rest[:-1], result := arrays.empty(shape, form), extras=extras)
+            rest[-1][...] = result
+
+    # An epilogue's arrays would be in the wrong order too.
+    return inner.wrapped(run, prod(shape) * form.dtype.itemsize)._replace(fuses_epilogue=False)

@@ -1,32 +1,62 @@
-"""Depthwise kernels. A tile is a few neighbours along the width, for one vector of channels.
+"""Depthwise kernels: a sliding window in registers, with a lane for each channel.
 
-Each is compiled for the width's taps, stride and dilation, which fix the products of a tile.
+    for each item, shared out among the threads, and each line of its results:
+        for each tile of 8 neighbouring results, and each vector of channels:
+            sums = bias
+            for each line of the source that a row of taps meets:
+                load the pixels under the tile, each once
+                sums[result] += pixels[result * stride + tap * dilation] * weight[row, tap]
+
+The weight gradient has the same terms, summed by tap. Each kernel is compiled for the width's
+taps, stride and dilation, which fix the terms of a tile.
 """
 
-from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
-from numbaconv.core.window import ceil_div
+from numbaconv.core.indexing import PoolAxis
+from numbaconv.core.phases import stride_phases
+from numbaconv.core.window import Window, ceil_div
 from numbaconv.cpu import simd
-from numbaconv.cpu.blocks import take_job
-from numbaconv.cpu.epilogue import finish_run
-from numbaconv.cpu.jit import compiled
-from numbaconv.cpu.strips.moving import Image, image_of, index_of, look_ahead, movers
-from numbaconv.cpu.strips.runs import INPUTS, OUTPUTS, OWN
-from numbaconv.cpu.threads import parallel
+from numbaconv.cpu.common.channelwise.items import Items
+from numbaconv.cpu.common.channelwise.runs import PixelRun, look_ahead, run_functions
+from numbaconv.cpu.common.epilogue import FlatEpilogue, finish_in_place
+from numbaconv.cpu.runtime.compiler import compiled, inlined
+from numbaconv.cpu.runtime.launch import Kernel, parallel
+from numbaconv.cpu.runtime.parts import Part, share_of, take_jobs
+from numbaconv.cpu.simd import Line, TapRow, Term
 
 TILE = 8  # enough results that no multiply-add waits for the one before
 
 
-@compiled(forceinline=True)
-def met_by(axis: Any, position: int, tap: int, is_backward: bool) -> int:
-    """The input cell that an output's tap meets or, backward, the reverse; -1 if there is none."""
+class Geometry(NamedTuple):
+    """The weights, and their sums, are `[tap, channel]`. A last row has the bias."""
+
+    items: Items
+    channels: int
+    layer_taps: int
+    row_taps: int
+    weight_pitch: int  # between two taps
+    bias_start: int
+
+
+class Buffers(NamedTuple):
+    source: np.ndarray  # its run, transposed; empty if channels are innermost
+    target: np.ndarray  # the same for the result, or for dy
+    line_starts: np.ndarray  # [line that is met]: the pixel of its column 0
+    tap_rows: np.ndarray  # [line that is met]: the row of taps that meets it
+    sums: np.ndarray  # [tap, channel]: one item's share of the weight gradient
+    totals: np.ndarray  # the same for all of a part's items, in float64
+
+
+@inlined
+def met_by(axis: PoolAxis, position: int, tap: int, is_backward: bool) -> int:
+    """The input pixel that an output's tap meets or, backward, the reverse; < 0 for none."""
     if not is_backward:
-        cell = position * axis.stride + tap * axis.dilation - axis.before
-        return cell if cell < axis.length else -1
+        pixel = position * axis.stride + tap * axis.dilation - axis.before
+        return pixel if pixel < axis.length else -1
     distance = position + axis.before - tap * axis.dilation
     output = distance // axis.stride if axis.stride > 1 else distance
     return output if output * axis.stride == distance and output < axis.outputs else -1
@@ -34,213 +64,190 @@ def met_by(axis: Any, position: int, tap: int, is_backward: bool) -> int:
 
 @compiled
 def list_lines(
-    sizes: Any, axes: np.ndarray, layer: int, row: int, is_backward: bool, lines: np.ndarray
+    geometry: Geometry, buffers: Buffers, layer: int, row: int, is_backward: bool
 ) -> int:
-    """List the lines that a line of results meets: their first cells, and their rows of taps."""
+    """List the lines of the source that a line of results meets; count them."""
     simd.keep_small()
-    depth, height, width, count = axes[1], axes[2], axes[3], 0
+    axes, starts, tap_rows, count = geometry.items.axes, buffers.line_starts, buffers.tap_rows, 0
+    depth, height, width = axes[0], axes[1], axes[2]
     rows, columns = (
         (height.outputs, width.outputs) if is_backward else (height.length, width.length)
     )
-    for layer_tap in range(sizes.layer_taps):
+    for layer_tap in range(geometry.layer_taps):
         plane = met_by(depth, layer, layer_tap, is_backward)
-        for row_tap in range(sizes.row_taps if plane >= 0 else 0):
+        for row_tap in range(geometry.row_taps if plane >= 0 else 0):
             line = met_by(height, row, row_tap, is_backward)
             if line >= 0:
-                lines[count, 0] = (plane * rows + line) * columns
-                lines[count, 1] = layer_tap * sizes.row_taps + row_tap
+                simd.write(starts, count, (plane * rows + line) * columns)
+                simd.write(tap_rows, count, layer_tap * geometry.row_taps + row_tap)
                 count += 1
     return count
 
 
-def _products(taps: int, stride: int, dilation: int) -> list[tuple[int, int, int]]:
-    return [(out, out * stride + tap * dilation, tap) for out in range(TILE) for tap in range(taps)]
+@inlined
+def line_of(run: PixelRun, origin: int, column: int, channel: int, count: int) -> Line:
+    """Some channels of a line, from a column on. `origin` is the pixel of its column 0."""
+    start = (origin + column - run.box.first) * run.pitch + channel
+    return Line(start, run.pitch, run.box.column - column, run.box.column_stop - column, count)
 
 
-@compiled(forceinline=True)
-def line_from(image: Image, box: Any, origin: int, column: int, channel: int, count: int) -> tuple:
-    """A line as `simd.sliding` takes it, from a column on. `origin` is the cell of column 0."""
-    start = (origin + column - box.first) * image.pitch + channel
-    return start, image.pitch, box.column - column, box.column_stop - column, count
+def _forward_terms(width: Window) -> list[Term]:
+    taps = range(width.size)
+    return [
+        Term(result, result * width.stride + tap * width.dilation, tap)
+        for result in range(TILE)
+        for tap in taps
+    ]
+
+
+def _backward_terms(width: Window, tile: int) -> list[Term]:
+    return [
+        Term(result, phase.origin + i + j * phase.dilation, tap)
+        for phase in stride_phases(width, tile)
+        for i, result in enumerate(phase.pixels)
+        for j, tap in enumerate(phase.taps)
+    ]
+
+
+def _name(width: Window, kind: str, is_planar: bool) -> str:
+    order = "planes" if is_planar else "vectors"
+    return f"depthwise_k{width.size}s{width.stride}d{width.dilation}_{kind}_{order}"
 
 
 @cache
-def correlating(
-    taps: int, stride: int, dilation: int, is_backward: bool, is_planar: bool
-) -> Callable[..., None]:
-    tile, alignment, pattern = TILE, 1, _products(taps, stride, dilation)
-    if is_backward:  # a tile starts at a cell that some output's first tap meets
-        tile, alignment = stride * ceil_div(TILE, stride), stride
-        distances = (
-            (cell, cell - tap * dilation, tap) for cell in range(tile) for tap in range(taps)
-        )
-        pattern = [(cell, far // stride, tap) for cell, far, tap in distances if far % stride == 0]
-    repeat, add_filtered, _ = simd.sliding(pattern, tile, ceil_div(taps // 2 * dilation, alignment))
-    (place, fetch, send), source_box = movers(is_planar), OUTPUTS if is_backward else INPUTS
+def correlating(width: Window, is_backward: bool, is_planar: bool) -> Kernel:
+    """The forward pass or the input gradient. `width` has no padding."""
+    taps, stride, (open_run, pack, unpack) = width.size, width.stride, run_functions(is_planar)
+    # Going backward, a tile has whole stride phases, and starts under some output's first tap.
+    phases = stride if is_backward else 1
+    tile = phases * ceil_div(TILE, phases)
+    terms = _backward_terms(width, tile) if is_backward else _forward_terms(width)
+    repeat, add_filtered, _ = simd.sliding(
+        terms, tile, ceil_div(taps // 2 * width.dilation, phases)
+    )
 
     @compiled
     def filter_line(
-        runs: tuple,
-        packed: np.ndarray,
-        sizes: Any,
-        boxes: np.ndarray,
-        image: Image,
+        geometry: Geometry,
+        buffers: Buffers,
+        source: PixelRun,
+        weights: np.ndarray,
+        target: PixelRun,
         origin: int,
-        lines: np.ndarray,
-        arrays: tuple,
+        lines: int,
     ) -> None:
-        """Compute the line of results whose column 0 is the cell `origin`."""
+        """Compute the line of results whose column 0 is the pixel `origin`."""
         simd.keep_small()
-        (source, target), needed, own = runs, boxes[source_box], boxes[OWN]
-        lanes, before, row_size = simd.lanes_of(packed), sizes.before, taps * sizes.weight_pitch
-        first = own.column - (own.column + before) % alignment
-        last = max(own.column_stop - tile + (tile - own.column_stop - before) % alignment, first)
+        own, before, pitch = target.box, geometry.items.axes[2].before, geometry.weight_pitch
+        lanes, starts, tap_rows = simd.lanes_of(weights), buffers.line_starts, buffers.tap_rows
+        first = own.column - (own.column + before) % phases
+        last = max(own.column_stop - tile + (tile - own.column_stop - before) % phases, first)
         for nominal in range(first, own.column_stop, tile):
             column = min(nominal, last)  # a whole tile is quicker, even if it repeats some results
-            cell = (column + before) // stride if is_backward else column * stride - before
-            for channel in range(0, image.channels, lanes):
-                if not is_planar and own.pace:
-                    look_ahead(
-                        arrays[0], image, needed, origin + nominal - own.first, tile, channel, lanes
-                    )
-                    look_ahead(
-                        arrays[1], image, own, origin + nominal - own.first, tile, channel, lanes
-                    )
-                count = min(lanes, image.channels - channel)
-                sums = repeat(simd.load(packed, packed, sizes.bias + channel, lanes))
-                for number in range(len(lines)):
-                    line = line_from(image, needed, lines[number, 0], cell, channel, count)
-                    row = lines[number, 1] * row_size + channel, sizes.weight_pitch
-                    sums = add_filtered(sums, source, line, packed, row)
-                simd.store_line(sums, target, line_from(image, own, origin, column, channel, count))
+            pixel = (column + before) // stride if is_backward else column * stride - before
+            for channel in range(0, target.channels, lanes):
+                if not is_planar and own.prefetch_rate:
+                    visited = (origin + nominal - own.first) * target.pitch + channel * tile
+                    look_ahead(source, visited, lanes * tile)
+                    look_ahead(target, visited, lanes * tile)
+                count = min(lanes, target.channels - channel)
+                sums = repeat(simd.load(weights, weights, geometry.bias_start + channel, lanes))
+                for number in range(lines):
+                    line = line_of(source, simd.read(starts, number), pixel, channel, count)
+                    row = TapRow(simd.read(tap_rows, number) * taps * pitch + channel, pitch)
+                    sums = add_filtered(sums, source.values, line, weights, row)
+                simd.store_line(
+                    sums, target.values, line_of(target, origin, column, channel, count)
+                )
 
-    def depthwise(
-        part: int,
+    def correlate(
+        part: Part,
         source: np.ndarray,
+        weights: np.ndarray,
         target: np.ndarray,
-        packed: np.ndarray,
-        addend: np.ndarray,
-        gate: np.ndarray,
-        relu: bool,
-        scratch_lines: np.ndarray,
-        scratch: np.ndarray,
-        tickets: np.ndarray,
-        table: np.ndarray,
-        axes: np.ndarray,
-        boxes: np.ndarray,
+        epilogue: FlatEpilogue,
+        geometry: Geometry,
+        buffers: Buffers,
     ) -> None:
-        """`packed` has a row of channels for each tap, then one for the bias."""
         simd.keep_small()
-        sizes, buffers, lines = table[0], scratch[part], scratch_lines[part]
-        columns = axes[3].length if is_backward else axes[3].outputs
-        while True:
-            item = take_job(tickets, part, sizes.items)
-            if item < 0:
-                return
-            image, own_boxes = image_of(sizes, item // len(boxes)), boxes[item % len(boxes)]
-            needed, own = own_boxes[source_box], own_boxes[OWN]
-            fetch(source, buffers[0], image, needed)
-            results = place(target, buffers[1], image, own)[: (own.last - own.first) * image.pitch]
-            runs, arrays = (place(source, buffers[0], image, needed), results), (source, target)
-            weights = packed[image.number * image.pitch % sizes.channels :]
+        items = geometry.items
+        columns = items.axes[2].length if is_backward else items.axes[2].outputs
+        for item in take_jobs(part, items.total):
+            needed = open_run(
+                source, buffers.source, items, items.outputs if is_backward else items.inputs, item
+            )
+            results = open_run(target, buffers.target, items, items.own, item)
+            pack(needed)
+            own, own_weights = (
+                results.box,
+                weights[item // len(items.own) * items.pitch % geometry.channels :],
+            )
             origin = own.first - own.column
             for layer in range(own.layer, own.layer_stop):
                 for row in range(own.row, own.row_stop):
-                    met = lines[: list_lines(sizes, axes, layer, row, is_backward, lines)]
-                    filter_line(runs, weights, sizes, own_boxes, image, origin, met, arrays)
+                    lines = list_lines(geometry, buffers, layer, row, is_backward)
+                    filter_line(geometry, buffers, needed, own_weights, results, origin, lines)
                     origin += columns
-            finish_run(results, (addend, gate, relu), index_of(image, own, own.first))
-            send(target, buffers[1], image, own)
+            finish_in_place(results.values, epilogue, results.block_start + own.first * items.pitch)
+            unpack(results)
 
-    kind = f"{'backward' if is_backward else 'forward'}_{'planes' if is_planar else 'vectors'}"
-    return parallel(depthwise, f"depthwise_k{taps}s{stride}d{dilation}_{kind}")
+    return parallel(correlate, _name(width, "backward" if is_backward else "forward", is_planar))
 
 
 @cache
-def summing(taps: int, stride: int, dilation: int, is_planar: bool) -> Callable[..., None]:
-    *_, add_tap_sums = simd.sliding(_products(taps, stride, dilation), TILE, taps // 2 * dilation)
-    place, fetch, _ = movers(is_planar)
+def summing(width: Window, is_planar: bool) -> Kernel:
+    """The weight gradient."""
+    taps, stride, (open_run, pack, _) = width.size, width.stride, run_functions(is_planar)
+    *_, add_tap_sums = simd.sliding(_forward_terms(width), TILE, taps // 2 * width.dilation)
 
     @compiled
     def add_line(
-        runs: tuple,
-        sums: np.ndarray,
-        sizes: Any,
-        boxes: np.ndarray,
-        image: Image,
-        origin: int,
-        lines: np.ndarray,
-        arrays: tuple,
+        geometry: Geometry, buffers: Buffers, x: PixelRun, dy: PixelRun, origin: int, lines: int
     ) -> None:
-        """Add the products of the line of outputs whose column 0 is the cell `origin`."""
+        """Add the terms of the line of outputs whose column 0 is the pixel `origin`."""
         simd.keep_small()
-        (x, dy), inputs, outputs = runs, boxes[INPUTS], boxes[OUTPUTS]
-        lanes, row_size = simd.lanes_of(sums), taps * sizes.weight_pitch
+        outputs, before, pitch = dy.box, geometry.items.axes[2].before, geometry.weight_pitch
+        sums, starts, tap_rows = buffers.sums, buffers.line_starts, buffers.tap_rows
+        lanes = simd.lanes_of(sums)
         for nominal in range(outputs.column, outputs.column_stop, TILE):
             column = max(min(nominal, outputs.column_stop - TILE), outputs.column)
-            cell = column * stride - sizes.before
-            for channel in range(0, image.channels, lanes):
-                if not is_planar and inputs.pace:
-                    look_ahead(
-                        arrays[0],
-                        image,
-                        inputs,
-                        origin + nominal - outputs.first,
-                        TILE,
-                        channel,
-                        lanes,
+            for channel in range(0, x.channels, lanes):
+                if not is_planar and outputs.prefetch_rate:
+                    visited = (origin + nominal - outputs.first) * x.pitch + channel * TILE
+                    look_ahead(x, visited, lanes * TILE)
+                    look_ahead(dy, visited, lanes * TILE)
+                count = min(lanes, x.channels - channel)
+                whole = line_of(dy, origin, column, channel, count)
+                not_yet_added = Line(whole.start, whole.pitch, nominal - column, whole.stop, count)
+                for number in range(lines):
+                    line = line_of(
+                        x, simd.read(starts, number), column * stride - before, channel, count
                     )
-                    look_ahead(
-                        arrays[1],
-                        image,
-                        outputs,
-                        origin + nominal - outputs.first,
-                        TILE,
-                        channel,
-                        lanes,
-                    )
-                count = min(lanes, image.channels - channel)
-                start, pitch, _, stop, _ = line_from(image, outputs, origin, column, channel, count)
-                not_yet_added = start, pitch, nominal - column, stop, count
-                for number in range(len(lines)):
-                    line = line_from(image, inputs, lines[number, 0], cell, channel, count)
-                    row = lines[number, 1] * row_size + channel, sizes.weight_pitch
-                    add_tap_sums(sums, row, x, line, dy, not_yet_added)
+                    row = TapRow(simd.read(tap_rows, number) * taps * pitch + channel, pitch)
+                    add_tap_sums(sums, row, x.values, line, dy.values, not_yet_added)
 
-    def depthwise_weights(
-        part: int,
-        x: np.ndarray,
-        dy: np.ndarray,
-        totals: np.ndarray,
-        scratch_sums: np.ndarray,
-        scratch_lines: np.ndarray,
-        scratch: np.ndarray,
-        tickets: np.ndarray,
-        table: np.ndarray,
-        axes: np.ndarray,
-        boxes: np.ndarray,
+    def sum_taps(
+        part: Part, x: np.ndarray, dy: np.ndarray, geometry: Geometry, buffers: Buffers
     ) -> None:
-        """Each part has a fixed share of the items. An item's sums then join its float64 totals."""
+        """Each part has a fixed share of the items, so its totals are the same in every run."""
         simd.keep_small()
-        sizes, buffers, lines = table[0], scratch[part], scratch_lines[part]
-        sums, parts, lanes = scratch_sums[part], len(totals), simd.lanes_of(scratch)
-        for item in range(sizes.items * part // parts, sizes.items * (part + 1) // parts):
-            image, own_boxes = image_of(sizes, item // len(boxes)), boxes[item % len(boxes)]
-            inputs, outputs = own_boxes[INPUTS], own_boxes[OUTPUTS]
-            fetch(x, buffers[0], image, inputs)
-            fetch(dy, buffers[1], image, outputs)
-            runs = place(x, buffers[0], image, inputs), place(dy, buffers[1], image, outputs)
+        items, sums, lanes = geometry.items, buffers.sums, simd.lanes_of(buffers.sums)
+        for item in range(*share_of(part, items.total)):
+            inputs = open_run(x, buffers.source, items, items.inputs, item)
+            gradients = open_run(dy, buffers.target, items, items.outputs, item)
+            pack(inputs)
+            pack(gradients)
+            outputs = gradients.box
             origin = outputs.first - outputs.column
             for layer in range(outputs.layer, outputs.layer_stop):
                 for row in range(outputs.row, outputs.row_stop):
-                    met = lines[: list_lines(sizes, axes, layer, row, False, lines)]
-                    add_line(runs, sums, sizes, own_boxes, image, origin, met, (x, dy))
-                    origin += axes[3].outputs
-            own_totals = totals[part][image.number * image.pitch % sizes.channels :]
-            for start in range(0, sizes.bias, sizes.weight_pitch):
-                for index in range(start, start + image.channels, lanes):
-                    simd.add_to(simd.load(sums, sums, index, lanes), own_totals, index, lanes)
+                    lines = list_lines(geometry, buffers, layer, row, False)
+                    add_line(geometry, buffers, inputs, gradients, origin, lines)
+                    origin += items.axes[2].outputs
+            totals = buffers.totals[item // len(items.own) * items.pitch % geometry.channels :]
+            for start in range(0, len(sums), geometry.weight_pitch):
+                for index in range(start, start + inputs.channels, lanes):
+                    simd.add_to(simd.load(sums, sums, index, lanes), totals, index, lanes)
                     simd.clear_vector(sums, index, lanes)
 
-    kind = "planes" if is_planar else "vectors"
-    return parallel(depthwise_weights, f"depthwise_k{taps}s{stride}d{dilation}_weights_{kind}")
+    return parallel(sum_taps, _name(width, "weights", is_planar))

@@ -1,4 +1,19 @@
-"""Convolution as an implicit matrix product on a register tile. It accepts every problem."""
+"""Convolution as an implicit matrix product (GEMM). It accepts every problem.
+
+im2col would copy each window into a row of a matrix `A`, and multiply that by the weights. Here `A`
+is never built: the microkernel finds each row and column through a table of offsets. This is the
+indirect GEMM of XNNPACK (Dukhan, "The Indirect Convolution Algorithm", 2019).
+
+    pass              rows (M)           summed (K)          columns (N)       file
+    forward           output pixels      taps x in-channels  out-channels      correlate.py
+    input gradient    input pixels       taps x out-channels in-channels       correlate.py
+      few channels    output pixels      out-channels        taps x channels   few_channels.py
+    weight gradient   taps x in-channels output pixels       out-channels      weight_gradient.py
+
+Start with `correlate.py`. A file named `_plan` chooses its kernel's blocks and builds its tables.
+`tap_groups.py` says which taps serve which outputs. `chunks.py` and `folding.py` are only for
+problems so large that their tables would not fit in memory. This file chooses among them all.
+"""
 
 from dataclasses import replace
 from math import prod
@@ -6,72 +21,72 @@ from math import prod
 import numpy as np
 
 from numbaconv.core import arrays
-from numbaconv.core.device import Algorithm
 from numbaconv.core.problem import ConvProblem
-from numbaconv.core.task import NO_EXTRAS, Extras, Pass, Plan, Task
-from numbaconv.cpu.gemm import chunks, correlate_plan, few_channels, sweeps, weight_gradient
-from numbaconv.cpu.gemm.folding import margin_dtype
+from numbaconv.core.task import Extras, Pass, Plan, Task
+from numbaconv.cpu.conv.gemm import (
+    chunks,
+    correlate_plan,
+    few_channels,
+    tap_groups,
+    weight_gradient_plan,
+)
+from numbaconv.cpu.conv.gemm.folding import margin_dtype
 
-# The tile is about this many times faster than plain loops.
+# The microkernel is about this many times faster than plain loops.
 SPEEDUP = 200
 
 
-def _is_worthwhile(task: Task) -> bool:
-    """The input gradient visits every padded cell, even if few windows lie among them."""
+def prefers(task: Task) -> bool:
+    """The input gradient visits every padded pixel, even if few windows lie among them."""
     problem: ConvProblem = task.problem
-    if task.pass_ is not Pass.CONV_INPUT or sweeps.can_skip_padding(problem):
+    if task.pass_ is not Pass.CONV_INPUT or tap_groups.can_skip_padding(problem):
         return True
     outputs = problem.output_shape[2:]
-    reach = (window.span / window.stride for window in problem.windows)
-    return prod(1 + span / count for span, count in zip(reach, outputs, strict=True)) < SPEEDUP
+    spans = (window.span / window.stride for window in problem.windows)
+    return prod(1 + span / count for span, count in zip(spans, outputs, strict=True)) < SPEEDUP
 
 
-def _plan_forward(task: Task, threads: int) -> Plan:
+def plan(task: Task, threads: int) -> Plan:
+    is_weight = task.pass_ is Pass.CONV_WEIGHT
     if chunks.are_needed(task):
-        return chunks.plan_correlation(task, threads)
-    return correlate_plan.plan(task, threads)
-
-
-def _plan_input_gradient(task: Task, threads: int) -> Plan:
-    own = task.results[0].dtype
-    wider = np.dtype(margin_dtype(task) or own)
-    image = prod(task.problem.input_shape[1:])
-    room = task.problem.batch * image * own.itemsize + chunks.BUFFER_BYTES
-    if chunks.are_needed(task) or image * wider.itemsize > room:
-        return chunks.plan_correlation(task, threads)
-    if wider != own:
-        return _plan_through(wider, task, threads)
+        return (chunks.plan_weight_gradient if is_weight else chunks.plan_correlation)(
+            task, threads
+        )
+    if is_weight:
+        return weight_gradient_plan.plan(task, threads)
+    if wider := margin_dtype(task):
+        return _plan_through(np.dtype(wider), task, threads)
     return (few_channels if few_channels.suits(task) else correlate_plan).plan(task, threads)
 
 
-def _plan_weight_gradient(task: Task, threads: int) -> Plan:
+def plan_margins(task: Task, threads: int) -> Plan:
+    """Add just the padding's share to an input gradient that another algorithm has computed."""
+    return correlate_plan.plan(task, threads, only_margins=True)
+
+
+def rejects_margins(task: Task) -> str | None:
+    if task.pass_ is not Pass.CONV_INPUT or task.problem.pads_with_zeros:
+        return None
     if chunks.are_needed(task):
-        return chunks.plan_weight_gradient(task, threads)
-    return weight_gradient.plan(task, threads)
+        return "the padding's gradient needs too large a table"
+    return "the padding's gradient needs a wider type" if margin_dtype(task) else None
 
 
 def _plan_through(dtype: np.dtype, task: Task, threads: int) -> Plan:
-    """Make each image of the input gradient in a wider type first."""
+    """Make each image of the input gradient in a wider type first or, if it is huge, each chunk."""
     problem, form = replace(task.problem, batch=1), task.results[0]._replace(dtype=dtype)
-    plan = correlate_plan.plan(task._replace(problem=problem, results=(form,)), threads)
+    image = prod(problem.input_shape)
+    room = task.problem.batch * image * task.results[0].dtype.itemsize + chunks.BUFFER_BYTES
+    if image * dtype.itemsize > room:
+        return chunks.plan_correlation(task, threads)
+    inner = correlate_plan.plan(task._replace(problem=problem, results=(form,)), threads)
 
     @np.errstate(over="ignore")
     def run(dy: np.ndarray, *others: np.ndarray, extras: Extras) -> None:
         *weight_and_bias, dx = others
         sums = arrays.empty(problem.input_shape, form)
-        for image in range(len(dy)):
-            plan.run(dy[image], *weight_and_bias, sums, extras=NO_EXTRAS)
-            dx[image] = sums[0]
+        for number in range(len(dy)):
+            inner.run(dy[number], *weight_and_bias, sums, extras=extras)
+            dx[number] = sums[0]
 
-    return Plan(run, plan.workspace_bytes + dtype.itemsize * prod(problem.input_shape))
-
-
-GEMM = Algorithm(
-    "gemm",
-    {
-        Pass.CONV: _plan_forward,
-        Pass.CONV_INPUT: _plan_input_gradient,
-        Pass.CONV_WEIGHT: _plan_weight_gradient,
-    },
-    prefers=_is_worthwhile,
-)
+    return Plan(run, inner.workspace_bytes + image * dtype.itemsize)

@@ -23,13 +23,13 @@ from numbaconv.core.arrays import Format
 from numbaconv.core.problem import ConvProblem, Shape
 from numbaconv.core.task import NO_EXTRAS, Extras, Pass, Plan, Planner, Task
 from numbaconv.core.window import Window, ceil_div
-from numbaconv.cpu.blocks import largest_box
-from numbaconv.cpu.gemm import correlate_plan, weight_gradient
-from numbaconv.cpu.gemm.folding import Run, fold, margin_dtype, runs_onto
+from numbaconv.cpu.common.blocking import largest_box
+from numbaconv.cpu.conv.gemm import correlate_plan, weight_gradient_plan
+from numbaconv.cpu.conv.gemm.folding import Run, fold, margin_dtype, runs_onto
 
 Box = Sequence[range]
 
-# The most for a plan's tables and one staged window. A chunk gets a quarter of it, which leaves
+# The most for a plan's tables and one packed window. A chunk gets a quarter of it, which leaves
 # room for the copy of its weights.
 TABLE_BYTES = 24 * 2**20
 # For a box of the result: its totals, and one chunk's share of them.
@@ -44,7 +44,7 @@ def plan_correlation(task: Task, threads: int) -> Plan:
     """The forward pass or the input gradient."""
     problem: ConvProblem = task.problem
     backward = task.pass_ is Pass.CONV_INPUT
-    dtype = (margin_dtype(task) if backward else None) or task.results[0].dtype
+    dtype = margin_dtype(task) or task.results[0].dtype
     form = task.results[0]._replace(dtype=arrays.sum_dtype(np.dtype(dtype)))
     wide = form._replace(dtype=np.dtype(np.float64)) if are_needed(task) else form
     chunk_size = _chunk_size(task)
@@ -115,14 +115,14 @@ def plan_weight_gradient(task: Task, threads: int) -> Plan:
         dy = _take(dy, 1, problem.groups, (images, groups, filters), task.operands[1])
         smaller = _smaller(task, chunk, everywhere)
         share = arrays.empty(smaller.problem.weight_shape, task.results[0])
-        weight_gradient.plan(smaller, threads).run(x, dy, share, extras=NO_EXTRAS)
+        weight_gradient_plan.plan(smaller, threads).run(x, dy, share, extras=NO_EXTRAS)
         _by_group(dweight, 0, problem.groups)[_index(chunk)] = _by_group(share, 0, len(groups))
 
     def run(x: np.ndarray, dy: np.ndarray, dweight: np.ndarray, *, extras: Extras) -> None:
         for chunk in _boxes(_weight_shape(problem), chunk_size):
             fill_chunk(x, dy, dweight, chunk)
 
-    return Plan(run, _chunk_bytes(weight_gradient.plan, task, threads, chunk_size, everywhere))
+    return Plan(run, _chunk_bytes(weight_gradient_plan.plan, task, threads, chunk_size, everywhere))
 
 
 def _weight_shape(problem: ConvProblem) -> Shape:
@@ -139,8 +139,8 @@ def _table_bytes(task: Task, size: Shape) -> int:
         # Each margin has a table of its own, and its wide sums need weights that are as wide.
         offsets += 16 * sum(window.mode != "zeros" for window in task.problem.windows)
         offsets += 4 * groups * (columns + 16) if margin_dtype(task) is np.float64 else 0
-    sweep_and_lists, staged, bias = 400, 16 * groups * summed, 24 * groups * (columns + 16)
-    return prod(taps) * (sweep_and_lists + offsets * summed + staged) + bias
+    tap_group_and_lists, packed, bias = 400, 16 * groups * summed, 24 * groups * (columns + 16)
+    return prod(taps) * (tap_group_and_lists + offsets * summed + packed) + bias
 
 
 def _chunk_size(task: Task) -> Shape:
@@ -178,8 +178,8 @@ def _chunk_bytes(planner: Planner, task: Task, threads: int, size: Shape, box: B
     """The most that one chunk takes: its plan, its tables, and its copies of the operands."""
     smaller = _smaller(task, [*map(range, size)], box)
     # Only some chunks can read their operands in place, and none could if those held bytes.
-    staged = tuple(form._replace(dtype=np.dtype(np.uint8)) for form in task.operands)
-    total = planner(smaller._replace(operands=staged), threads).workspace_bytes
+    packed = tuple(form._replace(dtype=np.dtype(np.uint8)) for form in task.operands)
+    total = planner(smaller._replace(operands=packed), threads).workspace_bytes
     part, whole = smaller.problem, task.problem
     x, y = (part.input_shape, whole.input_shape), (part.output_shape, whole.output_shape)
     sources = {Pass.CONV: [x], Pass.CONV_INPUT: [y], Pass.CONV_WEIGHT: [x, y]}[task.pass_]

@@ -1,118 +1,146 @@
-"""The kernel of the forward pass and of the input gradient.
+"""The kernel of the forward pass and of the input gradient: an indirect GEMM.
 
-The product's rows are outputs, its depth is taps and source channels, and `b` is the weights.
+Both correlate a *source* with the weights, to make a *target*: `x` to `y`, or `dy` to `dx`.
+
+    for each block of target pixels, shared out among the threads:
+        pack the source pixels that it needs: padded, with channels innermost
+        for each panel of NR target channels:
+            for each tap group (usually there is one):
+                A[m, k] = packed source[the window of pixel m + the tap and channel k]
+                B[k, n] = packed weights[panel]
+                C[m, n] = bias[n] + A @ B                       # the microkernel
+            copy C to the target, through the layer's epilogue
+
+An array that already has the layout of its buffer is used in place, with no copy.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 
-from numbaconv.cpu.blocks import position_of, take_job
-from numbaconv.cpu.epilogue import finish
-from numbaconv.cpu.gemm.product import locate_panel, multiply
-from numbaconv.cpu.gemm.tables import list_cells, list_rows, stage_block
-from numbaconv.cpu.gemm.transfer import scatter, scatter_add
-from numbaconv.cpu.simd import keep_small, same_type_or
-from numbaconv.cpu.threads import parallel
+from numbaconv.cpu import simd
+from numbaconv.cpu.common.blocking import Blocks, share_before
+from numbaconv.cpu.common.epilogue import FlatEpilogue, epilogue_from, is_active, scatter_finished
+from numbaconv.cpu.common.indirection import BlockView, list_pixels, pack_block
+from numbaconv.cpu.common.microkernel import MatrixA, MatrixC, multiply
+from numbaconv.cpu.common.packing import scatter, scatter_add
+from numbaconv.cpu.common.panels import Panels, locate_panel
+from numbaconv.cpu.conv.gemm.tap_groups import TapGroups, list_rows
+from numbaconv.cpu.runtime.launch import parallel
+from numbaconv.cpu.runtime.parts import Part, take_jobs
 
-TABLES = 6
-SOURCE_OFFSETS, SOURCE_SLOTS, TARGET_OFFSETS, TARGET_SLOTS, A_ROWS, C_ROWS = range(TABLES)
+
+class Prefetch(NamedTuple):
+    """While a block is computed, each product prefetches its share of the next block's array."""
+
+    is_of_target: bool  # or else of the source: whichever is much larger
+    distance: int  # from one block to the next, in values
+    share: int
+
+
+class Geometry(NamedTuple):
+    blocks: Blocks  # of the target's pixels
+    panels: Panels  # of its channels
+    job_bounds: np.ndarray  # [job + 1]: each job's first item. An item is a panel of a block.
+    source: BlockView
+    target: BlockView
+    tap_groups: TapGroups
+    a_columns: np.ndarray  # [k]: from a window's corner to each tap and channel
+    group_step: int  # in the packed source, between groups of channels
+    # With a padding mode, an input gradient also has blocks that lie on the padding. Their results
+    # are added to the pixels that the padding copies.
+    is_margin: bool
+    prefetch: Prefetch
+
+
+class Buffers(NamedTuple):
+    source: np.ndarray  # [pixel, channel]: the packed block
+    sums: np.ndarray  # [pixel, NR]: C
+    source_offsets: np.ndarray  # [pixel]: its place in the array
+    source_slots: np.ndarray  # [pixel]: its place in the buffer
+    target_offsets: np.ndarray
+    target_slots: np.ndarray
+    a_rows: np.ndarray  # [m]: where its window starts
+    c_rows: np.ndarray  # [m]: where its results go
 
 
 @parallel
 def correlate(
-    part: int,
+    part: Part,
     source: np.ndarray,
+    weights: np.ndarray,  # [panel, k, NR]
+    biases: np.ndarray,  # [panel, NR]
     target: np.ndarray,
-    packed: np.ndarray,
-    addend: np.ndarray,
-    gate: np.ndarray,
-    relu: bool,
-    scratch: np.ndarray,
-    scratch_tables: np.ndarray,
-    tickets: np.ndarray,
-    table: np.ndarray,
-    bounds: np.ndarray,
-    grid: np.ndarray,
-    source_view: np.ndarray,
-    target_view: np.ndarray,
-    sweeps: np.ndarray,
-    depth: np.ndarray,
+    epilogue: FlatEpilogue,
+    geometry: Geometry,
+    buffers: Buffers,
 ) -> None:
-    """Take runs of items until none is left. An item is one panel over one block of outputs.
+    simd.keep_small()
+    blocks, panels, groups, prefetch = (
+        geometry.blocks,
+        geometry.panels,
+        geometry.tap_groups,
+        geometry.prefetch,
+    )
+    source_view, target_view, a_columns = geometry.source, geometry.target, geometry.a_columns
+    offsets, slots, sums = buffers.target_offsets, buffers.target_slots, buffers.sums
+    a_rows, c_rows, group_count = buffers.a_rows, buffers.c_rows, len(groups.outputs)
+    # Both branches must compile, so an array of another dtype yields to a buffer. It is never used.
+    source_as_is, target_as_is = simd.same_type_or(source, sums), simd.same_type_or(target, sums)
+    packed = source_as_is if source_view.in_place else buffers.source
+    prefetched = target_as_is if prefetch.is_of_target else source_as_is
+    needs_pixels = groups.accumulate or is_active(epilogue) or not target_view.in_place
+    last_block, pixels, rows = -1, 0, 0
 
-    `packed` holds the weights, then the bias. `scratch` has two buffers for each part.
-    """
-    keep_small()
-    sizes, tables = table[0], scratch_tables[part]
-    offsets, slots = tables[SOURCE_OFFSETS], tables[SOURCE_SLOTS]
-    target_offsets, target_slots = tables[TARGET_OFFSETS], tables[TARGET_SLOTS]
-    a_rows, c_rows = tables[A_ROWS], tables[C_ROWS]
-    stage = scratch[part * (sizes.stage_size + sizes.sums_size) :]
-    sums = stage[sizes.stage_size :]
-    read_in_place, write_in_place = source_view[0].in_place, target_view[0].in_place
-    has_epilogue = relu or len(addend) > 0 or len(gate) > 0
-    # Each product prefetches a share of the next block's source or, if that is small, its target.
-    streamed = same_type_or(target, stage) if sizes.fetches_target else same_type_or(source, stage)
-    listed_block = -1
-    outputs = rows = 0
+    for job in take_jobs(part, len(geometry.job_bounds) - 1):
+        for item in range(geometry.job_bounds[job], geometry.job_bounds[job + 1]):
+            block, panel = item // panels.total, item % panels.total
+            is_new, last_block = block != last_block, block
+            if is_new and not source_view.in_place:
+                pack_block(
+                    source,
+                    blocks,
+                    source_view,
+                    block,
+                    buffers.source_offsets,
+                    buffers.source_slots,
+                    packed,
+                )
+            if is_new and needs_pixels:
+                pixels = list_pixels(blocks, target_view, block, offsets, slots)
 
-    while True:
-        run = take_job(tickets, part, len(bounds) - 1)
-        if run < 0:
-            return
-        for item in range(bounds[run], bounds[run + 1]):
-            block, panel = item // sizes.panels, item % sizes.panels
-            group, column, columns = locate_panel(sizes, panel)
-            first_channel = group * sizes.columns + column
-            results = target[first_channel * sizes.target_step :]
-
-            is_new, listed_block = block != listed_block, block
-            if is_new and not read_in_place:
-                stage_block(source, grid, source_view, block, offsets, slots, stage)
-            if is_new and (sizes.accumulates or has_epilogue or not write_in_place):
-                outputs = list_cells(grid, target_view, block, target_offsets, target_slots)
-
-            a = same_type_or(source, stage) if read_in_place else stage
-            a = a[group * sizes.group_step :]
-            c = same_type_or(results, sums) if write_in_place else sums
-            origin = int(len(streamed) * position_of(grid, block)) + sizes.advance
-            bias = packed[sizes.bias + panel * sizes.width :]
-            if sizes.accumulates:  # a product of no depth starts every output at the bias
-                every = (target_offsets if write_in_place else target_slots)[:outputs]
-                multiply(sizes.vectors, a, every, depth[:0], bias, c, every, bias, a[:0])
-            for sweep in range(len(sweeps)):
-                if is_new or len(sweeps) > 1:
+            channel_group, column, columns = locate_panel(panels, panel)
+            first_channel = channel_group * panels.columns + column
+            a_values, bias = (
+                packed[channel_group * geometry.group_step :],
+                biases[panel * panels.width :],
+            )
+            c_values = target_as_is[first_channel:] if target_view.in_place else sums
+            all_rows, nothing = (offsets if target_view.in_place else slots)[:pixels], bias[:0]
+            if groups.accumulate:  # a product with K = 0 starts every output at the bias
+                a, c = MatrixA(a_values, all_rows, a_columns[:0]), MatrixC(c_values, all_rows)
+                multiply(panels.vectors, a, nothing, c, bias, nothing)
+                bias = nothing
+            next_block = int(len(prefetched) * share_before(blocks, block)) + prefetch.distance
+            for group in range(group_count):
+                if is_new or group_count > 1:
+                    served = groups.outputs[group]
                     rows = list_rows(
-                        grid, source_view, target_view, block, sweeps[sweep], a_rows, c_rows
+                        blocks, source_view, target_view, block, served, a_rows, c_rows
                     )
-                first, last = sweeps[sweep, 0].first_step, sweeps[sweep, 0].last_step
-                b = packed[(panel * len(depth) + first) * sizes.width :]
-                onward = origin + (panel * len(sweeps) + sweep) * sizes.fetched
-                upcoming = streamed[onward:][: sizes.fetched]
-                start = bias[:0] if sizes.accumulates else bias
-                multiply(
-                    sizes.vectors,
-                    a,
-                    a_rows[:rows],
-                    depth[first:last],
-                    b,
-                    c,
-                    c_rows[:rows],
-                    start,
-                    upcoming,
-                )
+                first_k, k_stop = groups.k_bounds[group], groups.k_bounds[group + 1]
+                a = MatrixA(a_values, a_rows[:rows], a_columns[first_k:k_stop])
+                b = weights[(panel * len(a_columns) + first_k) * panels.width :]
+                upcoming = prefetched[next_block + (panel * group_count + group) * prefetch.share :]
+                c = MatrixC(c_values, c_rows[:rows])
+                multiply(panels.vectors, a, b, c, bias, upcoming[: prefetch.share])
 
-            written = target_offsets[:outputs]
-            if sizes.is_margin:
-                scatter_add(results, written, sizes.target_step, sums, target_slots, columns)
-            elif has_epilogue:
-                epilogue = addend[first_channel:], gate[first_channel:], relu
-                finish(
-                    results,
-                    written,
-                    c,
-                    written if write_in_place else target_slots,
-                    columns,
-                    epilogue,
-                )
-            elif not write_in_place:
-                scatter(results, written, sizes.target_step, sums, target_slots, columns)
+            step = target_view.channel_step
+            results = target[first_channel * step :]
+            if geometry.is_margin:
+                scatter_add(results, offsets[:pixels], step, sums, slots, columns)
+            elif is_active(epilogue):
+                own = epilogue_from(epilogue, first_channel)
+                scatter_finished(results, offsets[:pixels], c_values, all_rows, columns, own)
+            elif not target_view.in_place:
+                scatter(results, offsets[:pixels], step, sums, slots, columns)

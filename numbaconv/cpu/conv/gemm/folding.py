@@ -6,20 +6,22 @@ from typing import NamedTuple
 import numpy as np
 
 from numbaconv.core.indexing import MODES, source_index
-from numbaconv.core.task import Task
+from numbaconv.core.task import Pass, Task
 from numbaconv.core.window import Window, ceil_div
-from numbaconv.cpu.gemm.product import DEPTH_BLOCK
+from numbaconv.cpu.common.microkernel import KC
 
 
 def margin_dtype(task: Task) -> type | None:
     """Margins are added up in the result itself. The type to use, if its own is too short."""
-    copies = 1  # the most padded cells that stand for one input cell
+    if task.pass_ is not Pass.CONV_INPUT:
+        return None
+    copies = 1  # the most padded pixels that stand for one input pixel
     for window, length in zip(task.problem.windows, task.problem.lengths, strict=True):
         if window.mode != "zeros":
             margin = window.before + max(window.after, 0)
             copies *= 1 + (margin if window.mode == "replicate" else ceil_div(2 * margin, length))
     dtype = task.results[0].dtype
-    if copies > DEPTH_BLOCK and dtype != np.float64:
+    if copies > KC and dtype != np.float64:
         return np.float64
     return np.float32 if copies > 1 and dtype.itemsize == 2 else None
 

@@ -1,69 +1,113 @@
-"""Divide a convolution's taps into sweeps: sets of taps that serve the same outputs.
+"""Tap groups: sets of taps that serve the same outputs. Each group is one matrix product.
 
-A forward pass can be one sweep. A strided input gradient needs one for each phase. And with a sweep
-for each tap, outputs whose tap falls on zero padding are simply left out of it.
+- A forward pass is usually one group, with every tap.
+- A strided input gradient has a group for each stride phase, so no zeros are inserted.
+- Where much of the work would fall on zero padding, as on a 7x7 image, each tap is a group. It
+  covers just the outputs for which that tap lies inside the image.
 """
 
 from collections.abc import Sequence
 from math import prod
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from numbaconv.core.problem import ConvProblem, Shape
-from numbaconv.cpu.gemm.product import DEPTH_BLOCK
-from numbaconv.cpu.gemm.views import Reach
+from numbaconv.cpu import simd
+from numbaconv.cpu.common.blocking import AXES, Blocks, block_range
+from numbaconv.cpu.common.indirection import BlockView, repeat
+from numbaconv.cpu.common.microkernel import KC
+from numbaconv.cpu.common.views import Access
+from numbaconv.cpu.runtime.compiler import compiled
+from numbaconv.cpu.runtime.launch import row_dtype
 
-# Along each axis, the outputs `start <= o < stop` of one phase; and a range of the depth table.
-SWEEP = np.dtype(
-    [(name, np.int64) for name in ("phase", "start", "stop", "first_step", "last_step")]
-)
 EVERYWHERE = -(2**61), 2**61
 
 
-class Sweeps(NamedTuple):
-    table: np.ndarray  # of SWEEP, indexed by [sweep, axis]
-    tap_order: np.ndarray  # the order in which the depth table must list the taps
-    accumulate: bool  # whether some output is in no sweep, or in several
+class ServedOutputs(NamedTuple):
+    """Along one axis, a group serves the outputs `start <= o < stop` of one stride phase."""
+
+    phase: int
+    start: int
+    stop: int
 
 
-def by_phase(reaches: Sequence[Reach], channels: int) -> Sweeps:
-    phases = _for_each_tap([reach.phases() for reach in reaches])
+class TapGroups(NamedTuple):
+    outputs: Sequence[Sequence[ServedOutputs]]  # [group, axis]
+    tap_order: np.ndarray  # the taps, group by group: the order in which K must list them
+    k_bounds: np.ndarray  # [group + 1]: where each group starts along K
+    accumulate: bool  # whether some output is in no group, or in several
+
+
+def by_phase(accesses: Sequence[Access], channels: int) -> TapGroups:
+    phases = _for_each_tap([access.phase_of_tap for access in accesses])
     order = np.lexsort(phases.T[::-1])
     phases = phases[order]
     firsts = np.flatnonzero(np.r_[True, (phases[1:] != phases[:-1]).any(axis=1)])
-    table = _table(phases[firsts], *EVERYWHERE, np.r_[firsts, len(order)] * channels)
-    return Sweeps(table, order, len(table) < prod(reach.spread for reach in reaches))
+    has_gaps = len(firsts) < prod(access.phases for access in accesses)
+    k_bounds = np.r_[firsts, len(order)] * channels
+    return TapGroups(_table(phases[firsts], *EVERYWHERE), order, k_bounds, has_gaps)
 
 
-def by_tap(reaches: Sequence[Reach], channels: int, source_lengths: Shape) -> Sweeps:
-    phases = _for_each_tap([reach.phases() for reach in reaches])
-    starts, stops = zip(*map(_in_range, reaches, source_lengths), strict=True)
-    steps = np.arange(len(phases) + 1) * channels
-    table = _table(phases, _for_each_tap(starts), _for_each_tap(stops), steps)
-    return Sweeps(table, np.arange(len(phases)), True)
+def by_tap(accesses: Sequence[Access], channels: int, source_lengths: Shape) -> TapGroups:
+    phases = _for_each_tap([access.phase_of_tap for access in accesses])
+    starts, stops = zip(*map(_outputs_inside, accesses, source_lengths), strict=True)
+    outputs = _table(phases, _for_each_tap(starts), _for_each_tap(stops))
+    return TapGroups(outputs, np.arange(len(phases)), np.arange(len(phases) + 1) * channels, True)
 
 
 def can_skip_padding(problem: ConvProblem) -> bool:
-    """Whether `by_tap` may be used. Sweeps add up in turn, so too many would lose accuracy."""
-    return problem.pads_with_zeros and prod(problem.weight_shape[2:]) <= DEPTH_BLOCK
+    """Whether `by_tap` may be used. Groups add up in turn, so too many would lose accuracy."""
+    return problem.pads_with_zeros and prod(problem.weight_shape[2:]) <= KC
 
 
-def useful_share(reaches: Sequence[Reach], source_lengths: Shape, target_lengths: Shape) -> float:
+def useful_share(accesses: Sequence[Access], source_lengths: Shape, target_lengths: Shape) -> float:
     """The share of all taps of all outputs that do not fall on padding."""
     share = 1.0
-    for reach, source_length, length in zip(reaches, source_lengths, target_lengths, strict=True):
-        starts, stops = np.clip(_in_range(reach, source_length), 0, length)
+    for access, source_length, length in zip(accesses, source_lengths, target_lengths, strict=True):
+        starts, stops = np.clip(_outputs_inside(access, source_length), 0, length)
         share *= float(np.mean(stops - starts)) / length
     return share
 
 
-def _in_range(reach: Reach, source_length: int) -> tuple[np.ndarray, np.ndarray]:
+@compiled
+def list_rows(
+    blocks: Blocks,
+    source: BlockView,
+    target: BlockView,
+    block: int,
+    served: Sequence[ServedOutputs],
+    a_rows: np.ndarray,
+    c_rows: np.ndarray,
+) -> int:
+    """For each output of a block that a group serves, list where its window starts and where its
+    result goes. Return how many there are. The tables are outer sums, as in `indirection.py`.
+    """
+    simd.keep_small()
+    a_rows[0], c_rows[0], length = 0, 0, 1
+    for number in range(AXES - 1, -1, -1):
+        phases, (start, stop) = source.axes[number].phases, block_range(blocks[number], block)
+        first, stop = max(start, served[number].start), min(stop, served[number].stop)
+        first += (served[number].phase - first) % phases
+        if first >= stop:
+            return 0
+        # A buffer starts at the block's corner; an array that is used in place starts at zero.
+        window = first // phases - (0 if source.in_place else start // phases)
+        output = first - (0 if target.in_place else start)
+        count = (stop - 1 - first) // phases + 1
+        for copy in range(count - 1, -1, -1):
+            repeat(a_rows, length, copy, (window + copy) * source.axes[number].window_step)
+            repeat(c_rows, length, copy, (output + copy * phases) * target.axes[number].window_step)
+        length *= count
+    return length
+
+
+def _outputs_inside(access: Access, source_length: int) -> tuple[np.ndarray, np.ndarray]:
     """For each tap, the range of outputs for which it lies inside the source."""
-    shifts = reach.shift(np.arange(reach.taps))
-    first, last = -(shifts // reach.stride), (source_length - 1 - shifts) // reach.stride
-    return first * reach.spread - reach.lead, (last + 1) * reach.spread - reach.lead
+    first = -(access.shifts // access.stride)
+    last = (source_length - 1 - access.shifts) // access.stride
+    return first * access.phases, (last + 1) * access.phases
 
 
 def _for_each_tap(by_axis: Sequence[np.ndarray]) -> np.ndarray:
@@ -71,10 +115,7 @@ def _for_each_tap(by_axis: Sequence[np.ndarray]) -> np.ndarray:
     return np.stack([values.ravel() for values in np.meshgrid(*by_axis, indexing="ij")], axis=1)
 
 
-def _table(
-    phases: np.ndarray, starts: ArrayLike, stops: ArrayLike, steps: np.ndarray
-) -> np.ndarray:
-    table = np.empty(phases.shape, SWEEP)
+def _table(phases: np.ndarray, starts: ArrayLike, stops: ArrayLike) -> Sequence:
+    table = np.empty(phases.shape, row_dtype(ServedOutputs))
     table["phase"], table["start"], table["stop"] = phases, starts, stops
-    table["first_step"], table["last_step"] = steps[:-1, None], steps[1:, None]
-    return table
+    return cast(Sequence, table)

@@ -1,25 +1,43 @@
-"""Kernels for few channels. A lane is a position along the width, and a tap is a shifted load.
+"""Stencil kernels, vectorised along the width: a lane is a pixel, and a tap is a shifted load.
 
-A block is a rectangle of outputs in one layer of one image, for one group. Its source is staged as
-`[channel, layer, row, column]`, with the padding filled in.
+This is the microkernel's register tile with its roles swapped: the weights are broadcast.
+
+    for each block and group, shared out among the threads:
+        pack the source, with its padding
+        for a few filters at a time, and a few vectors of pixels:
+            tile = bias
+            for each channel and tap:
+                tile[filter, pixels] += weight[filter, tap] * packed[pixels + the tap's offset]
+        copy the sums to the target
+
+The weight gradient instead keeps a vector of sums for each tap, and adds up their lanes at the end.
 """
 
-from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
-from numbaconv.core import indexing
 from numbaconv.cpu import simd
-from numbaconv.cpu.blocks import block_range, take_job
-from numbaconv.cpu.gemm.product import ANY_HEIGHT
-from numbaconv.cpu.gemm.transfer import gather, scatter
-from numbaconv.cpu.jit import compiled
-from numbaconv.cpu.threads import parallel
+from numbaconv.cpu.common.microkernel import FULL_MR
+from numbaconv.cpu.conv.stencil.lines import (
+    Buffers,
+    Geometry,
+    gather_lines,
+    list_target_lines,
+    pack_source,
+    scatter_lines,
+)
+from numbaconv.cpu.runtime.compiler import compiled
+from numbaconv.cpu.runtime.launch import Kernel, parallel
+from numbaconv.cpu.runtime.parts import Part, share_of, take_jobs
 
-source_index = compiled(indexing.source_index)
-FEW_LINES = 8
+
+class FilterGeometry(NamedTuple):
+    lines: Geometry
+    weight_rows: np.ndarray  # [filter]: where its weights start
+    target_rows: np.ndarray  # [filter]: where its plane starts in `Buffers.target`
+    ones: np.ndarray  # what the bias is multiplied by
 
 
 def tile_width(filters: int) -> int:
@@ -27,217 +45,90 @@ def tile_width(filters: int) -> int:
     return min(8, (simd.TARGET.registers - 2) // (filters + 1))
 
 
-@compiled
-def gather_lines(
-    array: np.ndarray,
-    offsets: np.ndarray,
-    step: int,
-    buffer: np.ndarray,
-    slots: np.ndarray,
-    length: int,
-) -> None:
-    """`gather`, whose channels are columns here. A few interleaved lines go faster one by one."""
-    if not 1 < step <= FEW_LINES:
-        gather(array, offsets, step, buffer, slots, length)
-        return
-    for line in range(len(offsets)):
-        offset, slot = offsets[line], slots[line]
-        for column in range(length):
-            simd.write(buffer, slot + column, simd.read(array, offset + column * step))
-
-
-@compiled
-def scatter_lines(
-    array: np.ndarray,
-    offsets: np.ndarray,
-    step: int,
-    buffer: np.ndarray,
-    slots: np.ndarray,
-    length: int,
-) -> None:
-    if not 1 < step <= FEW_LINES:
-        scatter(array, offsets, step, buffer, slots, length)
-        return
-    for line in range(len(offsets)):
-        offset, slot = offsets[line], slots[line]
-        for column in range(length):
-            simd.write(array, offset + column * step, simd.read(buffer, slot + column))
-
-
-@compiled
-def stage_lines(
-    array: np.ndarray,
-    sizes: Any,
-    axes: np.ndarray,
-    grid: np.ndarray,
-    item: int,
-    tables: np.ndarray,
-    stage: np.ndarray,
-) -> None:
-    """Stage an item's source."""
-    simd.keep_small()
-    (block, group), depth, height, width = divmod(item, sizes.groups), axes[1], axes[2], axes[3]
-    (top, bottom), (left, right) = block_range(grid[2], block), block_range(grid[3], block)
-    origin = block_range(grid[0], block)[0] * axes[0].step + group * sizes.channels * sizes.step
-    left, right = left - width.before, right - width.before + width.halo
-    offsets, slots, lines = tables[0], tables[1], 0
-    for layer in range(sizes.layers):
-        position = block_range(grid[1], block)[0] + layer * sizes.layer_spacing - depth.before
-        plane = source_index(position, depth.length, depth.mode)
-        for row in range(bottom - top + height.halo):
-            line = source_index(top + row - height.before, height.length, height.mode)
-            for channel in range(sizes.channels):
-                slot = (channel * sizes.layers + layer) * sizes.plane + row * sizes.pitch
-                if plane < 0 or line < 0:
-                    stage[slot : slot + right - left] = 0
-                    continue
-                offsets[lines] = (
-                    origin + plane * depth.step + line * height.step + channel * sizes.step
-                )
-                slots[lines] = slot
-                lines += 1
-    first, last = min(max(left, 0), right), max(min(right, width.length), left)
-    if first < last:
-        source, inside = array[first * width.step :], stage[first - left :]
-        gather_lines(source, offsets[:lines], width.step, inside, slots, last - first)
-    for start, stop in ((left, first), (last, right)):
-        for position in range(start, stop):
-            column = source_index(position, width.length, width.mode)
-            for line in range(lines):
-                value = simd.read(array, offsets[line] + column * width.step) if column >= 0 else 0
-                simd.write(stage, slots[line] + position - left, value)
-
-
-@compiled
-def list_lines(
-    sizes: Any, axes: np.ndarray, grid: np.ndarray, item: int, tables: np.ndarray
-) -> tuple[int, int, int]:
-    """List where an item's lines of outputs lie in the target and in a buffer.
-
-    Return the number of lines, and the block's height and width.
-    """
-    simd.keep_small()
-    block, group = divmod(item, sizes.groups)
-    origin = group * sizes.filters * sizes.target_step
-    for axis in range(len(axes)):
-        origin += block_range(grid[axis], block)[0] * axes[axis].target_step
-    (top, bottom), (left, right) = block_range(grid[2], block), block_range(grid[3], block)
-    for row in range(bottom - top):
-        for number in range(sizes.filters):
-            line = row * sizes.filters + number
-            tables[0][line] = origin + row * axes[2].target_step + number * sizes.target_step
-            tables[1][line] = number * sizes.target_plane + row * sizes.pitch
-    return (bottom - top) * sizes.filters, bottom - top, right - left
-
-
 @cache
-def correlating(filters: int) -> Callable[..., None]:
+def correlating(filters: int) -> Kernel:
     """The forward pass and the input gradient, for so many filters at a time."""
     vectors = tile_width(filters)
 
     @compiled
-    def filter_cells(
-        stage: np.ndarray,
-        cells: int,
-        taps: np.ndarray,
-        weights: np.ndarray,
-        rows: np.ndarray,
-        ones: np.ndarray,
-        sums: np.ndarray,
+    def filter_block(
+        geometry: FilterGeometry, buffers: Buffers, weights: np.ndarray, pixels: int
     ) -> None:
         """The block is one long line here. What this computes over the halo is never used."""
         simd.keep_small()
-        _, width = simd.shape_of(simd.zeros(stage, vectors, filters))
-        weight_rows, sum_rows = rows[0], rows[1]
-        for first in range(0, len(weight_rows), filters):
-            for cell in range(0, cells, width):
-                tile = simd.zeros(stage, vectors, filters)
-                tile = simd.add_outer(tile, weights, weight_rows, first, len(taps), ones, 0)
+        source, taps, rows = buffers.source, geometry.lines.taps, geometry.weight_rows
+        _, width = simd.shape_of(simd.zeros(source, vectors, filters))
+        for first in range(0, len(rows), filters):
+            for pixel in range(0, pixels, width):
+                tile = simd.zeros(source, vectors, filters)
+                tile = simd.add_outer(tile, weights, rows, first, len(taps), geometry.ones, 0)
                 for tap in range(len(taps)):
-                    start = cell + simd.read(taps, tap)
-                    tile = simd.add_outer(tile, weights, weight_rows, first, tap, stage, start)
-                simd.store_rows(tile, sums[cell:], sum_rows, first)
+                    start = pixel + simd.read(taps, tap)
+                    tile = simd.add_outer(tile, weights, rows, first, tap, source, start)
+                simd.store_rows(tile, buffers.target[pixel:], geometry.target_rows, first)
 
     def correlate(
-        part: int,
+        part: Part,
         source: np.ndarray,
-        target: np.ndarray,
         weights: np.ndarray,
-        scratch: np.ndarray,
-        scratch_tables: np.ndarray,
-        tickets: np.ndarray,
-        table: np.ndarray,
-        axes: np.ndarray,
-        grid: np.ndarray,
-        taps: np.ndarray,
-        rows: np.ndarray,
-        ones: np.ndarray,
+        target: np.ndarray,
+        geometry: FilterGeometry,
+        buffers: Buffers,
     ) -> None:
         """`weights` has a row for each filter: its taps, and then its bias."""
         simd.keep_small()
-        sizes, tables, stage = table[0], scratch_tables[part], scratch[part]
-        sums = stage[sizes.second :]
-        stage[: sizes.second] = 0  # junk beyond a block's edge could make the arithmetic slow
-        while True:
-            item = take_job(tickets, part, sizes.items)
-            if item < 0:
-                return
-            stage_lines(source, sizes, axes, grid, item, tables, stage)
-            lines, height, width = list_lines(sizes, axes, grid, item, tables)
-            own = weights[item % sizes.groups * sizes.filters * (len(taps) + 1) :]
-            filter_cells(stage, (height - 1) * sizes.pitch + width, taps, own, rows, ones, sums)
-            scatter_lines(target, tables[0][:lines], axes[3].target_step, sums, tables[1], width)
+        lines, step = geometry.lines, geometry.lines.axes[3].target_step
+        for item in take_jobs(part, lines.items):
+            pack_source(source, lines, buffers, item)
+            height, width = list_target_lines(lines, buffers, item)
+            own = weights[item % lines.groups * lines.filters * (len(lines.taps) + 1) :]
+            filter_block(geometry, buffers, own, (height - 1) * lines.pitch + width)
+            offsets = buffers.offsets[: height * lines.filters]
+            scatter_lines(target, offsets, step, buffers.target, buffers.slots, width)
 
     return parallel(correlate, f"stencil_{filters}")
 
 
 @compiled
 def add_tap_sums(
-    stage: np.ndarray,
-    taps: np.ndarray,
+    geometry: Geometry,
+    source: np.ndarray,
     gradients: np.ndarray,
-    shape: tuple[int, int],
-    pitch: int,
+    height: int,
+    width: int,
     totals: np.ndarray,
 ) -> None:
     """Add to each tap's vector of totals its products with a block of gradients."""
     simd.keep_small()
-    lanes, (height, _) = simd.lanes_of(stage), simd.shape_of(simd.zeros(stage, 1, ANY_HEIGHT))
-    whole, rest = shape[1] // lanes * lanes, shape[1] % lanes
-    for first in range(0, len(taps), height):
-        tile = simd.zeros(stage, 1, ANY_HEIGHT)
-        for start in range(0, shape[0] * pitch, pitch):
-            for cell in range(start, start + whole, lanes):
-                gradient = simd.load(stage, gradients, cell, lanes)
-                tile = simd.add_products(tile, stage, taps, first, cell, gradient, lanes)
+    lanes, taps, pitch = simd.lanes_of(source), geometry.taps, geometry.pitch
+    whole, rest = width // lanes * lanes, width % lanes
+    for first in range(0, len(taps), simd.shape_of(simd.zeros(source, 1, FULL_MR))[0]):
+        tile = simd.zeros(source, 1, FULL_MR)
+        for start in range(0, height * pitch, pitch):
+            for pixel in range(start, start + whole, lanes):
+                gradient = simd.load(source, gradients, pixel, lanes)
+                tile = simd.add_products(tile, source, taps, first, pixel, gradient, lanes)
             if rest:  # zeros in the gradient alone would not keep out a NaN in the halo
-                gradient = simd.load(stage, gradients, start + whole, rest)
-                tile = simd.add_products(tile, stage, taps, first, start + whole, gradient, rest)
+                gradient = simd.load(source, gradients, start + whole, rest)
+                tile = simd.add_products(tile, source, taps, first, start + whole, gradient, rest)
         simd.add_rows_to(tile, totals, first * lanes, lanes)
 
 
 @parallel
 def stencil_weights(
-    part: int,
-    x: np.ndarray,
-    dy: np.ndarray,
-    totals: np.ndarray,
-    scratch: np.ndarray,
-    scratch_tables: np.ndarray,
-    table: np.ndarray,
-    axes: np.ndarray,
-    grid: np.ndarray,
-    taps: np.ndarray,
+    part: Part, x: np.ndarray, dy: np.ndarray, geometry: Geometry, buffers: Buffers
 ) -> None:
-    """Each part has a fixed share of the items, and totals for each filter."""
+    """Each part has a fixed share of the items, so its totals are the same in every run."""
     simd.keep_small()
-    sizes, tables, stage, parts = table[0], scratch_tables[part], scratch[part], len(scratch)
-    gradients = stage[sizes.second :]
-    for item in range(sizes.items * part // parts, sizes.items * (part + 1) // parts):
-        stage_lines(x, sizes, axes, grid, item, tables, stage)
-        lines, height, width = list_lines(sizes, axes, grid, item, tables)
-        gather_lines(dy, tables[0][:lines], axes[3].target_step, gradients, tables[1], width)
-        for number in range(sizes.filters):
-            own = totals[part, item % sizes.groups * sizes.filters + number]
-            plane = gradients[number * sizes.target_plane :]
-            add_tap_sums(stage, taps, plane, (height, width), sizes.pitch, own)
+    filters, step = geometry.filters, geometry.axes[3].target_step
+    per_filter = len(buffers.totals) // (geometry.groups * filters)
+    for item in range(*share_of(part, geometry.items)):
+        pack_source(x, geometry, buffers, item)
+        height, width = list_target_lines(geometry, buffers, item)
+        gather_lines(
+            dy, buffers.offsets[: height * filters], step, buffers.target, buffers.slots, width
+        )
+        for number in range(filters):
+            gradients = buffers.target[number * geometry.target_plane :]
+            totals = buffers.totals[(item % geometry.groups * filters + number) * per_filter :]
+            add_tap_sums(geometry, buffers.source, gradients, height, width, totals)

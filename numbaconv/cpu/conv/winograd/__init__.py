@@ -1,42 +1,74 @@
-"""Winograd's minimal filtering: a tile of outputs from fewer products than the definition has."""
+"""Winograd's minimal filtering (Lavin and Gray, "Fast Algorithms for Convolutional Neural
+Networks", 2016): a tile of outputs from fewer products than the definition has.
+
+F(4x4, 3x3) turns a 6x6 patch of inputs `d` and a 3x3 filter `g` into 4x4 outputs:
+
+    outputs = A.T @ (sum over channels of (G @ g @ G.T) * (B.T @ d @ B)) @ A
+
+That takes 36 products for each pair of channels, where the definition takes 144. The 36 positions
+in a transformed patch are its *points*. At each point, the sum over channels for all tiles and all
+filters is one matrix product, which runs on the same microkernel as `gemm`.
+
+Read in this order:
+
+    matrices.py, transforms.py   A, B and G, and the code that applies them
+    tiling.py, blocks.py         how outputs are cut into tiles, and tiles grouped into blocks
+    correlate/kernel.py          the forward pass and the input gradient
+    weight_gradient/kernel.py    the weight gradient
+
+The transforms add rounding errors that the definition does not have. `guard.py` finds the results
+that those could spoil, and each kernel's `mending.py` computes them again. `early_exit.py` and
+`fallback.py` give up a whole call. A first reading can skip them all.
+
+This file estimates which tile is fastest, and whether that beats `gemm`.
+"""
 
 from math import prod
 
-from numbaconv.core.device import Algorithm
 from numbaconv.core.problem import ConvProblem
-from numbaconv.core.task import Pass, Plan, Task
-from numbaconv.cpu import limits, modes
-from numbaconv.cpu.gemm import GEMM
-from numbaconv.cpu.winograd import correlate_plan, weight_gradient_plan
-from numbaconv.cpu.winograd.handover import must_be_causal, with_handover
-from numbaconv.cpu.winograd.tiling import MOST_DILATION, Tiling, schemes
+from numbaconv.core.task import Pass, Plan, Planner, Task
+from numbaconv.cpu.conv.winograd import correlate, weight_gradient
+from numbaconv.cpu.conv.winograd.fallback import must_be_causal, with_fallback
+from numbaconv.cpu.conv.winograd.tiling import MOST_DILATION, Tiling, schemes
+from numbaconv.cpu.runtime import limits
 
-# What one transformed value costs, and the guard's work for each point and lane of a tile.
+# What one transformed value costs, and the guard's work for each point and lane of a tile. These
+# were measured, in multiply-adds of the microkernel.
 INPUT_COST, OUTPUT_COST, FILTER_COST, GUARD_COST = 18, 10, 10, 8
 LEAST_MACS = 2**23  # below this, the gain would never repay the seconds of compiling
 
 
-def _rejects(task: Task) -> str | None:
+def rejects(task: Task) -> str | None:
     problem: ConvProblem = task.problem
     if problem.groups > 1 or any(window.stride > 1 for window in problem.windows):
         return "it needs a stride of 1 and a single group"
     if not any(schemes(problem)):
         return f"it needs a height or width of 3 or 5 taps, dilated by at most {MOST_DILATION}"
-    return modes.rejects(task) if task.pass_ is Pass.CONV_INPUT else None
+    return None
 
 
-def _cost(tiling: Tiling, task: Task) -> float:
-    """In multiply-adds of the register tile. The weights of the terms were measured."""
-    depth, columns = tiling.layers * tiling.channels, tiling.panels.total * tiling.panels.width
-    inputs = tiling.layers * tiling.padded(tiling.channels)
-    transforms = INPUT_COST * inputs + OUTPUT_COST * columns + GUARD_COST * tiling.lanes
-    each_filter = _filter_cost(tiling.all_tiles, task)
-    return tiling.scheme.points * (depth * columns * each_filter + tiling.all_tiles * transforms)
+def prefers(task: Task) -> bool:
+    problem: ConvProblem = task.problem
+    if problem.macs < LEAST_MACS or must_be_causal(task):
+        return False
+    tiling = _best_tiling(task)
+    columns, outputs = tiling.panels.total * tiling.panels.width, prod(tiling.outputs)
+    weights = tiling.channels * prod(problem.weight_shape[2:]) * columns
+    gemm_cost = weights * _weight_cost(outputs, task) + outputs * columns * OUTPUT_COST
+    return tiling.panels.columns > tiling.lanes // 2 and _cost(tiling, task) < 0.9 * gemm_cost
 
 
-def _filter_cost(uses: float, task: Task) -> float:
-    """A value of a panel is either made for this call, or fetched while the product runs."""
-    return max(uses, limits.MOVE_COST) if task.is_frozen else max(uses, 4) + FILTER_COST
+def planner(fallback: Planner) -> Planner:
+    """`fallback` takes the calls that Winograd cannot make exact, or causal, or fast."""
+
+    def plan(task: Task, threads: int) -> Plan:
+        plain = fallback(task, threads)
+        if must_be_causal(task):
+            return plain
+        kernel = weight_gradient if task.pass_ is Pass.CONV_WEIGHT else correlate
+        return with_fallback(task, kernel.plan(task, _best_tiling(task), threads), plain)
+
+    return plan
 
 
 def _best_tiling(task: Task) -> Tiling:
@@ -44,28 +76,16 @@ def _best_tiling(task: Task) -> Tiling:
     return min(tilings, key=lambda tiling: _cost(tiling, task))
 
 
-def _prefers(task: Task) -> bool:
-    problem: ConvProblem = task.problem
-    if problem.macs < LEAST_MACS or must_be_causal(task):
-        return False
-    tiling = _best_tiling(task)
-    columns, outputs = tiling.panels.total * tiling.panels.width, prod(tiling.outputs)
-    filters = tiling.channels * prod(problem.weight_shape[2:]) * columns
-    plain = filters * _filter_cost(outputs, task) + outputs * columns * OUTPUT_COST
-    return tiling.panels.columns > tiling.lanes // 2 and _cost(tiling, task) < 0.9 * plain
+def _cost(tiling: Tiling, task: Task) -> float:
+    columns, inputs = (
+        tiling.panels.total * tiling.panels.width,
+        tiling.outer_taps * tiling.padded(tiling.channels),
+    )
+    transforms = INPUT_COST * inputs + OUTPUT_COST * columns + GUARD_COST * tiling.lanes
+    products = tiling.k_size * columns * _weight_cost(tiling.all_tiles, task)
+    return tiling.scheme.points * (products + tiling.all_tiles * transforms)
 
 
-def _plan(task: Task, threads: int) -> Plan:
-    plain = GEMM.planners[task.pass_](task, threads)
-    if must_be_causal(task):
-        return plain
-    planner = weight_gradient_plan if task.pass_ is Pass.CONV_WEIGHT else correlate_plan
-    return with_handover(task, planner.plan(task, _best_tiling(task), threads), plain)
-
-
-WINOGRAD = Algorithm(
-    "winograd",
-    {Pass.CONV: _plan, Pass.CONV_INPUT: modes.for_any(_plan), Pass.CONV_WEIGHT: _plan},
-    _rejects,
-    _prefers,
-)
+def _weight_cost(uses: float, task: Task) -> float:
+    """A value of a panel is either made for this call, or fetched while the microkernel runs."""
+    return max(uses, limits.MOVE_COST) if task.is_frozen else max(uses, 4) + FILTER_COST

@@ -1,160 +1,145 @@
-"""Group the tiles into blocks, and lay out a block's buffers."""
+"""Group the tiles into blocks. A thread packs, transforms and multiplies one block at a time."""
 
-from itertools import accumulate
+from collections.abc import Sequence
+from itertools import product
+from typing import NamedTuple
 
 import numpy as np
 
-from numbaconv.core import arrays
-from numbaconv.core.arrays import Format
 from numbaconv.cpu import simd
-from numbaconv.cpu.blocks import AXES, Grid, block_range, largest_box, new_tickets, records
-from numbaconv.cpu.gemm.views import round_up
-from numbaconv.cpu.jit import compiled
-from numbaconv.cpu.winograd.tiling import Tiling
+from numbaconv.cpu.common.blocking import AXES, BlockGrid, Blocks, block_range, largest_box
+from numbaconv.cpu.common.indirection import BlockView
+from numbaconv.cpu.conv.winograd.tiling import Tiling
+from numbaconv.cpu.runtime.compiler import compiled, inlined
+from numbaconv.cpu.runtime.launch import row_dtype, table
+from numbaconv.cpu.runtime.workspace import Buffer
 
 # With fewer tiles, fetching the filters, or transforming their gradients back, would take too long.
 BLOCK_TILES = 64
 MOST_INPUT_BYTES = 8 * 2**20
 
-# Where a tile starts in the two buffers, and how many of its rows and columns of outputs exist.
-TILE = np.dtype([(name, np.int64) for name in ("source", "target", "rows", "columns")])
+
+class Tile(NamedTuple):
+    source: int  # where its patch starts in the packed source
+    target: int  # where its first output lies, counted from the block's
+    rows: int  # of its outputs: fewer at the edges of an image
+    columns: int
 
 
-class Blocks:
-    """A tiling's blocks, and the tables that a kernel needs to stage them."""
+class TileOfFullBlock(NamedTuple):
+    image: int  # its first output, counted from the block's
+    layer: int
+    row: int
+    column: int
+    source: int  # as in `Tile`
+    target: int
+
+
+class TileAxis(NamedTuple):
+    outputs: int
+    span: int
+    spacing: int  # between two outputs of a tile
+
+
+class TileLayout(NamedTuple):
+    blocks: Blocks  # of spans
+    axes: Sequence[TileAxis]
+    full_block: Sequence[TileOfFullBlock]
+    source: BlockView
+    target: BlockView
+    outer_taps: np.ndarray  # each one's offset in the packed source
+    source_row: int  # between the rows of a patch, in the packed source
+    source_column: int
+    target_row: int  # between the rows of a tile, in the target or in its buffer
+    target_column: int
+
+
+class TileBlocks:
+    """A tiling's blocks: their `layout` for a kernel, and the `buffers` that both kernels have."""
 
     def __init__(self, tiling: Tiling, most_tiles: int) -> None:
-        tile_bytes = tiling.scheme.planes * tiling.layers * tiling.channels * tiling.dtype.itemsize
+        tile_bytes = tiling.scheme.products * tiling.k_size * tiling.dtype.itemsize
         most_tiles = min(most_tiles, BLOCK_TILES, MOST_INPUT_BYTES // tile_bytes)
-        box = largest_box(tiling.lengths, lambda box: tiling.tiles(box) <= most_tiles)
-        self.tiling = tiling
-        self.grid = Grid([range(length) for length in tiling.lengths], box)
-        self.tiles = tiling.tiles(box)
-        source, target = tiling.source, tiling.target
+        box = largest_box(tiling.span_counts, lambda box: tiling.tiles(box) <= most_tiles)
+        self.grid, self.tiles = BlockGrid.over(tiling.span_counts, box), tiling.tiles(box)
+        source, target, spacings = tiling.source, tiling.target, tiling.spacings
         if source.channel_step == 1:
-            source = source.for_box(box, tiling.lengths[-1])
-        source_table, offsets = source.lay_out(box)
-        target_table, _ = target.lay_out(box)
-        self.target_cells = target.cells(box)
-        # A transform reads whole vectors, even past the channels of the last cell.
-        self.stage_size = round_up(source.buffer_size(box) + tiling.lanes)
-        self.zeroed = self.stage_size * source.by_lines
-        self.target_size = target.buffer_size(box)
-        self.entries = max(source.cells(box), self.target_cells, tiling.scheme.points)
-
-        # `taps[layer, i, j]` is the offset in the stage of a tap from its output's first.
-        offsets = offsets.reshape([reach.taps for reach in source.reaches])
-        picks = [
-            np.arange(w.size) * each
-            for w, each in zip(tiling.windows, tiling.spacings, strict=True)
-        ]
-        self.taps = tiling.by_layer(offsets[np.ix_(*picks)])
-
-        # A row for each tile: its first output along the four axes, then the fields of `TILE`.
-        firsts = []
-        for axis, (span, spacing) in enumerate(zip(tiling.spans, tiling.spacings, strict=True)):
-            cell, phase = np.divmod(np.arange(box[axis] * spacing), spacing)
-            firsts.append(cell * span + phase)
-        pattern = np.stack([each.ravel() for each in np.meshgrid(*firsts, indexing="ij")], axis=1)
-        source_steps = source_table["buffer_step"]
-        target_steps = target_table["array_step" if target.in_place else "buffer_step"]
-        self.pattern = np.column_stack([pattern, pattern @ source_steps, pattern @ target_steps])
-        axes = records(
-            *(
-                {"outputs": outputs, "span": span, "spacing": spacing, "tile": form.outputs}
-                for outputs, span, spacing, form in zip(
-                    tiling.outputs, tiling.spans, tiling.spacings, tiling.forms, strict=True
-                )
-            )
-        )
-        source_row, source_column = source_steps[2:] * tiling.spacings[2:]
-        target_row, target_column = target_steps[2:] * tiling.spacings[2:]
-        layers = self.taps[:, 0, 0].copy()
-        self.tables = self.grid.table, source_table, target_table, axes, self.pattern, layers
-        self.sizes = {
-            **tiling.panels.sizes,
-            "channels": tiling.channels,
-            "target_step": target.channel_step,
-            "source_row": source_row,
-            "source_column": source_column,
-            "target_row": target_row,
-            "target_column": target_column,
+            source = source.for_box(box, tiling.span_counts[-1])
+        (source_view, offsets), (target_view, _) = source.lay_out(box), target.lay_out(box)
+        self.outputs, self.target_size = target.pixels(box), target.buffer_size(box)
+        self.buffers = {
+            # A transform reads whole vectors, even past the channels of the last pixel.
+            "source": Buffer(source.buffer_size(box) + tiling.lanes, tiling.dtype, source.by_lines),
+            "noise": Buffer(tiling.panels.width, tiling.dtype),
+            "zeros": Buffer(tiling.panels.width, tiling.dtype, is_zeroed=True),
+            "tiles": Buffer(self.tiles, row_dtype(Tile)),
+            "doubts": Buffer(tiling.scheme.points),
+            **dict.fromkeys(("offsets", "slots"), Buffer(max(source.pixels(box), self.outputs))),
         }
 
+        # `taps[outer tap, i, j]` leads from an output's window to a tap, in the packed source.
+        offsets = offsets.reshape([len(access.shifts) for access in source.accesses])
+        picks = [np.arange(w.size) * step for w, step in zip(tiling.windows, spacings, strict=True)]
+        self.taps = tiling.by_outer_tap(offsets[np.ix_(*picks)])
 
-class Scratch:
-    """Each part's buffers, which lie end to end, and its tables."""
-
-    def __init__(self, blocks: Blocks, buffers: dict[str, int], tables: int, *zeroed: str) -> None:
-        """Junk in a panel's spare columns could make the arithmetic slow: name their buffers."""
-        *starts, size = accumulate(map(round_up, buffers.values()), initial=0)
-        self.starts, self._form = (
-            dict(zip(buffers, starts, strict=True)),
-            Format(blocks.tiling.dtype),
+        source_steps = np.asarray(source_view.axes)["buffer_step"]
+        target_steps = np.asarray(target_view.axes)[
+            "array_step" if target.in_place else "buffer_step"
+        ]
+        firsts = (
+            [number * span + phase for number in range(size) for phase in range(spacing)]
+            for size, span, spacing in zip(box, tiling.spans, spacings, strict=True)
         )
-        self._shapes = (size,), (tables, blocks.entries), (blocks.tiles,)
-        self._zeroed = [(0, blocks.zeroed)] * (blocks.zeroed > 0)
-        if blocks.tiling.panels.ragged:
-            self._zeroed += [(self.starts[name], buffers[name]) for name in zeroed]
-        self.part_bytes = (
-            size * self._form.dtype.itemsize
-            + 8 * tables * blocks.entries
-            + TILE.itemsize * blocks.tiles
+        full_block = table(
+            TileOfFullBlock._make((*first, source_steps @ first, target_steps @ first))
+            for first in product(*firsts)
         )
-
-    def arrays(self, parts: int) -> tuple[np.ndarray, ...]:
-        """The buffers, the tables, the lists of tiles, and the tickets."""
-        buffer_shape, tables_shape, tiles_shape = ((parts, *shape) for shape in self._shapes)
-        buffers = arrays.empty(buffer_shape, self._form)
-        for start, size in self._zeroed:
-            buffers[:, start : start + size] = 0
-        return (
-            buffers,
-            np.empty(tables_shape, np.int64),
-            np.empty(tiles_shape, TILE),
-            new_tickets(parts),
+        axes = table(map(TileAxis, tiling.outputs, tiling.spans, spacings))
+        steps = *(source_steps * spacings)[2:], *(target_steps * spacings)[2:]
+        views = source_view, target_view
+        self.layout = TileLayout(
+            self.grid.blocks, axes, full_block, *views, self.taps[:, 0, 0].copy(), *steps
         )
 
 
 @compiled
-def list_tiles(
-    grid: np.ndarray, axes: np.ndarray, pattern: np.ndarray, block: int, tiles: np.ndarray
-) -> int:
-    """List the tiles of a full block's `pattern` that this block has; count them."""
+def list_tiles(layout: TileLayout, block: int, tiles: np.ndarray) -> int:
+    """Fill a table of `Tile` with those of a block that hold an output; count them."""
     simd.keep_small()
-    images = axes[0].outputs - block_range(grid[0], block)[0]
-    layers = axes[1].outputs - block_range(grid[1], block)[0]
-    height, width, count = axes[2], axes[3], 0
-    rows = height.outputs - block_range(grid[2], block)[0] * height.span
-    columns = width.outputs - block_range(grid[3], block)[0] * width.span
-    for number in range(len(pattern)):
-        entry = pattern[number]
-        if entry[0] < images and entry[1] < layers and entry[2] < rows and entry[3] < columns:
-            tile = tiles[count]
-            tile.source, tile.target = entry[AXES], entry[AXES + 1]
-            tile.rows = min((rows - entry[2] - 1) // height.spacing + 1, height.tile)
-            tile.columns = min((columns - entry[3] - 1) // width.spacing + 1, width.tile)
-            count += 1
+    blocks, axes, count = layout.blocks, layout.axes, 0
+    height, width = axes[2], axes[3]
+    # The outputs from the block's corner to the end of each axis.
+    images = axes[0].outputs - block_range(blocks[0], block)[0]
+    layers = axes[1].outputs - block_range(blocks[1], block)[0]
+    rows = height.outputs - block_range(blocks[2], block)[0] * height.span
+    columns = width.outputs - block_range(blocks[3], block)[0] * width.span
+    for first in layout.full_block:
+        if (
+            first.image < images
+            and first.layer < layers
+            and first.row < rows
+            and first.column < columns
+        ):
+            tile, count = tiles[count], count + 1
+            tile.source, tile.target = first.source, first.target
+            tile.rows = (min(rows - first.row, height.span) - 1) // height.spacing + 1
+            tile.columns = (min(columns - first.column, width.span) - 1) // width.spacing + 1
     return count
 
 
 @compiled
-def locate_block(
-    grid: np.ndarray, axes: np.ndarray, view: np.ndarray, block: int
-) -> tuple[int, int]:
-    """Where a block's first output lies in the array that `view` describes, and how many it has."""
+def locate_block(layout: TileLayout, block: int) -> tuple[int, int]:
+    """Where a block's first output lies in the target, and how many outputs it has."""
     corner, outputs = 0, 1
-    for axis in range(AXES):
-        start, stop = block_range(grid[axis], block)
-        corner += start * axes[axis].span * view[axis].array_step
-        outputs *= min(stop * axes[axis].span, axes[axis].outputs) - start * axes[axis].span
+    for number in range(AXES):
+        axis, (start, stop) = layout.axes[number], block_range(layout.blocks[number], block)
+        corner += start * axis.span * layout.target.axes[number].array_step
+        outputs *= min(stop * axis.span, axis.outputs) - start * axis.span
     return corner, outputs
 
 
-@compiled(forceinline=True)
-def locate_output(tile: np.record, sizes: np.record, row: int, column: int) -> tuple[int, int]:
+@inlined
+def locate_output(layout: TileLayout, tile: Tile, row: int, column: int) -> tuple[int, int]:
     """Where one of a tile's outputs has its window in the source, and its place in the target."""
-    return (
-        tile.source + row * sizes.source_row + column * sizes.source_column,
-        tile.target + row * sizes.target_row + column * sizes.target_column,
-    )
+    window = tile.source + row * layout.source_row + column * layout.source_column
+    return window, tile.target + row * layout.target_row + column * layout.target_column

@@ -1,8 +1,9 @@
 """Cut a convolution's outputs into tiles.
 
-Height and width each get a `Form`. The taps of an axis that has none, such as the depth, are
-`layers`: the product treats them as more channels. With a dilation `d`, every `d`-th output belongs
-to one tile, so the grid's cell is `d` interleaved tiles.
+Height and width each get a `MinimalFilter`, if they have 3 or 5 taps. The taps along any other
+axis, such as the depth, are *outer taps*: the products sum over them as they do over channels.
+
+With a dilation `d`, a tile takes every `d`-th output, so `d` tiles interleave to cover one *span*.
 """
 
 from collections.abc import Iterator
@@ -16,25 +17,28 @@ from numbaconv.core.problem import ConvProblem, Shape
 from numbaconv.core.task import Pass, Task
 from numbaconv.core.window import Window, ceil_div
 from numbaconv.cpu import simd
-from numbaconv.cpu.blocks import four_axes
-from numbaconv.cpu.gemm.product import Panels
-from numbaconv.cpu.gemm.views import Reach, View, staging_pitch
-from numbaconv.cpu.winograd.matrices import Form
+from numbaconv.cpu.common.blocking import four_axes, source_and_target
+from numbaconv.cpu.common.panels import Panels
+from numbaconv.cpu.common.views import Access, ArrayView, pitch_for
+from numbaconv.cpu.conv.winograd.matrices import MinimalFilter
 
 MOST_DILATION = 4
+UNTRANSFORMED = MinimalFilter()
 
 
 class Scheme(NamedTuple):
-    height: Form
-    width: Form
+    """For example F(4x4, 3x3). The kernels are compiled for each."""
+
+    height: MinimalFilter
+    width: MinimalFilter
 
     @property
     def points(self) -> int:
-        return self.height.cells * self.width.cells
+        return self.height.points * self.width.points
 
     @property
-    def planes(self) -> int:
-        """The products of a block: one for each point, and the guard's."""
+    def products(self) -> int:
+        """The matrix products of a block: one for each point, and the guard's."""
         return self.points + 1
 
     @property
@@ -42,73 +46,80 @@ class Scheme(NamedTuple):
         return self.height.taps * self.width.taps
 
     def __str__(self) -> str:
-        return "_".join(f"f{form.outputs}x{form.taps}" for form in self)
+        return "_".join(f"f{axis.outputs}x{axis.taps}" for axis in self)
 
 
 def schemes(problem: ConvProblem) -> Iterator[Scheme]:
-    """Those that suit the problem, with tiles of six cells or of four."""
-    for cells in (6, 4):
-        forms = [
-            Form(cells + 1 - window.size, window.size)
-            if window.size in (3, 5) and window.size < cells and window.dilation <= MOST_DILATION
-            else Form()
+    """Those that suit the problem, with six points along an axis or with four."""
+    for points in (6, 4):
+        axes = [
+            MinimalFilter(points + 1 - window.size, window.size)
+            if window.size in (3, 5) and window.size < points and window.dilation <= MOST_DILATION
+            else UNTRANSFORMED
             for window in (Window(), *problem.windows)[-2:]
         ]
-        if forms != [Form()] * 2:
-            yield Scheme(*forms)
+        if axes != [UNTRANSFORMED] * 2:
+            yield Scheme(*axes)
 
 
 class Tiling:
-    """The geometry of one pass. An input gradient is the forward pass of the mirrored filter."""
+    """The tiles of one pass. An input gradient is the forward pass of the mirrored filter.
+
+    The *source* is the array whose patches are transformed. The *target* has the tiles: it is the
+    result or, for the weight gradient, `dy`.
+    """
 
     def __init__(self, task: Task, scheme: Scheme) -> None:
         problem: ConvProblem = task.problem
         self.scheme, self.is_mirrored = scheme, task.pass_ is Pass.CONV_INPUT
-        shapes = problem.input_shape, problem.output_shape
-        source_shape, target_shape = reversed(shapes) if self.is_mirrored else shapes
-        target_format = task.operands[1] if task.pass_ is Pass.CONV_WEIGHT else task.results[0]
+        source_shape, target_shape = source_and_target(task)
         self.dtype = arrays.sum_dtype(task.results[0].dtype)
-        self.lanes = simd.lanes(self.dtype.itemsize)
-        self.channels = source_shape[1]
+        self.lanes, self.channels = simd.lanes(self.dtype.itemsize), source_shape[1]
         self.panels = Panels.fit(1, target_shape[1], self.dtype)
 
+        # Each of these has an entry for each of the four axes.
         self.windows = four_axes(Window(), problem.windows, Window())
-        self.forms = Form(), Form(), *scheme
-        self.spacings = [w.dilation if f.taps > 1 else 1 for w, f in self._axes()]
-        self.spans = [
-            form.outputs * each for form, each in zip(self.forms, self.spacings, strict=True)
-        ]
+        self.filters = UNTRANSFORMED, UNTRANSFORMED, *scheme
+        axes = [*zip(self.windows, self.filters, strict=True)]
+        self.spacings = [window.dilation if own.taps > 1 else 1 for window, own in axes]
+        self.spans = [own.outputs * window.dilation if own.taps > 1 else 1 for window, own in axes]
         self.outputs = four_axes(problem.batch, target_shape[2:], 1)
-        self.lengths = tuple(map(ceil_div, self.outputs, self.spans))
-        self.layers = prod(window.size // form.taps for window, form in self._axes())
-        self.source = View(
-            source_shape,
-            task.operands[0],
-            [self._reach(*axis) for axis in self._axes()],
-            staging_pitch(self.channels, self.dtype),
+        self.span_counts = tuple(map(ceil_div, self.outputs, self.spans))
+
+        self.outer_taps = prod(window.size // own.taps for window, own in axes)
+        self.k_size = self.outer_taps * self.channels
+        # To the views, the patches of a span are one window, and so are its outputs.
+        patches, pitch = (
+            [self._patches(*axis) for axis in axes],
+            pitch_for(self.channels, self.dtype),
         )
-        tiles = [Reach(span, span) for span in self.spans]
-        self.target = View(target_shape, target_format, tiles, self.panels.width)
-        has_panels = self.target.has_vectors(self.dtype) and not self.panels.ragged
-        if has_panels and task.pass_ is not Pass.CONV_WEIGHT:
-            self.target = self.target._replace(in_place=True)
+        self.source = ArrayView(source_shape, task.operands[0], patches, pitch)
+        is_result = task.pass_ is not Pass.CONV_WEIGHT
+        spans = [Access.forward(Window(span, span)) for span in self.spans]
+        target = ArrayView(
+            target_shape,
+            task.results[0] if is_result else task.operands[1],
+            spans,
+            self.panels.width,
+        )
+        has_panels = target.has_vectors(self.dtype) and not self.panels.is_ragged
+        self.target = target._replace(in_place=is_result and has_panels)
 
-    def _axes(self) -> Iterator[tuple[Window, Form]]:
-        return zip(self.windows, self.forms, strict=True)
-
-    def _reach(self, window: Window, form: Form) -> Reach:
+    def _patches(self, window: Window, own: MinimalFilter) -> Access:
         before = window.span - 1 - window.before if self.is_mirrored else window.before
-        if form.taps == 1:
-            return Reach.forward(window._replace(before=before))
-        cells, outputs = form.cells * window.dilation, form.outputs * window.dilation
-        return Reach(cells, outputs, origin=-before, mode=window.mode)
+        if own.taps > 1:
+            window = Window(
+                own.points * window.dilation, own.outputs * window.dilation, mode=window.mode
+            )
+        return Access.forward(window._replace(before=before))
 
     def tiles(self, box: Shape) -> int:
+        """Those in a box of spans."""
         return prod(box) * prod(self.spacings)
 
     @property
     def all_tiles(self) -> int:
-        """Less those of a dilated grid's last cell that hold no output."""
+        """With a dilation, some tiles of the last span may hold no output. They do not count."""
         return prod(
             outputs // span * spacing + min(outputs % span, spacing)
             for outputs, span, spacing in zip(self.outputs, self.spans, self.spacings, strict=True)
@@ -116,8 +127,7 @@ class Tiling:
 
     @property
     def macs(self) -> int:
-        depth = self.layers * self.channels
-        return self.all_tiles * self.scheme.points * depth * self.panels.columns
+        return self.all_tiles * self.scheme.points * self.k_size * self.panels.columns
 
     def padded(self, channels: int) -> int:
         return ceil_div(channels, self.lanes) * self.lanes
@@ -127,8 +137,8 @@ class Tiling:
         line = arrays.CACHE_LINE // self.dtype.itemsize
         return (ceil_div(values, line) | 1) * line
 
-    def by_layer(self, taps: np.ndarray) -> np.ndarray:
-        """From an entry for each tap of the four axes, to `[layer, i, j]`."""
-        (_, tall), (_, wide) = self.scheme
-        split = taps.reshape(taps.shape[1], -1, tall, taps.shape[3] // wide, wide)
+    def by_outer_tap(self, taps: np.ndarray) -> np.ndarray:
+        """From an entry for each tap of the filter, to `[outer tap, i, j]`."""
+        (_, depth, height, width), (_, tall), (_, wide) = self.windows, *self.scheme
+        split = taps.reshape(depth.size, height.size // tall, tall, width.size // wide, wide)
         return split.transpose(0, 1, 3, 2, 4).reshape(-1, tall, wide)

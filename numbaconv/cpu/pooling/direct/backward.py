@@ -1,127 +1,141 @@
-"""The input gradients of the pools.
+"""The input gradients of the pools, as plain loops over `[plane, pixel, channel]`.
 
-Each part owns some blocks of `dx`. For a block, it visits every output whose window reaches it,
-adds up their shares in float64, and writes the sums out once. No two threads touch one cell.
+    for each block of dx in this thread's share:
+        for each output whose window reaches the block, and each channel:
+            add dy to the sum of the window's winner, or a share of it to each pixel's
+        dx[block] = the sums, which are in float64
+
+No two threads touch one pixel, so nothing is atomic.
 """
+
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from numbaconv.cpu.blocks import AXES, block_range
-from numbaconv.cpu.jit import compiled
-from numbaconv.cpu.pooling.windows import counted, outputs_reaching, tap_steps, window_within
+from numbaconv.core.indexing import PoolAxis
+from numbaconv.cpu.common.blocking import AXES, Blocks, block_range
+from numbaconv.cpu.pooling.windows import (
+    PoolWindow,
+    counted,
+    line_of_windows,
+    outputs_reaching,
+    row_start,
+    window_of,
+)
+from numbaconv.cpu.runtime.compiler import compiled
+from numbaconv.cpu.runtime.launch import parallel
+from numbaconv.cpu.runtime.parts import Part
 from numbaconv.cpu.simd import read, write
-from numbaconv.cpu.threads import parallel
+
+
+class Geometry(NamedTuple):
+    axes: Sequence[PoolAxis]  # depth, height and width
+    blocks: Blocks  # of dx, with planes in the place of images. Each is a run of pixels.
+    bounds: np.ndarray  # [part + 1]: each part's first block
+    channels: int
+    divisor: int  # of every average, or 0 if each window has its own
+
+
+class Buffers(NamedTuple):
+    sums: np.ndarray  # [pixel, channel] of a block, and one spare
+    arrivals: np.ndarray  # [1]: how many gradients have found their winner
 
 
 @compiled
-def open_block(grid: np.ndarray, block: int, channels: int, sums: np.ndarray) -> tuple[int, int]:
-    """Zero a block's sums. Return its first cell, counted over all planes, and how many it has."""
-    first, cells = 0, 1
+def open_block(geometry: Geometry, block: int, sums: np.ndarray) -> tuple[int, int]:
+    """Zero a block's sums. Return its first pixel, counted over all planes, and how many it has."""
+    first, pixels = 0, 1
     for axis in range(AXES):
-        start, stop = block_range(grid[axis], block)
-        first, cells = first * grid[axis].stop + start, cells * (stop - start)
-    for index in range(cells * channels):
+        start, stop = block_range(geometry.blocks[axis], block)
+        first, pixels = first * geometry.blocks[axis].stop + start, pixels * (stop - start)
+    for index in range(pixels * geometry.channels):
         sums[index] = 0.0
-    return first, cells
+    return first, pixels
 
 
 @parallel
 def route(
-    part: int,
+    part: Part,
     dy: np.ndarray,
     indices: np.ndarray,
     dx: np.ndarray,
-    scratch: np.ndarray,
-    delivered: np.ndarray,
-    axes: np.ndarray,
-    grid: np.ndarray,
-    bounds: np.ndarray,
-    channels: int,
+    geometry: Geometry,
+    buffers: Buffers,
 ) -> None:
-    """Send each gradient to the cell that its index names, and count those that arrive."""
-    depth, height, width, sums = axes[1], axes[2], axes[3], scratch[part]
-    arrivals = 0
-    for block in range(bounds[part], bounds[part + 1]):
-        first, cells = open_block(grid, block, channels, sums)
-        first_plane, last_plane = block_range(grid[0], block)
-        first_layer, last_layer = outputs_reaching(depth, block_range(grid[1], block))
-        first_row, last_row = outputs_reaching(height, block_range(grid[2], block))
-        first_column, last_column = outputs_reaching(width, block_range(grid[3], block))
-        for plane in range(first_plane, last_plane):
+    """Send each gradient to the pixel that its index names, and count those that arrive."""
+    (depth, height, width), blocks = geometry.axes, geometry.blocks
+    channels, sums, arrivals = geometry.channels, buffers.sums, 0
+    for block in range(geometry.bounds[part.number], geometry.bounds[part.number + 1]):
+        first, pixels = open_block(geometry, block, sums)
+        layers = outputs_reaching(depth, block_range(blocks[1], block))
+        rows = outputs_reaching(height, block_range(blocks[2], block))
+        first_column, column_stop = outputs_reaching(width, block_range(blocks[3], block))
+        for plane in range(*block_range(blocks[0], block)):
             origin = plane * depth.length * height.length * width.length - first
-            for layer in range(first_layer, last_layer):
-                for row in range(first_row, last_row):
+            for layer in range(*layers):
+                for row in range(*rows):
                     line = ((plane * depth.outputs + layer) * height.outputs + row) * width.outputs
-                    for output in range(line + first_column, line + last_column):
+                    for output in range(line + first_column, line + column_stop):
                         for channel in range(channels):
-                            cell = origin + read(indices, output * channels + channel)
+                            pixel = origin + read(indices, output * channels + channel)
                             # Another block's share goes to a spare slot: a branch would be slower.
-                            is_own = (cell >= 0) & (cell < cells)
-                            slot = cell * channels + channel if is_own else cells * channels
+                            is_own = (pixel >= 0) & (pixel < pixels)
+                            slot = pixel * channels + channel if is_own else pixels * channels
                             share = read(dy, output * channels + channel)
                             write(sums, slot, read(sums, slot) + share)
                             arrivals += is_own
-        for index in range(cells * channels):
+        for index in range(pixels * channels):
             write(dx, first * channels + index, sums[index])
-    delivered[part] = arrivals
+    buffers.arrivals[0] = arrivals
 
 
 @compiled
 def add_shares(
-    shares: np.ndarray,
-    divisor: float,
-    sums: np.ndarray,
-    corner: int,
-    shape: tuple[int, int, int],
-    steps: tuple[int, int, int],
+    gradient: np.ndarray, divisor: float, sums: np.ndarray, origin: int, window: PoolWindow
 ) -> None:
-    """Add an output's gradient, one value per channel, to every cell of a window."""
-    channels = len(shares)
-    for layer in range(shape[0]):
-        for row in range(shape[1]):
-            for column in range(shape[2]):
-                cell = corner + layer * steps[0] + row * steps[1] + column * steps[2]
+    """Share an output's gradient, one value per channel, among the pixels of its window."""
+    channels = len(gradient)
+    for layer in range(window.layers):
+        for row in range(window.rows):
+            for column in range(window.columns):
+                pixel = origin + row_start(window, layer, row) + column * window.column_step
                 for channel in range(channels):
-                    index = cell * channels + channel
-                    share = np.float64(read(shares, channel)) / divisor
+                    index, share = (
+                        pixel * channels + channel,
+                        np.float64(read(gradient, channel)) / divisor,
+                    )
                     write(sums, index, read(sums, index) + share)
 
 
 @parallel
 def spread(
-    part: int,
-    dy: np.ndarray,
-    dx: np.ndarray,
-    scratch: np.ndarray,
-    axes: np.ndarray,
-    grid: np.ndarray,
-    bounds: np.ndarray,
-    channels: int,
-    fixed_divisor: int,
+    part: Part, dy: np.ndarray, dx: np.ndarray, geometry: Geometry, buffers: Buffers
 ) -> None:
-    """Share each gradient evenly among the cells of its window."""
-    depth, height, width, steps, sums = axes[1], axes[2], axes[3], tap_steps(axes), scratch[part]
-    for block in range(bounds[part], bounds[part + 1]):
-        first, cells = open_block(grid, block, channels, sums)
-        first_plane, last_plane = block_range(grid[0], block)
-        own_layers, own_rows = block_range(grid[1], block), block_range(grid[2], block)
-        own_columns = block_range(grid[3], block)
-        first_layer, last_layer = outputs_reaching(depth, own_layers)
-        first_row, last_row = outputs_reaching(height, own_rows)
-        first_column, last_column = outputs_reaching(width, own_columns)
-        for plane in range(first_plane, last_plane):
-            for layer in range(first_layer, last_layer):
-                front, layers = window_within(depth, layer, *own_layers)
-                for row in range(first_row, last_row):
-                    top, rows = window_within(height, row, *own_rows)
-                    counted_lines = float(counted(depth, layer)) * counted(height, row)
-                    origin = ((plane * depth.length + front) * height.length + top) * width.length
+    """Share each gradient evenly among the pixels of its window."""
+    (depth, height, width), blocks = geometry.axes, geometry.blocks
+    channels, sums, fixed = geometry.channels, buffers.sums, geometry.divisor
+    for block in range(geometry.bounds[part.number], geometry.bounds[part.number + 1]):
+        first, pixels = open_block(geometry, block, sums)
+        own_layers, own_rows, own_columns = (
+            block_range(blocks[1], block),
+            block_range(blocks[2], block),
+            block_range(blocks[3], block),
+        )
+        layers, rows = outputs_reaching(depth, own_layers), outputs_reaching(height, own_rows)
+        columns = outputs_reaching(width, own_columns)
+        for plane in range(*block_range(blocks[0], block)):
+            origin = plane * depth.length * height.length * width.length - first
+            for layer in range(*layers):
+                for row in range(*rows):
+                    windows = line_of_windows(geometry.axes, layer, row, own_layers, own_rows)
+                    lines = float(counted(depth, layer)) * counted(height, row)
                     line = ((plane * depth.outputs + layer) * height.outputs + row) * width.outputs
-                    for column in range(first_column, last_column):
-                        left, columns = window_within(width, column, *own_columns)
-                        divisor = fixed_divisor or counted_lines * counted(width, column)
-                        shares = dy[(line + column) * channels : (line + column + 1) * channels]
-                        corner = origin + left - first
-                        add_shares(shares, divisor, sums, corner, (layers, rows, columns), steps)
-        for index in range(cells * channels):
+                    for column in range(*columns):
+                        gradient = dy[(line + column) * channels : (line + column + 1) * channels]
+                        window = window_of(windows, width, column, own_columns)
+                        add_shares(
+                            gradient, fixed or lines * counted(width, column), sums, origin, window
+                        )
+        for index in range(pixels * channels):
             write(dx, first * channels + index, sums[index])

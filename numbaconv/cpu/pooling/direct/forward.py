@@ -1,156 +1,163 @@
-"""Max and average pooling. Each part takes a run of consecutive outputs.
+"""Max and average pooling as plain loops, for any dtype.
 
-A window is its first cell, `corner`, its numbers of layers, rows and columns, `shape`, and the
-`steps` between them. With one channel it is reduced in registers; with more, the loop over
+    for each output of this thread's share:
+        for each pixel of its window, and each channel:
+            best = max(best, x[pixel, channel])     or     total += x[pixel, channel]
+
+Both memory orders are `[plane, pixel, channel]`: a C-contiguous batch has a plane for every image
+and channel, and then one channel. That one is reduced in registers. With more, the loop over
 channels is innermost, where LLVM turns it into vectors.
 """
 
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from numbaconv.cpu.jit import compiled
-from numbaconv.cpu.pooling.windows import counted, tap_steps, window_within
+from numbaconv.core.indexing import PoolAxis
+from numbaconv.cpu.pooling.windows import PoolWindow, counted, line_of_windows, row_start, window_of
+from numbaconv.cpu.runtime.compiler import compiled, inlined
+from numbaconv.cpu.runtime.launch import parallel
+from numbaconv.cpu.runtime.parts import Part, share_of
 from numbaconv.cpu.simd import read, write
-from numbaconv.cpu.threads import parallel
 
-Triple = tuple[int, int, int]
+
+class Geometry(NamedTuple):
+    axes: Sequence[PoolAxis]  # depth, height and width
+    outputs: int  # of all planes
+    channels: int
+    divisor: int  # of every average, or 0 if each window has its own
+
+
+class Buffers(NamedTuple):
+    values: np.ndarray  # [channel]: a window's maxima, or its sums in float64
+    winners: np.ndarray  # [channel]: the pixels that hold the maxima
+
+
+@inlined
+def locate_line(geometry: Geometry, line: int) -> tuple[int, PoolWindow, float]:
+    """For a line of outputs: where its plane starts, its windows, and their counted lines."""
+    depth, height, width = geometry.axes[0], geometry.axes[1], geometry.axes[2]
+    plane, layer, row = (
+        line // (height.outputs * depth.outputs),
+        line // height.outputs % depth.outputs,
+        line % height.outputs,
+    )
+    windows = line_of_windows(geometry.axes, layer, row, (0, depth.length), (0, height.length))
+    start = plane * depth.length * height.length * width.length * geometry.channels
+    return start, windows, float(counted(depth, layer)) * counted(height, row)
 
 
 @compiled
-def locate_line(axes: np.ndarray, line: int) -> Triple:
-    """The plane, layer and row of a line of outputs."""
-    layers, rows = axes[1].outputs, axes[2].outputs
-    return line // (rows * layers), line // rows % layers, line % rows
-
-
-@compiled
-def beats(value: Any, best: Any) -> bool:
+def beats(value: float, best: float) -> bool:
     return (value > best) | (value != value)  # a NaN beats everything
 
 
 @compiled
-def search_one(plane: np.ndarray, corner: int, shape: Triple, steps: Triple) -> tuple[Any, int]:
-    best, where = read(plane, corner), corner
-    for layer in range(shape[0]):
-        for row in range(shape[1]):
-            for column in range(shape[2]):
-                cell = corner + layer * steps[0] + row * steps[1] + column * steps[2]
-                value = read(plane, cell)
-                best, where = (value, cell) if beats(value, best) else (best, where)
-    return best, where
+def search_one(plane: np.ndarray, window: PoolWindow) -> tuple[float, int]:
+    best, winner = read(plane, window.corner), window.corner
+    for layer in range(window.layers):
+        for row in range(window.rows):
+            for column in range(window.columns):
+                pixel = row_start(window, layer, row) + column * window.column_step
+                value = read(plane, pixel)
+                best, winner = (value, pixel) if beats(value, best) else (best, winner)
+    return best, winner
 
 
 @compiled
 def search_channels(
-    plane: np.ndarray,
-    corner: int,
-    shape: Triple,
-    steps: Triple,
-    best: np.ndarray,
-    where: np.ndarray,
+    plane: np.ndarray, window: PoolWindow, best: np.ndarray, winners: np.ndarray
 ) -> None:
     channels = len(best)
     for channel in range(channels):
-        best[channel], where[channel] = read(plane, corner * channels + channel), corner
-    for layer in range(shape[0]):
-        for row in range(shape[1]):
-            for column in range(shape[2]):
-                cell = corner + layer * steps[0] + row * steps[1] + column * steps[2]
+        best[channel], winners[channel] = (
+            read(plane, window.corner * channels + channel),
+            window.corner,
+        )
+    for layer in range(window.layers):
+        for row in range(window.rows):
+            for column in range(window.columns):
+                pixel = row_start(window, layer, row) + column * window.column_step
                 for channel in range(channels):
-                    value = read(plane, cell * channels + channel)
+                    value = read(plane, pixel * channels + channel)
                     if beats(value, best[channel]):
-                        best[channel], where[channel] = value, cell
+                        best[channel], winners[channel] = value, pixel
 
 
 @parallel
 def maximum(
-    part: int,
+    part: Part,
     x: np.ndarray,
     y: np.ndarray,
     indices: np.ndarray,
-    scratch_values: np.ndarray,
-    scratch_indices: np.ndarray,
-    axes: np.ndarray,
-    bounds: np.ndarray,
-    channels: int,
+    geometry: Geometry,
+    buffers: Buffers,
 ) -> None:
     """Write each window's maximum to `y` and its place to `indices`. Either may be empty."""
-    depth, height, width, steps = axes[1], axes[2], axes[3], tap_steps(axes)
-    best, where = scratch_values[part][:channels], scratch_indices[part][:channels]
-    start, stop = bounds[part], bounds[part + 1]
+    width, channels, best, winners = (
+        geometry.axes[2],
+        geometry.channels,
+        buffers.values,
+        buffers.winners,
+    )
+    start, stop = share_of(part, geometry.outputs)
     for line in range(start // width.outputs, (stop - 1) // width.outputs + 1):
-        number, layer, row = locate_line(axes, line)
-        plane = x[number * depth.length * height.length * width.length * channels :]
-        front, layers = window_within(depth, layer, 0, depth.length)
-        top, rows = window_within(height, row, 0, height.length)
-        first = line * width.outputs
+        (plane_start, windows, _), first = locate_line(geometry, line), line * width.outputs
+        plane = x[plane_start:]
         for output in range(max(start, first), min(stop, first + width.outputs)):
-            left, columns = window_within(width, output - first, 0, width.length)
-            corner = (front * height.length + top) * width.length + left
+            window = window_of(windows, width, output - first, (0, width.length))
             if channels == 1:
-                best[0], where[0] = search_one(plane, corner, (layers, rows, columns), steps)
+                best[0], winners[0] = search_one(plane, window)
             else:
-                search_channels(plane, corner, (layers, rows, columns), steps, best, where)
+                search_channels(plane, window, best, winners)
             for channel in range(channels if len(y) else 0):
                 write(y, output * channels + channel, best[channel])
             for channel in range(channels if len(indices) else 0):
-                write(indices, output * channels + channel, where[channel])
+                write(indices, output * channels + channel, winners[channel])
 
 
 @compiled(fastmath={"reassoc"})
-def sum_one(plane: np.ndarray, corner: int, shape: Triple, steps: Triple) -> float:
+def sum_one(plane: np.ndarray, window: PoolWindow) -> float:
     total = 0.0  # float64, so that huge windows stay accurate
-    for layer in range(shape[0]):
-        for row in range(shape[1]):
-            for column in range(shape[2]):
-                total += read(plane, corner + layer * steps[0] + row * steps[1] + column * steps[2])
+    for layer in range(window.layers):
+        for row in range(window.rows):
+            for column in range(window.columns):
+                total += read(plane, row_start(window, layer, row) + column * window.column_step)
     return total
 
 
 @compiled
-def sum_channels(
-    plane: np.ndarray, corner: int, shape: Triple, steps: Triple, totals: np.ndarray
-) -> None:
+def sum_channels(plane: np.ndarray, window: PoolWindow, totals: np.ndarray) -> None:
     channels = len(totals)
     for channel in range(channels):
         totals[channel] = 0.0
-    for layer in range(shape[0]):
-        for row in range(shape[1]):
-            for column in range(shape[2]):
-                cell = corner + layer * steps[0] + row * steps[1] + column * steps[2]
+    for layer in range(window.layers):
+        for row in range(window.rows):
+            for column in range(window.columns):
+                pixel = row_start(window, layer, row) + column * window.column_step
                 for channel in range(channels):
-                    totals[channel] += read(plane, cell * channels + channel)
+                    totals[channel] += read(plane, pixel * channels + channel)
 
 
 @parallel
-def average(
-    part: int,
-    x: np.ndarray,
-    y: np.ndarray,
-    scratch: np.ndarray,
-    axes: np.ndarray,
-    bounds: np.ndarray,
-    channels: int,
-    fixed_divisor: int,
-) -> None:
-    depth, height, width, steps = axes[1], axes[2], axes[3], tap_steps(axes)
-    totals = scratch[part][:channels]
-    start, stop = bounds[part], bounds[part + 1]
+def average(part: Part, x: np.ndarray, y: np.ndarray, geometry: Geometry, buffers: Buffers) -> None:
+    width, channels, totals, fixed = (
+        geometry.axes[2],
+        geometry.channels,
+        buffers.values,
+        geometry.divisor,
+    )
+    start, stop = share_of(part, geometry.outputs)
     for line in range(start // width.outputs, (stop - 1) // width.outputs + 1):
-        number, layer, row = locate_line(axes, line)
-        plane = x[number * depth.length * height.length * width.length * channels :]
-        front, layers = window_within(depth, layer, 0, depth.length)
-        top, rows = window_within(height, row, 0, height.length)
-        counted_lines = float(counted(depth, layer)) * counted(height, row)
-        first = line * width.outputs
+        (plane_start, windows, lines), first = locate_line(geometry, line), line * width.outputs
+        plane = x[plane_start:]
         for output in range(max(start, first), min(stop, first + width.outputs)):
-            left, columns = window_within(width, output - first, 0, width.length)
-            corner = (front * height.length + top) * width.length + left
-            divisor = fixed_divisor or counted_lines * counted(width, output - first)
+            window = window_of(windows, width, output - first, (0, width.length))
+            divisor = fixed or lines * counted(width, output - first)
             if channels == 1:
-                write(y, output, sum_one(plane, corner, (layers, rows, columns), steps) / divisor)
+                write(y, output, sum_one(plane, window) / divisor)
             else:
-                sum_channels(plane, corner, (layers, rows, columns), steps, totals)
+                sum_channels(plane, window, totals)
                 for channel in range(channels):
                     write(y, output * channels + channel, totals[channel] / divisor)

@@ -1,27 +1,60 @@
-"""The pools' kernels: they visit each window of an item, for each strip of channels."""
+"""Pooling kernels, vectorised over the channels.
 
-from collections.abc import Callable
+    for each item, shared out among the threads, and each of its outputs:
+        for each two vectors of channels:
+            forward:   y = the maximum, or the mean, of the window's pixels
+            backward:  add dy to the window's winner, or a share of it to every pixel
+
+Going backward, an item owns a run of `dx` and visits every output whose window reaches it. No two
+threads touch one pixel, so nothing is atomic.
+"""
+
 from functools import cache
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from numbaconv.core.task import Pass
 from numbaconv.cpu import simd
-from numbaconv.cpu.blocks import take_job
-from numbaconv.cpu.epilogue import finish_run
-from numbaconv.cpu.jit import compiled
-from numbaconv.cpu.strips.moving import Image, image_of, index_of, look_ahead, movers
-from numbaconv.cpu.strips.pool_windows import (
-    deliver,
-    divisor_of,
-    line_of_windows,
-    search,
-    total,
-    window_of,
-)
-from numbaconv.cpu.strips.runs import INPUTS, OUTPUTS, OWN
-from numbaconv.cpu.threads import parallel
+from numbaconv.cpu.common.channelwise.items import Items, PixelBox
+from numbaconv.cpu.common.channelwise.runs import PixelRun, look_ahead, run_functions
+from numbaconv.cpu.common.epilogue import FlatEpilogue, finish_in_place
+from numbaconv.cpu.pooling.vector.reductions import channels_of, deliver, load, search, store, total
+from numbaconv.cpu.pooling.windows import PoolWindow, counted, line_of_windows, window_of
+from numbaconv.cpu.runtime.compiler import compiled, inlined
+from numbaconv.cpu.runtime.launch import Kernel, parallel
+from numbaconv.cpu.runtime.parts import Part, share_of, take_jobs
+
+
+class Geometry(NamedTuple):
+    items: Items
+    divisor: int  # of every average, or 0 if each window has its own
+    adds: bool  # whether windows overlap or leave gaps. If not, `dx` is written without being read.
+
+
+class Buffers(NamedTuple):
+    """The runs, transposed. They are empty if channels are innermost."""
+
+    source: np.ndarray  # x or dy
+    target: np.ndarray  # y or dx
+    indices: np.ndarray  # or x, where the winners are searched for again
+    arrivals: np.ndarray  # [lane] in float64: how many gradients have found their winner
+
+
+@inlined
+def line_within(items: Items, box: PixelBox, layer: int, row: int) -> PoolWindow:
+    return line_of_windows(
+        items.axes, layer, row, (box.layer, box.layer_stop), (box.row, box.row_stop)
+    )
+
+
+@inlined
+def divisor_of(geometry: Geometry, layer: int, row: int, column: int) -> int:
+    """What a window's sum is divided by. A product with its reciprocal would not be exact."""
+    axes = geometry.items.axes
+    return geometry.divisor or counted(axes[0], layer) * counted(axes[1], row) * counted(
+        axes[2], column
+    )
 
 
 def _name(pass_: Pass, is_planar: bool) -> str:
@@ -29,185 +62,142 @@ def _name(pass_: Pass, is_planar: bool) -> str:
 
 
 @cache
-def forward_kernel(pass_: Pass, is_planar: bool) -> Callable[..., None]:
-    (place, fetch, send), is_max = movers(is_planar), pass_ is Pass.MAX
+def forward_kernel(pass_: Pass, is_planar: bool) -> Kernel:
+    (open_run, pack, unpack), is_max = run_functions(is_planar), pass_ is Pass.MAX
 
     def pool(
-        part: int,
+        part: Part,
         x: np.ndarray,
         y: np.ndarray,
         indices: np.ndarray,
-        scratch: np.ndarray,
-        tickets: np.ndarray,
-        table: np.ndarray,
-        axes: np.ndarray,
-        boxes: np.ndarray,
+        geometry: Geometry,
+        buffers: Buffers,
     ) -> None:
+        """`indices` is empty, unless they are wanted."""
         simd.keep_small()
-        sizes, buffers, pitch = table[0], scratch[part], table[0].pitch
-        zero, strip = simd.double_width(buffers), 2 * simd.lanes_of(buffers)
-        while True:
-            item = take_job(tickets, part, sizes.items)
-            if item < 0:
-                return
-            image, own_boxes = image_of(sizes, item // len(boxes)), boxes[item % len(boxes)]
-            inputs, outputs = own_boxes[INPUTS], own_boxes[OUTPUTS]
-            fetch(x, buffers[0], image, inputs)
-            cells, origin = place(x, buffers[0], image, inputs), inputs.first * pitch
-            values = place(y, buffers[1], image, outputs)
-            winners = place(indices, buffers[2], image, outputs)
-            visited = 0
+        items, pitch, width = geometry.items, geometry.items.pitch, geometry.items.axes[2]
+        zero, lanes = simd.double_width(buffers.source), 2 * simd.lanes_of(buffers.source)
+        for item in take_jobs(part, items.total):
+            source = open_run(x, buffers.source, items, items.inputs, item)
+            values = open_run(y, buffers.target, items, items.outputs, item)
+            winners = open_run(indices, buffers.indices, items, items.outputs, item)
+            pack(source)
+            inputs, outputs, output = source.box, values.box, values.box.first
             for layer in range(outputs.layer, outputs.layer_stop):
                 for row in range(outputs.row, outputs.row_stop):
-                    line = line_of_windows(axes, inputs, layer, row)
+                    line = line_within(items, inputs, layer, row)
                     for column in range(outputs.column, outputs.column_stop):
-                        if not is_planar and inputs.pace:
-                            look_ahead(x, image, inputs, visited, 1, 0, pitch)
-                            look_ahead(y, image, outputs, visited, 1, 0, pitch)
-                        window = window_of(line, axes, inputs, column)
-                        divisor = divisor_of(sizes, axes, layer, row, column)
-                        for channel in range(0, image.channels, strip):
-                            count = min(strip, image.channels - channel)
-                            shift, slot = channel - origin, visited * pitch + channel
+                        if not is_planar and inputs.prefetch_rate:
+                            look_ahead(source, (output - outputs.first) * pitch, pitch)
+                            look_ahead(values, (output - outputs.first) * pitch, pitch)
+                        window = window_of(line, width, column, (inputs.column, inputs.column_stop))
+                        divisor = divisor_of(geometry, layer, row, column)
+                        for channel in range(0, source.channels, lanes):
+                            size = min(lanes, source.channels - channel)
                             if is_max:
-                                value, winner = search(zero, cells, pitch, shift, window, count)
+                                value, winner = search(
+                                    zero, channels_of(source, channel, size), window
+                                )
                                 if len(indices):
-                                    simd.store(winner, winners, slot, count)
+                                    store(winner, channels_of(winners, channel, size), output)
                             else:
-                                value = total(zero, cells, pitch, shift, window, count) / divisor
-                            simd.store(value, values, slot, count)
-                        visited += 1
-            send(y, buffers[1], image, outputs)
-            send(indices, buffers[2], image, outputs)
+                                value = (
+                                    total(zero, channels_of(source, channel, size), window)
+                                    / divisor
+                                )
+                            store(value, channels_of(values, channel, size), output)
+                        output += 1
+            unpack(values)
+            unpack(winners)
 
     return parallel(pool, _name(pass_, is_planar))
 
 
 @cache
-def backward_kernel(pass_: Pass, is_planar: bool) -> Callable[..., None]:
-    place, fetch, send = movers(is_planar)
+def backward_kernel(pass_: Pass, is_planar: bool) -> Kernel:
+    open_run, pack, unpack = run_functions(is_planar)
     is_average, searches = pass_ is Pass.AVERAGE_INPUT, pass_ is Pass.MAX_INPUT
 
     @compiled
     def deliver_line(
-        runs: tuple,
-        sizes: Any,
-        axes: np.ndarray,
-        boxes: np.ndarray,
-        image: Image,
-        layer: int,
-        row: int,
-        arrays: tuple,
-    ) -> Any:
+        geometry: Geometry, dy: PixelRun, guide: PixelRun, dx: PixelRun, layer: int, row: int
+    ) -> simd.Vector:
         """Deliver the gradients of one line of outputs. Count those that found their winner."""
         simd.keep_small()
-        (gradients, guides, sums), pitch = runs, image.pitch
-        inputs, outputs, own = boxes[INPUTS], boxes[OUTPUTS], boxes[OWN]
-        found = zero = simd.double_width(sums)
-        strip = 2 * simd.lanes_of(sums)
+        items, outputs, searched, own, pitch = geometry.items, dy.box, guide.box, dx.box, dx.pitch
+        found = zero = simd.double_width(dx.values)
+        lanes, width, adds = 2 * simd.lanes_of(dx.values), items.axes[2], geometry.adds
         line, own_line = (
-            line_of_windows(axes, inputs, layer, row),
-            line_of_windows(axes, own, layer, row),
+            line_within(items, searched, layer, row),
+            line_within(items, own, layer, row),
         )
-        first = (layer * axes[2].outputs + row) * axes[3].outputs - outputs.first
         for column in range(outputs.column, outputs.column_stop):
-            if not is_planar and inputs.pace:
-                look_ahead(arrays[0], image, outputs, first + column, 1, 0, pitch)
-                look_ahead(arrays[2], image, own, first + column, 1, 0, pitch)
+            output = (layer * items.axes[1].outputs + row) * width.outputs + column
+            if not is_planar and own.prefetch_rate:
+                look_ahead(dy, (output - outputs.first) * pitch, pitch)
+                look_ahead(dx, (output - outputs.first) * pitch, pitch)
                 if not is_average:
-                    look_ahead(
-                        arrays[1],
-                        image,
-                        inputs if searches else outputs,
-                        first + column,
-                        1,
-                        0,
-                        pitch,
-                    )
-            window, own_window = (
-                window_of(line, axes, inputs, column),
-                window_of(own_line, axes, own, column),
-            )
-            divisor = divisor_of(sizes, axes, layer, row, column)
-            for channel in range(0, image.channels, strip):
-                count, slot = (
-                    min(strip, image.channels - channel),
-                    (first + column) * pitch + channel,
-                )
-                shares, winner = simd.load(zero, gradients, slot, count), zero
+                    look_ahead(guide, (output - outputs.first) * pitch, pitch)
+            window = window_of(line, width, column, (searched.column, searched.column_stop))
+            own_window = window_of(own_line, width, column, (own.column, own.column_stop))
+            divisor = divisor_of(geometry, layer, row, column)
+            for channel in range(0, dx.channels, lanes):
+                size = min(lanes, dx.channels - channel)
+                shares, winner = load(zero, channels_of(dy, channel, size), output), zero
                 if is_average:
                     shares = shares / divisor
                 elif searches:
-                    shift = channel - inputs.first * pitch
-                    _, winner = search(zero, guides, pitch, shift, window, count)
+                    _, winner = search(zero, channels_of(guide, channel, size), window)
                 else:
-                    winner = simd.load(zero, guides, slot, count)
-                gradient, shift = (
-                    (shares, winner, is_average, sizes.adds),
-                    channel - own.first * pitch,
-                )
-                if count == strip:  # a load must wait longer for a masked store to the same place
-                    found += deliver(gradient, sums, pitch, shift, own_window, strip)
+                    winner = load(zero, channels_of(guide, channel, size), output)
+                gradient = shares, winner, is_average, adds
+                if size == lanes:  # a load must wait longer for a masked store to the same place
+                    found += deliver(*gradient, channels_of(dx, channel, lanes), own_window)
                 else:
-                    found += deliver(gradient, sums, pitch, shift, own_window, count)
+                    found += deliver(*gradient, channels_of(dx, channel, size), own_window)
         return found
 
     def unpool(
-        part: int,
+        part: Part,
         dy: np.ndarray,
         guide: np.ndarray,
         dx: np.ndarray,
-        addend: np.ndarray,
-        gate: np.ndarray,
-        relu: bool,
-        arrivals: np.ndarray,
-        scratch: np.ndarray,
-        tickets: np.ndarray,
-        table: np.ndarray,
-        axes: np.ndarray,
-        boxes: np.ndarray,
+        epilogue: FlatEpilogue,
+        geometry: Geometry,
+        buffers: Buffers,
     ) -> None:
-        """Visit the outputs whose windows reach a run of `dx`. `guide` is `x`, or the indices."""
+        """`guide` tells a maximum's winners: it is `x`, or the indices. An average ignores it."""
         simd.keep_small()
-        sizes, buffers, lanes = table[0], scratch[part], simd.lanes_of(scratch)
-        while True:
-            item = take_job(tickets, part, sizes.items)
-            if item < 0:
-                return
-            image, own_boxes = image_of(sizes, item // len(boxes)), boxes[item % len(boxes)]
-            outputs, own = own_boxes[OUTPUTS], own_boxes[OWN]
-            guiding = own_boxes[INPUTS if searches else OUTPUTS]
-            fetch(dy, buffers[0], image, outputs)
-            if not is_average:
-                fetch(guide, buffers[1], image, guiding)
-            sums = place(dx, buffers[2], image, own)[: (own.last - own.first) * image.pitch]
-            for index in range(0, len(sums) if sizes.adds else 0, lanes):
-                simd.clear_vector(sums, index, min(lanes, len(sums) - index))
-            runs = (
-                place(dy, buffers[0], image, outputs),
-                place(guide, buffers[1], image, guiding),
-                sums,
+        items, lanes = geometry.items, simd.lanes_of(buffers.target)
+        for item in take_jobs(part, items.total):
+            gradients = open_run(dy, buffers.source, items, items.outputs, item)
+            guides = open_run(
+                guide, buffers.indices, items, items.inputs if searches else items.outputs, item
             )
+            sums, outputs = open_run(dx, buffers.target, items, items.own, item), gradients.box
+            pack(gradients)
+            if not is_average:
+                pack(guides)
+            for index in range(0, len(sums.values) if geometry.adds else 0, lanes):
+                simd.clear_vector(sums.values, index, min(lanes, len(sums.values) - index))
             for layer in range(outputs.layer, outputs.layer_stop):
                 for row in range(outputs.row, outputs.row_stop):
-                    found = deliver_line(
-                        runs, sizes, axes, own_boxes, image, layer, row, (dy, guide, dx)
-                    )
-                    simd.add_to(found, arrivals[part], 0, 2 * lanes)
-            finish_run(sums, (addend, gate, relu), index_of(image, own, own.first))
-            send(dx, buffers[2], image, own)
+                    found = deliver_line(geometry, gradients, guides, sums, layer, row)
+                    simd.add_to(found, buffers.arrivals, 0, 2 * lanes)
+            finish_in_place(sums.values, epilogue, sums.block_start + sums.box.first * sums.pitch)
+            unpack(sums)
 
     return parallel(unpool, _name(pass_, is_planar))
 
 
 @parallel
-def global_average(part: int, x: np.ndarray, y: np.ndarray, parts: int) -> None:
-    """A global average of whole planes, whose cells are already side by side."""
+def global_average(part: Part, x: np.ndarray, y: np.ndarray, pixels: int, _: tuple) -> None:
+    """The mean of each whole plane, whose pixels are already side by side."""
     simd.keep_small()
-    lanes, cells = simd.lanes_of(y), len(x) // len(y)
-    whole = (cells - 1) // lanes * lanes
-    for plane in range(len(y) * part // parts, len(y) * (part + 1) // parts):
-        sums = simd.load(y, x, plane * cells + whole, cells - whole)
-        for cell in range(plane * cells, plane * cells + whole, lanes):
-            sums += simd.load(y, x, cell, lanes)
-        simd.write(y, plane, simd.sum_of(sums) / cells)
+    lanes = simd.lanes_of(y)
+    whole = (pixels - 1) // lanes * lanes
+    for plane in range(*share_of(part, len(y))):
+        sums = simd.load(y, x, plane * pixels + whole, pixels - whole)
+        for pixel in range(plane * pixels, plane * pixels + whole, lanes):
+            sums += simd.load(y, x, pixel, lanes)
+        simd.write(y, plane, simd.sum_of(sums) / pixels)

@@ -1,7 +1,8 @@
-"""Leave to the plain product the calls that Winograd cannot make exact, or causal, or fast.
+"""Leave to `gemm` the calls that Winograd cannot make exact, or causal, or fast.
 
-No guard helps with the first two: every result of a tile has a rounding error from all its inputs.
-The plain product is always right, so it is enough to look at a sample of the operands.
+Integer operands must give exact results, and a causal or masked filter must not let a later input
+change a single bit. No guard can do that: each result has a rounding error from its whole tile.
+`gemm` is always right, so it is enough to look at a sample of the operands.
 """
 
 from contextlib import suppress
@@ -10,7 +11,7 @@ import numpy as np
 
 from numbaconv.core.task import Extras, Pass, Plan, Task
 from numbaconv.core.window import ceil_div
-from numbaconv.cpu.winograd.alarms import Abandoned
+from numbaconv.cpu.conv.winograd.early_exit import Abandoned
 
 SAMPLED_VALUES, SAMPLED_CHANNELS = 256, 8
 
@@ -19,7 +20,7 @@ def must_be_causal(task: Task) -> bool:
     return task.pass_ is not Pass.CONV_WEIGHT and task.problem.is_causal
 
 
-def with_handover(task: Task, attempt: Plan, plain: Plan) -> Plan:
+def with_fallback(task: Task, attempt: Plan, plain: Plan) -> Plan:
     def suits(first: np.ndarray, second: np.ndarray) -> bool:
         if task.pass_ is Pass.CONV_WEIGHT:
             return _has_fractions(first) or _has_fractions(second)
@@ -39,10 +40,12 @@ def with_handover(task: Task, attempt: Plan, plain: Plan) -> Plan:
 
 
 def _has_fractions(array: np.ndarray) -> bool:
+    """Whether a sample shows that it does not hold integers."""
     step = array.size // SAMPLED_VALUES | 1  # an odd one, or it might stay in one channel
     return any(float(value) % 1 > 0 for value in array.ravel("K")[::step])
 
 
 def _uses_every_tap(weight: np.ndarray) -> bool:
+    """Whether a sample shows that no tap is masked, by being zero in every filter."""
     steps = (slice(None, None, ceil_div(size, SAMPLED_CHANNELS)) for size in weight.shape[:2])
     return all(weight[0, 0].flat) or bool(weight[*steps].any(axis=(0, 1)).all())

@@ -3,7 +3,7 @@
 The transforms mix all of a tile's inputs, and only cancellation keeps a result free of those
 outside its window. So its error follows the size of the whole tile, not of its own terms:
 
-    error ~ sqrt(sum over the depth of energy(a) * energy(b)) + the peak of the tile's products
+    error ~ sqrt(sum over k of energy(a) * energy(b)) + the peak of the tile's products
 
 An energy is a patch's sum of squares, so the first part is one more matrix product beside those of
 the points. It sees terms that cancel. The second sees terms so alike that their errors add up.
@@ -25,13 +25,14 @@ is an integer's bits.
 """
 
 from math import sqrt
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from numbaconv.core.formulas.primitives import square_root
 from numbaconv.cpu import simd
-from numbaconv.cpu.jit import compiled
+from numbaconv.cpu.runtime.compiler import compiled, inlined
+from numbaconv.cpu.simd import Vector
 
 
 class Calibration(NamedTuple):
@@ -41,7 +42,7 @@ class Calibration(NamedTuple):
     peak_weight: float  # brings an ordinary peak to the root. Past that, errors grow as its square.
 
 
-OUTPUTS, WEIGHT_GRADIENTS = Calibration(5, 1.0), Calibration(19, 0.15)
+OUTPUTS, WEIGHT_GRADIENTS = Calibration(5.0, 1.0), Calibration(19.0, 0.15)
 CLEAR = 600
 FAINT = CLEAR // 3  # few results are below this by chance, so several make a column a suspect
 TRANSFORM_TERMS = 16  # the transforms round about as much as a sum of this many terms
@@ -50,95 +51,115 @@ LONGEST_SUM = 256  # a longer one is added up in parts, to keep its error down
 FEW_TERMS = 64  # a look at so many costs little
 TRUSTED, COMPUTED, UNDECIDED = range(3)
 
-Factors = tuple[np.ndarray, np.ndarray]  # an array, and the offset in it of each term's factor
+
+class Factors(NamedTuple):
+    """One factor of each term of a sum: `values[offsets[term]]`."""
+
+    values: np.ndarray
+    offsets: np.ndarray
 
 
-def constants(calibration: Calibration, dtype: np.dtype, terms: int) -> dict[str, float]:
-    """The fields of a kernel's sizes that the guard reads, for sums of so many terms."""
+class NoiseModel(NamedTuple):
+    """The formula's constants, for one dtype and one length of sum."""
+
+    gain: float  # of each energy, to keep it clear of underflow
+    loss: float  # the reciprocal
+    least_energy: float  # what may have underflowed, after the gain
+    least_product: float
+    scale: float  # from the formula to the noise
+    peak_weight: float
+
+
+def noise_model(calibration: Calibration, dtype: np.dtype, terms: int) -> NoiseModel:
     limits = np.finfo(dtype)
-    rounding = float(limits.eps) * sqrt(min(terms, LONGEST_SUM) + TRANSFORM_TERMS)
+    scale = calibration.noise * float(limits.eps) * sqrt(min(terms, LONGEST_SUM) + TRANSFORM_TERMS)
     # Squares use up twice the exponents. With the gain, float32 serves terms from 1e-28 to 1e9.
     # Beyond those the noise comes out too high or infinite, which costs only time.
     gain, underflow = 2.0 ** (limits.maxexp // 4), 64 * float(limits.tiny)
-    return {
-        "gain": gain,
-        "least_energy": underflow * gain,
-        "least_product": underflow,
-        "loss": 1 / gain,
-        "noise": calibration.noise * rounding,
-        "peak_weight": calibration.peak_weight,
-    }
+    return NoiseModel(gain, 1 / gain, underflow * gain, underflow, scale, calibration.peak_weight)
 
 
-@compiled(forceinline=True)
-def scaled(energy: Any, sizes: np.record) -> Any:
-    """A vector of energies as the product takes it, raised by whatever may have underflowed."""
-    return energy * sizes.gain + sizes.least_energy
+@inlined
+def scaled(energy: Vector, model: NoiseModel) -> Vector:
+    """A vector of energies as the microkernel takes it, raised by whatever may have underflowed."""
+    return energy * model.gain + model.least_energy
 
 
-@compiled(forceinline=True)
-def estimate_noise(energy: Any, peak: Any, sizes: np.record) -> Any:
+@inlined
+def estimate_noise(energy: Vector, peak: Vector, model: NoiseModel) -> Vector:
     """A vector of noise, from the energies' product and the peak of the others."""
-    root = square_root(energy + sizes.least_product) * sizes.loss
-    share = peak * sizes.peak_weight
+    root = square_root(energy + model.least_product) * model.loss
+    share = peak * model.peak_weight
     alike = simd.where(share > root, share * (share / root), share)
-    return simd.where(peak == 0, peak, (root + alike) * sizes.noise)  # no product, no error
+    return simd.where(peak == 0, peak, (root + alike) * model.scale)  # no product, no error
 
 
-class Noise(NamedTuple):
-    """That of one tile or, in a weight gradient, of one channel."""
+class NoiseSummary(NamedTuple):
+    """Of the noise of one tile or, in a weight gradient, of one channel."""
 
     columns: int  # those of the panel that exist
     quorum: int  # half of those that have any noise
     non_finite: int  # a set of columns
 
 
-@compiled(forceinline=True)
-def summarise(estimates: np.ndarray, columns: int) -> Noise:
-    lanes, finite, noisy = simd.lanes_of(estimates), 0, 0
+@inlined
+def summarise(noise: np.ndarray, columns: int) -> NoiseSummary:
+    lanes, finite, noisy = simd.lanes_of(noise), 0, 0
     for column in range(0, columns, lanes):
-        noise = simd.load(estimates, estimates, column, lanes)
-        finite |= simd.lane_bits(noise < np.inf) << column
-        noisy |= simd.lane_bits(noise > 0) << column
+        own = simd.load(noise, noise, column, lanes)
+        finite |= simd.lane_bits(own < np.inf) << column
+        noisy |= simd.lane_bits(own > 0) << column
     existing = first_columns(columns)
-    return Noise(columns, (simd.count_bits(noisy & existing) + 1) // 2, ~finite & existing)
+    return NoiseSummary(columns, (simd.count_bits(noisy & existing) + 1) // 2, ~finite & existing)
 
 
-@compiled(forceinline=True)
+@inlined
 def first_columns(count: int) -> int:
     return (2 << (count - 1)) - 1  # a shift by all 64 bits would be undefined
 
 
-@compiled(forceinline=True)
-def find_weak(results: np.ndarray, start: int, estimates: np.ndarray, columns: int) -> int:
+@inlined
+def find_weak(results: np.ndarray, start: int, noise: np.ndarray, columns: int) -> int:
     """The set of the weak results in the row from `start` on."""
     lanes, weak = simd.lanes_of(results), 0
     for column in range(0, columns, lanes):
         size = abs(simd.load(results, results, start + column, lanes))
-        weak |= simd.lane_bits(size < simd.load(size, estimates, column, lanes) * CLEAR) << column
+        weak |= simd.lane_bits(size < simd.load(size, noise, column, lanes) * CLEAR) << column
     return weak & first_columns(columns)
 
 
-@compiled(forceinline=True)
-def judge(results: np.ndarray, start: int, estimates: np.ndarray, noise: Noise) -> tuple[int, int]:
+@inlined
+def judge(
+    results: np.ndarray, start: int, noise: np.ndarray, summary: NoiseSummary
+) -> tuple[int, int]:
     """For the row from `start` on: the set that it alone casts doubt on, and the faint."""
-    lanes, existing = simd.lanes_of(results), first_columns(noise.columns)
+    lanes, existing = simd.lanes_of(results), first_columns(summary.columns)
     unsure = faint = weak = 0
-    for column in range(0, noise.columns, lanes):
+    for column in range(0, summary.columns, lanes):
         size = abs(simd.load(results, results, start + column, lanes))
-        own = simd.load(size, estimates, column, lanes)
+        own = simd.load(size, noise, column, lanes)
         unsure |= simd.lane_bits(size < own) << column
         faint |= simd.lane_bits(size < own * FAINT) << column
         weak |= simd.lane_bits(size < own * CLEAR) << column
-    is_beside_outlier = simd.count_bits(weak & existing) >= noise.quorum
-    return ((weak if is_beside_outlier else unsure) | noise.non_finite) & existing, faint & existing
+    is_beside_outlier = simd.count_bits(weak & existing) >= summary.quorum
+    return (
+        (weak if is_beside_outlier else unsure) | summary.non_finite
+    ) & existing, faint & existing
 
 
-@compiled(forceinline=True)
-def tally(counts: tuple[int, int, int], faint: int) -> tuple[int, int, int]:
-    """Add a row to the sets of the columns that have been faint at least once, twice and thrice."""
-    once, twice, thrice = counts
-    return once | faint, twice | once & faint, thrice | twice & faint
+class FaintColumns(NamedTuple):
+    """The sets of the columns that have been faint in at least so many rows."""
+
+    one: int
+    two: int
+    three: int
+
+
+@inlined
+def tally(before: FaintColumns, faint: int) -> FaintColumns:
+    """Count one more row."""
+    one, two, three = before
+    return FaintColumns(one | faint, two | one & faint, three | two & faint)
 
 
 @compiled
@@ -150,11 +171,12 @@ def examine(a: Factors, b: Factors, noise: float, spare_terms: int) -> tuple[int
     simd.keep_small()
     if not noise < np.inf:
         return UNDECIDED, 0.0, spare_terms
-    count, scale, total, squares = len(a[1]), 1 / (CLEAR * np.float64(noise)), 0.0, 0.0
+    count, scale, total, squares = len(a.offsets), 1 / (CLEAR * np.float64(noise)), 0.0, 0.0
     # Neighbouring terms tend to be zero together, so take them in a scattered order.
     step, index = 37 if count > 37 and count % 37 else 1, 0
     for taken in range(1, min(count, FEW_TERMS + spare_terms) + 1):
-        term = simd.read(a[0], simd.read(a[1], index)) * simd.read(b[0], simd.read(b[1], index))
+        factor = simd.read(a.values, simd.read(a.offsets, index))
+        term = factor * simd.read(b.values, simd.read(b.offsets, index))
         total, squares = total + term, squares + (term * scale) * (term * scale)
         if taken % 4 == 0 and squares >= 1:
             return TRUSTED, total, spare_terms - max(taken - FEW_TERMS, 0)

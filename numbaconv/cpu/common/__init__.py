@@ -1,0 +1,1 @@
+"""What several algorithms share: the microkernel, packing, blocking, and wrappers of plans."""

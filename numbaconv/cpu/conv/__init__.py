@@ -1,0 +1,1 @@
+"""The convolution algorithms. None of them imports another."""

@@ -1,0 +1,143 @@
+"""Apply the rules of `guard.py` to each tile's outputs, and mend those that it doubts.
+
+A few doubted results are added up one by one. A pixel with more is *left* to the microkernel,
+which computes its whole panel by the definition once the block's tiles are done.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from numbaconv.cpu import simd
+from numbaconv.cpu.common.epilogue import FlatEpilogue, scatter_finished
+from numbaconv.cpu.common.microkernel import MatrixA, MatrixC, multiply
+from numbaconv.cpu.conv.winograd import guard
+from numbaconv.cpu.conv.winograd.blocks import Tile, locate_output
+from numbaconv.cpu.conv.winograd.correlate.filters import CHUNK, gather_chunk
+from numbaconv.cpu.conv.winograd.correlate.records import Buffers, Geometry, Panel
+from numbaconv.cpu.conv.winograd.guard import Factors
+from numbaconv.cpu.conv.winograd.tiling import Scheme
+from numbaconv.cpu.runtime.compiler import compiled, inlined
+
+MOST_DOUBTS = 8  # in a pixel. With more, it is left at once.
+SPARE_SUMS = 8  # an item may take so many whole, one by one. With more, gathering its panel pays.
+
+
+class Progress(NamedTuple):
+    """How the doubts of one block and panel have been dealt with so far."""
+
+    left: int  # pixels, listed in `Buffers.left_windows`
+    spare_terms: int  # for `guard.examine`
+    spoiled: int  # the set of the suspect columns in which a result proved to need mending
+
+
+@inlined
+def start(geometry: Geometry) -> Progress:
+    return Progress(0, SPARE_SUMS * len(geometry.filters.in_source), 0)
+
+
+def tile_guard(scheme: Scheme) -> Callable[..., Progress]:
+    tile_width = scheme.width.outputs
+    # With two outputs along an axis, neither has a term from outside its own window.
+    mixes_windows = max(axis.outputs for axis in scheme) > 2
+
+    @compiled
+    def mend_tile(
+        geometry: Geometry,
+        buffers: Buffers,
+        tile: Tile,
+        panel: Panel,
+        suspects: int,
+        progress: Progress,
+    ) -> Progress:
+        simd.keep_small()
+        results, noise, filters = buffers.results, buffers.noise, geometry.filters
+        left, spare_terms, spoiled = progress
+        for row in range(tile.rows):
+            for column in range(tile.columns):
+                pixel = row * tile_width + column
+                doubts, slot = simd.read(buffers.doubts, pixel), pixel * len(noise)
+                suspected = (
+                    guard.find_weak(results, slot, noise, panel.columns) & suspects & ~doubts
+                    if suspects
+                    else 0
+                )
+                doubts |= suspected
+                window, place = locate_output(geometry.layout, tile, row, column)
+                while doubts and simd.count_bits(doubts) <= MOST_DOUBTS:
+                    lane = simd.lowest_bit(doubts)
+                    inputs = Factors(buffers.source[window:], filters.in_source)
+                    weights = Factors(
+                        panel.weight[lane * filters.column_step :], filters.in_weights
+                    )
+                    verdict, total, spare_terms = guard.examine(
+                        inputs, weights, noise[lane], spare_terms
+                    )
+                    if verdict == guard.UNDECIDED:
+                        break
+                    if verdict == guard.COMPUTED:
+                        results[slot + lane] = total
+                        spoiled |= suspected & 1 << lane
+                    doubts &= doubts - 1
+                if doubts:
+                    buffers.left_windows[left], buffers.left_places[left] = window, place
+                    left, spoiled = left + 1, spoiled | suspected & doubts
+        return Progress(left, spare_terms, spoiled)
+
+    @inlined
+    def guard_tile(
+        geometry: Geometry,
+        buffers: Buffers,
+        tile: Tile,
+        panel: Panel,
+        suspects: int,
+        progress: Progress,
+    ) -> Progress:
+        """Judge `buffers.results`, and mend them if need be."""
+        results, noise, pixel_doubts = buffers.results, buffers.noise, buffers.doubts
+        summary, faint_in, any_doubts = (
+            guard.summarise(noise, panel.columns),
+            guard.FaintColumns(0, 0, 0),
+            0,
+        )
+        for row in range(tile.rows):
+            for pixel in range(row * tile_width, row * tile_width + tile.columns):
+                doubts, faint = guard.judge(results, pixel * len(noise), noise, summary)
+                simd.write(pixel_doubts, pixel, doubts)
+                faint_in, any_doubts = guard.tally(faint_in, faint), any_doubts | doubts
+        # Of fewer outputs, an outlier misses fewer: one of four, or two of eight.
+        pixels = tile.rows * tile.columns
+        own = faint_in.one if pixels <= 6 else faint_in.two if pixels <= 9 else faint_in.three
+        suspects = suspects | own if mixes_windows else 0
+        if simd.unlikely(any_doubts | suspects != 0):
+            return mend_tile(geometry, buffers, tile, panel, suspects, progress)
+        return progress
+
+    return guard_tile
+
+
+@compiled
+def compute_left(
+    geometry: Geometry,
+    buffers: Buffers,
+    panel: Panel,
+    left: int,
+    outputs: np.ndarray,
+    epilogue: FlatEpilogue,
+) -> None:
+    """Overwrite the pixels that were left, as `gemm` would compute them."""
+    simd.keep_small()
+    filters, places, nothing = geometry.filters, buffers.left_places[:left], panel.bias[:0]
+    for k in range(0, filters.k_size, CHUNK):
+        terms = gather_chunk(filters, panel, k, buffers.chunk) * filters.taps
+        a = MatrixA(
+            buffers.source,
+            buffers.left_windows[:left],
+            filters.in_source[k * filters.taps :][:terms],
+        )
+        initial = nothing if k else panel.bias
+        multiply(
+            filters.panels.vectors, a, buffers.chunk, MatrixC(outputs, places), initial, nothing
+        )
+    scatter_finished(outputs, places, outputs, places, filters.panels.width, epilogue)

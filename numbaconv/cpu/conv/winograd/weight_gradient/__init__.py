@@ -1,0 +1,78 @@
+"""Plan the weight gradient. `kernel.py` has its loops."""
+
+from math import prod
+
+import numpy as np
+
+from numbaconv.core.task import Plan, Task
+from numbaconv.core.window import ceil_div
+from numbaconv.cpu.common import split_k
+from numbaconv.cpu.common.panels import WeightPacking
+from numbaconv.cpu.conv.winograd import early_exit, guard
+from numbaconv.cpu.conv.winograd.blocks import TileBlocks
+from numbaconv.cpu.conv.winograd.tiling import Tiling
+from numbaconv.cpu.conv.winograd.weight_gradient.kernel import kernel_for
+from numbaconv.cpu.conv.winograd.weight_gradient.records import CHUNK, Buffers, Geometry
+from numbaconv.cpu.runtime import limits
+from numbaconv.cpu.runtime.launch import Launch
+from numbaconv.cpu.runtime.workspace import Buffer, Workspace
+
+
+def plan(task: Task, tiling: Tiling, threads: int) -> Plan:
+    scheme, panels, dtype = tiling.scheme, tiling.panels, tiling.dtype
+    tap_order = tiling.by_outer_tap(np.arange(prod(task.problem.weight_shape[2:]))).ravel()
+    packing, parts = (
+        WeightPacking(task, panels, tap_order, threads),
+        limits.parts_for(tiling.macs, threads),
+    )
+    splits = split_k.count_splits(task, packing, parts, tiling.macs / task.problem.macs)
+    blocks = TileBlocks(tiling, ceil_div(tiling.all_tiles, splits))
+    jobs = split_k.list_jobs(blocks.grid, splits, panels.total, parts)
+
+    input_step = tiling.point_step(blocks.tiles * CHUNK)
+    gradient_step = tiling.point_step(blocks.tiles * panels.width)
+    product_step = tiling.point_step(CHUNK * panels.width)
+    chunks, rows = tiling.outer_taps * ceil_div(tiling.channels, CHUNK), scheme.taps * tiling.k_size
+    words = tiling.padded(ceil_div(blocks.outputs, 8 * dtype.itemsize))
+    workspace = Workspace(
+        Buffers,
+        min(parts, len(jobs)),
+        inputs=Buffer(chunks * scheme.products * input_step, dtype),
+        dy=Buffer(blocks.target_size, dtype, is_zeroed=panels.is_ragged),
+        gradients=Buffer(scheme.products * gradient_step, dtype),
+        products=Buffer(scheme.products * product_step, dtype),
+        results=Buffer(scheme.taps * panels.width, dtype),
+        faint=Buffer(scheme.taps),
+        supports=Buffer((panels.width + rows) * words, f"u{dtype.itemsize}"),
+        is_noted=Buffer(1 + rows, np.bool_),
+        **dict.fromkeys(("windows", "outputs"), Buffer(blocks.outputs)),
+        **dict.fromkeys(("left_taps", "left_rows"), Buffer(rows)),
+        **blocks.buffers,
+    )
+    geometry = Geometry(
+        layout=blocks.layout,
+        panels=panels,
+        model=guard.noise_model(guard.WEIGHT_GRADIENTS, dtype, blocks.tiles),
+        jobs=jobs,
+        sample=np.arange(workspace.parts) * len(jobs) // workspace.parts,
+        channels=tiling.channels,
+        input_step=input_step,
+        gradient_step=gradient_step,
+        product_step=product_step,
+        a_rows=np.arange(CHUNK),
+        a_columns=np.arange(blocks.tiles) * CHUNK,
+        panel_rows=np.arange(max(CHUNK, blocks.outputs)) * panels.width,
+        in_source=np.add.outer(blocks.taps, np.arange(tiling.channels)).ravel(),
+        support_words=words,
+        # A term taken alone costs about as much as a term of a whole row.
+        sparse_terms=blocks.outputs * (4 + rows // 32),
+    )
+    launch = Launch(kernel_for(scheme), geometry, workspace)
+
+    def sum_splits(x: np.ndarray, dy: np.ndarray, sums: split_k.PartialSums) -> None:
+        launch(x, dy, sums, counts := early_exit.new_counts())
+        if early_exit.is_abandoned(counts, geometry.sample):
+            raise early_exit.Abandoned
+
+    plan = split_k.plan_splits(task, packing, jobs, sum_splits, workspace.bytes)
+    return plan._replace(macs=tiling.macs)

@@ -1,0 +1,93 @@
+"""A function and its arguments as plain addresses, and what else threads need.
+
+Numba compiles everything that a `prange` body calls three more times over. Behind an address, a
+kernel is out of its sight, so one small parallel loop can serve them all.
+"""
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from numbaconv.cpu.runtime.numba_internals import emit_call
+from numbaconv.cpu.simd.aliases import (
+    Builder,
+    Context,
+    Definition,
+    Signature,
+    Type,
+    Typing,
+    Value,
+    Values,
+)
+from numbaconv.cpu.simd.memory import INDEX
+
+# The addresses of a trampoline, of the arguments, and of a flag that is set if the function raises.
+CLOSURE = types.UniTuple(types.intp, 3)
+TRAMPOLINE = ir.FunctionType(ir.VoidType(), [INDEX, INDEX, INDEX.as_pointer()])
+
+
+@intrinsic
+def make_closure(typing: Typing, function: Type, arguments: Type) -> Definition:
+    """`lambda number: function(number, *arguments)`, valid until the calling function returns."""
+    signature = typing.resolve_function_type(function, (types.intp, *arguments), {})
+
+    def codegen(context: Context, builder: Builder, _: Signature, args: Values) -> Value:
+        stored = cgutils.alloca_once_value(builder, args[1])
+        flag = cgutils.alloca_once_value(builder, INDEX(0))
+        name = builder.module.get_unique_name("trampoline")
+        trampoline = ir.Function(builder.module, TRAMPOLINE, name)
+        trampoline.linkage = "internal"
+        inside = ir.IRBuilder(trampoline.append_basic_block())
+        number, address, raised = trampoline.args
+        values = cgutils.unpack_tuple(inside, inside.load(inside.inttoptr(address, stored.type)))
+        with inside.if_then(emit_call(context, inside, function, signature, [number, *values])):
+            inside.store(INDEX(1), raised)
+        inside.ret_void()
+        addresses = [builder.ptrtoint(pointer, INDEX) for pointer in (trampoline, stored, flag)]
+        return cgutils.pack_array(builder, addresses)
+
+    return CLOSURE(function, arguments), codegen
+
+
+@intrinsic
+def call_closure(_: Typing, closure: Type, number: Type) -> Definition:
+    def codegen(context: Context, builder: Builder, signature: Signature, args: Values) -> None:
+        trampoline, address, flag = cgutils.unpack_tuple(builder, args[0])
+        arguments = args[1], address, builder.inttoptr(flag, INDEX.as_pointer())
+        builder.call(builder.inttoptr(trampoline, TRAMPOLINE.as_pointer()), arguments)
+
+    return types.void(CLOSURE, types.intp), codegen
+
+
+@intrinsic
+def has_raised(_: Typing, closure: Type) -> Definition:
+    """Whether any call of a closure has raised."""
+
+    def codegen(context: Context, builder: Builder, signature: Signature, args: Values) -> Value:
+        flag = builder.inttoptr(builder.extract_value(args[0], 2), INDEX.as_pointer())
+        return cgutils.is_true(builder, builder.load(flag))
+
+    return types.boolean(CLOSURE), codegen
+
+
+@intrinsic
+def zeros_on_stack(_: Typing, count: Type) -> Definition:
+    """A pointer to so many integers, valid until the calling function returns."""
+
+    def codegen(context: Context, builder: Builder, signature: Signature, args: Values) -> Value:
+        pointer = builder.alloca(INDEX, args[0])
+        cgutils.memset(builder, pointer, builder.mul(args[0], INDEX(8)), 0)
+        return pointer
+
+    return types.CPointer(types.intp)(types.intp), codegen
+
+
+@intrinsic
+def fetch_and_increment(_: Typing, counters: Type, index: Type) -> Definition:
+    """Return `counters[index]` and add one to it, atomically. `counters` is a pointer."""
+
+    def codegen(context: Context, builder: Builder, signature: Signature, args: Values) -> Value:
+        return builder.atomic_rmw("add", builder.gep(args[0], [args[1]]), INDEX(1), "monotonic")
+
+    return types.intp(types.CPointer(types.intp), types.intp), codegen
