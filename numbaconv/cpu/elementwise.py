@@ -20,10 +20,9 @@ from numbaconv.core.window import ceil_div
 from numbaconv.cpu import simd
 from numbaconv.cpu.common.split_k import store_total
 from numbaconv.cpu.runtime import limits
-from numbaconv.cpu.runtime.compiler import inlined
-from numbaconv.cpu.runtime.launch import Kernel, Launch, flat_operand, flat_result, parallel
+from numbaconv.cpu.runtime.kernel import Flat, Kernel, Part, inlined, parallel
+from numbaconv.cpu.runtime.launch import Launch, flat_operand, flat_result
 from numbaconv.cpu.runtime.limits import BURST
-from numbaconv.cpu.runtime.parts import Part
 from numbaconv.cpu.runtime.workspace import Buffer, Workspace
 
 PLAIN_ROW = 1024  # the length of a row where no coefficients set it
@@ -35,14 +34,14 @@ Arrays = tuple[np.ndarray, ...]
 class Rows(NamedTuple):
     length: int
     share: int  # the elements that fall to a part: whole rows
-    like: np.ndarray  # empty, of the dtype to compute in
+    like: Flat  # empty, of the dtype to compute in
 
 
 class Sums(NamedTuple):
     """A formula that is summed has one result or two, so these may be the same."""
 
-    first: np.ndarray  # [channel], in float64
-    last: np.ndarray
+    first: Flat  # [channel], in float64
+    last: Flat
 
 
 @cache

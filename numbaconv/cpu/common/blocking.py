@@ -15,7 +15,7 @@ from numbaconv.core.arrays import Format, dense_steps
 from numbaconv.core.problem import Shape
 from numbaconv.core.task import Pass, Task
 from numbaconv.core.window import ceil_div
-from numbaconv.cpu.runtime.compiler import compiled
+from numbaconv.cpu.runtime.kernel import compiled
 from numbaconv.cpu.runtime.launch import table
 
 Item = TypeVar("Item")

@@ -8,7 +8,7 @@ import numpy as np
 from numbaconv.core.formulas.primitives import positive_part, where_positive
 from numbaconv.core.task import Epilogue
 from numbaconv.cpu import simd
-from numbaconv.cpu.runtime.compiler import compiled, inlined
+from numbaconv.cpu.runtime.kernel import Flat, Table, compiled, inlined
 from numbaconv.cpu.runtime.launch import flat_operand
 from numbaconv.cpu.runtime.numba_internals import Pretyped
 
@@ -18,9 +18,9 @@ LOOKAHEAD = 12  # pixels
 class FlatEpilogue(NamedTuple):
     """An `Epilogue` as kernels take it. Its arrays are laid out as the result is, or are empty."""
 
-    addend: np.ndarray
+    addend: Flat
     relu: bool
-    gate: np.ndarray
+    gate: Flat
 
 
 def flat_epilogue(epilogue: Epilogue, dtype: np.dtype) -> tuple:
@@ -70,12 +70,7 @@ def finished(vector: simd.Vector, epilogue: FlatEpilogue, index: int, count: int
 
 @compiled
 def scatter_finished(
-    array: np.ndarray,
-    offsets: np.ndarray,
-    buffer: np.ndarray,
-    slots: np.ndarray,
-    channels: int,
-    epilogue: FlatEpilogue,
+    array: Flat, offsets: Table, buffer: Flat, slots: Table, channels: int, epilogue: FlatEpilogue
 ) -> None:
     """`scatter` to an array with channels innermost, after the epilogue."""
     simd.keep_small()
@@ -94,7 +89,7 @@ def scatter_finished(
 
 
 @compiled
-def finish_in_place(values: np.ndarray, epilogue: FlatEpilogue, start: int) -> None:
+def finish_in_place(values: Flat, epilogue: FlatEpilogue, start: int) -> None:
     """Apply the epilogue to `values`, which are the consecutive results from `start` on."""
     simd.keep_small()
     lanes = simd.lanes_of(epilogue.addend)

@@ -10,13 +10,11 @@ last to the first, repeats what is there once for each of its pixels.
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from numbaconv.core import indexing
 from numbaconv.cpu import simd
 from numbaconv.cpu.common.blocking import AXES, Blocks, block_range
 from numbaconv.cpu.common.packing import gather
-from numbaconv.cpu.runtime.compiler import compiled, inlined
+from numbaconv.cpu.runtime.kernel import Flat, Table, compiled, inlined
 
 # The offset of a zero. It stays negative, without overflow, whatever the other axes add to it.
 NOWHERE = -(2**60)
@@ -51,15 +49,18 @@ class PixelCopy(NamedTuple):
 
 
 class BlockView(NamedTuple):
+    """How each block of outputs sees an array."""
+
+    blocks: Blocks  # of the outputs
     axes: Sequence[ViewAxis]  # all four
-    origins: np.ndarray  # [segment]: the position of its first pixel, for window 0
+    origins: Table  # [segment]: the position of its first pixel, for window 0
     in_place: bool  # whether the kernel uses the array itself, and no buffer
     channel_step: int  # in the array
     copy: PixelCopy
 
 
 @inlined
-def repeat(table: np.ndarray, length: int, copy: int, shift: int) -> None:
+def repeat(table: Table, length: int, copy: int, shift: int) -> None:
     """Write copy number `copy` of the first `length` entries, plus `shift`. Copy 0 comes last."""
     if length == 1:
         simd.write(table, copy, simd.read(table, 0) + shift)
@@ -70,14 +71,12 @@ def repeat(table: np.ndarray, length: int, copy: int, shift: int) -> None:
 
 
 @compiled
-def list_pixels(
-    blocks: Blocks, view: BlockView, block: int, offsets: np.ndarray, slots: np.ndarray
-) -> int:
+def list_pixels(view: BlockView, block: int, offsets: Table, slots: Table) -> int:
     """Fill the tables for a block, and count its pixels. One of zero padding has an offset < 0."""
     simd.keep_small()
     offsets[0], slots[0], length = 0, 0, 1
     for number in range(AXES - 1, -1, -1):
-        axis, (start, stop) = view.axes[number], block_range(blocks[number], block)
+        axis, (start, stop) = view.axes[number], block_range(view.blocks[number], block)
         first, last = start // axis.phases, (stop - 1) // axis.phases
         pixels = axis.window_pixels + (last - first) * axis.pixels_per_window
         for segment in range(axis.segments - 1, -1, -1):
@@ -92,9 +91,7 @@ def list_pixels(
 
 
 @compiled
-def clear_padding(
-    buffer: np.ndarray, offsets: np.ndarray, slots: np.ndarray, pixels: int, channels: int
-) -> int:
+def clear_padding(buffer: Flat, offsets: Table, slots: Table, pixels: int, channels: int) -> int:
     """Zero the pixels that are padding and drop them from the tables; count the rest."""
     simd.keep_small()
     kept, lanes = 0, simd.lanes_of(buffer)
@@ -112,22 +109,14 @@ def clear_padding(
 
 @compiled
 def pack_block(
-    array: np.ndarray,
-    blocks: Blocks,
-    view: BlockView,
-    block: int,
-    offsets: np.ndarray,
-    slots: np.ndarray,
-    buffer: np.ndarray,
+    array: Flat, view: BlockView, block: int, offsets: Table, slots: Table, buffer: Flat
 ) -> None:
     """Copy what a block needs into a buffer, with its padding. The tables serve as scratch."""
     simd.keep_small()
     copy = view.copy
     for plane in range(copy.planes):
-        source, target = (
-            array[plane * view.channel_step :],
-            buffer[plane * copy.plane_size + copy.margin :],
-        )
-        pixels = list_pixels(blocks, view, block, offsets, slots)
+        source = array[plane * view.channel_step :]
+        target = buffer[plane * copy.plane_size + copy.margin :]
+        pixels = list_pixels(view, block, offsets, slots)
         pixels = clear_padding(target, offsets, slots, pixels, copy.values)
         gather(source, offsets[:pixels], copy.step, target, slots, copy.values)

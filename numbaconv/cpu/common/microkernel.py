@@ -17,11 +17,9 @@ which is where a convolution's rank, stride, dilation and memory order all go.
 
 from typing import NamedTuple
 
-import numpy as np
-
 from numbaconv.core.arrays import CACHE_LINE
 from numbaconv.cpu import simd
-from numbaconv.cpu.runtime.compiler import compiled, inlined
+from numbaconv.cpu.runtime.kernel import Flat, Table, compiled, inlined
 from numbaconv.cpu.simd import MAX_VECTORS
 
 # So many rows of B stay in the second-level cache while every row of A uses them. Cutting a long
@@ -35,27 +33,21 @@ PREFETCHES = simd.TARGET.prefetches
 class MatrixA(NamedTuple):
     """`A[m, k] = values[rows[m] + columns[k]]`"""
 
-    values: np.ndarray
-    rows: np.ndarray
-    columns: np.ndarray
+    values: Flat
+    rows: Table
+    columns: Table
 
 
 class MatrixC(NamedTuple):
     """`C[m, n] = values[rows[m] + n]`"""
 
-    values: np.ndarray
-    rows: np.ndarray
+    values: Flat
+    rows: Table
 
 
 @compiled
 def multiply_tiles(
-    vectors: int,
-    most_rows: int,
-    a: MatrixA,
-    b: np.ndarray,
-    c: MatrixC,
-    bias: np.ndarray,
-    upcoming: np.ndarray,
+    vectors: int, most_rows: int, a: MatrixA, b: Flat, c: MatrixC, bias: Flat, upcoming: Flat
 ) -> None:
     """The two inner loops. `vectors` and `most_rows` are constants, which fix NR and MR."""
     simd.keep_small()
@@ -87,9 +79,7 @@ def count_edge_rows(rows: int) -> int:
 
 
 @compiled
-def multiply(
-    vectors: int, a: MatrixA, b: np.ndarray, c: MatrixC, bias: np.ndarray, upcoming: np.ndarray
-) -> None:
+def multiply(vectors: int, a: MatrixA, b: Flat, c: MatrixC, bias: Flat, upcoming: Flat) -> None:
     """The product, with an NR of so many vectors. With an empty `bias`, add it to `C` instead.
 
     `upcoming` is whatever the caller will need next: it is prefetched on the way.
@@ -103,14 +93,10 @@ def multiply(
         initial = bias[:0] if block else bias
         if vectors == MAX_VECTORS:
             edge = len(a.rows) - count_edge_rows(len(a.rows))
-            a_tall, c_tall = (
-                MatrixA(a.values, a.rows[:edge], a_block.columns),
-                MatrixC(c.values, c.rows[:edge]),
-            )
-            a_edge, c_edge = (
-                MatrixA(a.values, a.rows[edge:], a_block.columns),
-                MatrixC(c.values, c.rows[edge:]),
-            )
+            a_tall = MatrixA(a.values, a.rows[:edge], a_block.columns)
+            c_tall = MatrixC(c.values, c.rows[:edge])
+            a_edge = MatrixA(a.values, a.rows[edge:], a_block.columns)
+            c_edge = MatrixC(c.values, c.rows[edge:])
             multiply_tiles(MAX_VECTORS, FULL_MR, a_tall, b_block, c_tall, initial, upcoming)
             multiply_tiles(MAX_VECTORS, EDGE_MR, a_edge, b_block, c_edge, initial, upcoming[:0])
         elif vectors == 1:

@@ -15,12 +15,12 @@ from numbaconv.core.task import NO_EPILOGUE, Extras, Pass, Plan, Planner, Task
 from numbaconv.cpu import simd
 from numbaconv.cpu.common.epilogue import apply_with_numpy
 from numbaconv.cpu.runtime import limits
-from numbaconv.cpu.runtime.launch import Launch, flat_operand, parallel
-from numbaconv.cpu.runtime.parts import Part, share_of
+from numbaconv.cpu.runtime.kernel import Flat, Part, parallel, share_of
+from numbaconv.cpu.runtime.launch import Launch, flat_operand
 
 
 @parallel
-def sum_differences(part: Part, values: np.ndarray, sums: np.ndarray, _: None, __: tuple) -> None:
+def sum_differences(part: Part, values: Flat, sums: Flat, _: None, __: tuple) -> None:
     """Sum `value - value` over a part's share. That is zero, unless a value is not finite."""
     simd.keep_small()
     total, lanes = simd.double_width(sums), 2 * simd.lanes_of(sums)

@@ -8,20 +8,18 @@ whole array is ever transposed or converted.
 
 from collections.abc import Callable
 
-import numpy as np
-
 from numbaconv.cpu import simd
-from numbaconv.cpu.runtime.compiler import compiled, inlined
+from numbaconv.cpu.runtime.kernel import Flat, Table, compiled, inlined
 from numbaconv.cpu.simd import read, write
 
 # How many values ahead to prefetch: the hardware alone gets a third of the memory's bandwidth here.
 LOOKAHEAD = 768
 
-Copy = Callable[[np.ndarray, np.ndarray, int, np.ndarray, np.ndarray, int], None]
+Copy = Callable[[Flat, Table, int, Flat, Table, int], None]
 
 
 @compiled
-def run_length(offsets: np.ndarray, first: int) -> int:
+def run_length(offsets: Table, first: int) -> int:
     """How many pixels from `first` on are neighbours in the array."""
     stop = first + 1
     while stop < len(offsets) and read(offsets, stop) == read(offsets, stop - 1) + 1:
@@ -34,12 +32,7 @@ def _copies(is_gather: bool) -> tuple[Copy, Copy]:
 
     @inlined
     def copy_elements(
-        array: np.ndarray,
-        offsets: np.ndarray,
-        channel_step: int,
-        buffer: np.ndarray,
-        slots: np.ndarray,
-        channels: int,
+        array: Flat, offsets: Table, channel_step: int, buffer: Flat, slots: Table, channels: int
     ) -> None:
         for pixel in range(len(offsets)):
             offset, slot = read(offsets, pixel), read(slots, pixel)
@@ -51,12 +44,7 @@ def _copies(is_gather: bool) -> tuple[Copy, Copy]:
 
     @compiled
     def copy(
-        array: np.ndarray,
-        offsets: np.ndarray,
-        channel_step: int,
-        buffer: np.ndarray,
-        slots: np.ndarray,
-        channels: int,
+        array: Flat, offsets: Table, channel_step: int, buffer: Flat, slots: Table, channels: int
     ) -> None:
         simd.keep_small()
         lanes, pixels = simd.lanes_of(buffer), len(offsets)
@@ -103,12 +91,7 @@ scatter, scatter_elements = _copies(is_gather=False)
 
 @compiled
 def scatter_add(
-    array: np.ndarray,
-    offsets: np.ndarray,
-    channel_step: int,
-    buffer: np.ndarray,
-    slots: np.ndarray,
-    channels: int,
+    array: Flat, offsets: Table, channel_step: int, buffer: Flat, slots: Table, channels: int
 ) -> None:
     """Several pixels may have one offset."""
     simd.keep_small()

@@ -14,9 +14,8 @@ from numbaconv.core.window import ceil_div
 from numbaconv.cpu import simd
 from numbaconv.cpu.common.packing import gather, scatter
 from numbaconv.cpu.runtime import limits
-from numbaconv.cpu.runtime.compiler import compiled
-from numbaconv.cpu.runtime.launch import Launch, flat_operand, flat_result, parallel
-from numbaconv.cpu.runtime.parts import Part, share_of
+from numbaconv.cpu.runtime.kernel import Flat, Part, Table, compiled, parallel, share_of
+from numbaconv.cpu.runtime.launch import Launch, flat_operand, flat_result
 
 UNPACKED_ROWS = 64  # at a time, so that their sums are fetched only once
 
@@ -60,8 +59,8 @@ class WeightMap(NamedTuple):
     panels: Panels
     group_step: int  # in the array
     column_step: int
-    offsets: np.ndarray  # [k]: each row of a panel in the array, in memory order
-    slots: np.ndarray  # [k]: the same rows in the panel
+    offsets: Table  # [k]: each row of a panel in the array, in memory order
+    slots: Table  # [k]: the same rows in the panel
 
 
 def weight_steps(task: Task) -> tuple[int, int, int]:
@@ -116,9 +115,7 @@ def rows_of(part: Part, places: WeightMap, panel: int) -> tuple[int, int]:
 
 
 @parallel
-def pack_weights(
-    part: Part, weight: np.ndarray, packed: np.ndarray, places: WeightMap, _: tuple
-) -> None:
+def pack_weights(part: Part, weight: Flat, packed: Flat, places: WeightMap, _: tuple) -> None:
     simd.keep_small()
     offsets, slots = places.offsets, places.slots
     for panel in range(places.panels.total):
@@ -130,16 +127,14 @@ def pack_weights(
 
 
 @compiled
-def add_rows(totals: np.ndarray, terms: np.ndarray, slots: np.ndarray, width: int) -> None:
+def add_rows(totals: Flat, terms: Flat, slots: Table, width: int) -> None:
     for slot in slots:
         for index in range(slot, slot + width):
             simd.write(totals, index, simd.read(totals, index) + simd.read(terms, index))
 
 
 @parallel
-def unpack_weights(
-    part: Part, dweight: np.ndarray, sums: np.ndarray, places: WeightMap, _: tuple
-) -> None:
+def unpack_weights(part: Part, dweight: Flat, sums: Flat, places: WeightMap, _: tuple) -> None:
     offsets, slots, width = places.offsets, places.slots, places.panels.width
     set_size = places.panels.total * len(slots) * width
     for panel in range(places.panels.total):

@@ -23,7 +23,7 @@ from numbaconv.cpu import simd
 from numbaconv.cpu.common.blocking import BlockGrid
 from numbaconv.cpu.common.panels import WeightPacking
 from numbaconv.cpu.runtime import limits
-from numbaconv.cpu.runtime.compiler import compiled
+from numbaconv.cpu.runtime.kernel import Flat, Table, compiled
 from numbaconv.cpu.runtime.launch import flat_operand, table
 from numbaconv.cpu.runtime.limits import BURST
 
@@ -115,7 +115,7 @@ def store_total(partial_sums: np.ndarray, result: np.ndarray) -> None:
 
 
 @compiled
-def add_columns(totals: np.ndarray, buffer: np.ndarray, slots: np.ndarray) -> None:
+def add_columns(totals: Flat, buffer: Flat, slots: Table) -> None:
     """Add the rows that start at `slots` to the float64 `totals`: a share of the bias gradient."""
     simd.keep_small()
     lanes = simd.lanes_of(buffer)

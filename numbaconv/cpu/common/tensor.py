@@ -15,11 +15,11 @@ from numba.extending import overload
 from numbaconv.core import arrays
 from numbaconv.core.problem import Shape
 from numbaconv.cpu import simd
-from numbaconv.cpu.runtime.compiler import inlined
+from numbaconv.cpu.runtime.kernel import Flat, inlined
 
 
 class StridedArray(NamedTuple):
-    values: np.ndarray  # flat
+    values: Flat  # flat
     shape: Shape
     steps: Shape
 

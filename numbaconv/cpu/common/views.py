@@ -17,7 +17,7 @@ from numbaconv.core.indexing import MODES
 from numbaconv.core.phases import stride_phases
 from numbaconv.core.problem import Shape
 from numbaconv.core.window import Window, ceil_div
-from numbaconv.cpu.common.blocking import AXES, four_axes, steps_of
+from numbaconv.cpu.common.blocking import AXES, BlockGrid, four_axes, steps_of
 from numbaconv.cpu.common.indirection import BlockView, PixelCopy, ViewAxis
 from numbaconv.cpu.runtime import limits
 from numbaconv.cpu.runtime.launch import table
@@ -146,69 +146,47 @@ class ArrayView(NamedTuple):
         """Whether the microkernel could read `A` from the array about as fast as from a buffer."""
         return self.has_vectors(dtype) or (self.form.dtype == dtype and self.shape[1] <= FEW_PLANES)
 
-    def lay_out(self, box: Shape) -> tuple[BlockView, np.ndarray]:
+    def lay_out(self, grid: BlockGrid) -> tuple[BlockView, np.ndarray]:
         """The view as kernels take it, and the offset of each tap from its window's corner."""
-        lengths, (array_steps, _) = (
-            four_axes(self.shape[0], self.shape[2:], 1),
-            steps_of(self.shape, self.form),
-        )
-        layout = self._segments(box)
-        axes: list[ViewAxis] = []
-        tap_offsets, origins = [], []
-        for number, (access, (segments, pixels, is_shared)) in enumerate(
-            zip(self.accesses, layout, strict=True)
-        ):
-            buffer_step = self.pitch * prod(
-                each.number * each.pixels for each in layout[number + 1 :]
-            )
-            pixels_per_window = access.stride if is_shared else 1
+        lengths, layout = four_axes(self.shape[0], self.shape[2:], 1), self._segments(grid.box)
+        array_steps, channel_step = steps_of(self.shape, self.form)
+        sizes = [each.number * each.pixels for each in layout]
+        axes, tap_offsets, origins = [], [], []
+        for number, access in enumerate(self.accesses):
+            (segments, pixels, is_shared), array_step = layout[number], array_steps[number]
+            buffer_step = self.pitch * prod(sizes[number + 1 :])
+            # Each tap's place and the distance between windows, in pixels of the buffer or array.
+            taps, advance, step = np.arange(segments) * pixels, 1, buffer_step
             if self.in_place:
-                window_step, taps = (
-                    access.stride * array_steps[number],
-                    access.shifts * array_steps[number],
-                )
-            else:
-                places = (
-                    access.shifts - access.lowest_shift
-                    if is_shared
-                    else np.arange(segments) * pixels
-                )
-                window_step, taps = (
-                    min(pixels_per_window, pixels) * buffer_step,
-                    places * buffer_step,
-                )
+                taps, advance, step = access.shifts, access.stride, array_step
+            elif is_shared:
+                taps, advance = access.shifts - access.lowest_shift, min(access.stride, pixels)
             axis = ViewAxis(
                 length=lengths[number],
                 mode=MODES[access.mode],
-                array_step=array_steps[number],
+                array_step=array_step,
                 stride=access.stride,
                 phases=access.phases,
-                first_segment=sum(each.segments for each in axes),
+                first_segment=sum(each.number for each in layout[:number]),
                 segments=segments,
                 spacing=1 if is_shared else access.stride,
                 window_pixels=access.span if is_shared else 1,
-                pixels_per_window=pixels_per_window,
+                pixels_per_window=access.stride if is_shared else 1,
                 buffer_step=buffer_step,
                 segment_step=pixels * buffer_step,
-                window_step=window_step,
+                window_step=advance * step,
             )
             axes.append(axis)
-            tap_offsets.append(taps)
+            tap_offsets.append(taps * step)
             origins.append(np.array([access.lowest_shift]) if is_shared else access.shifts)
-        copy = PixelCopy(self.shape[1], self.channel_step)
-        if self.by_lines:  # the list then has the first pixel of each line
-            before = -self.accesses[-1].lowest_shift
-            axes[-1], origins[-1] = (
-                axes[-1]._replace(window_pixels=1, pixels_per_window=0),
-                np.array([0]),
-            )
+        copy = PixelCopy(self.shape[1], channel_step)
+        if self.by_lines:  # the tables then list the first pixel of each line
+            before, planes = -self.accesses[-1].lowest_shift, self.shape[1] if self.plane else 1
+            axes[-1], origins[-1][0] = axes[-1]._replace(window_pixels=1, pixels_per_window=0), 0
             values = min(lengths[-1], layout[-1].pixels - before) * self.pitch
-            copy = PixelCopy(
-                values, 1, before * self.pitch, self.shape[1] if self.plane else 1, self.plane
-            )
-        view = BlockView(
-            table(axes), np.concatenate(origins), self.in_place, self.channel_step, copy
-        )
+            copy = PixelCopy(values, 1, before * self.pitch, planes, self.plane)
+        tables = grid.blocks, table(axes), np.concatenate(origins)
+        view = BlockView(*tables, self.in_place, channel_step, copy)
         return view, reduce(np.add.outer, tap_offsets).ravel()
 
     def _segments(self, box: Shape) -> list[Segments]:

@@ -15,19 +15,18 @@ from numbaconv.core import arrays
 from numbaconv.core.task import Extras, Plan, Task
 from numbaconv.cpu.common.split_k import store_total
 from numbaconv.cpu.runtime import limits
-from numbaconv.cpu.runtime.compiler import compiled
-from numbaconv.cpu.runtime.launch import Launch, flat_operand, parallel
-from numbaconv.cpu.runtime.parts import Part, share_of
+from numbaconv.cpu.runtime.kernel import Flat, Part, compiled, parallel, share_of
+from numbaconv.cpu.runtime.launch import Launch, flat_operand
 from numbaconv.cpu.runtime.workspace import Buffer, Workspace
 from numbaconv.cpu.simd import read
 
 
 class Buffers(NamedTuple):
-    totals: np.ndarray  # [channel]
+    totals: Flat  # [channel]
 
 
 @compiled(fastmath={"reassoc"})
-def sum_run(dy: np.ndarray, start: int, length: int) -> float:
+def sum_run(dy: Flat, start: int, length: int) -> float:
     total = 0.0
     for index in range(start, start + length):
         total += read(dy, index)
@@ -35,7 +34,7 @@ def sum_run(dy: np.ndarray, start: int, length: int) -> float:
 
 
 @parallel
-def sum_channels(part: Part, dy: np.ndarray, run: int, buffers: Buffers) -> None:
+def sum_channels(part: Part, dy: Flat, run: int, buffers: Buffers) -> None:
     totals, channels = buffers.totals, len(buffers.totals)
     for row in range(*share_of(part, len(dy) // (channels * run))):
         if run == 1:

@@ -21,9 +21,8 @@ from numbaconv.core.window import Window, ceil_div
 from numbaconv.cpu.common.blocking import four_axes
 from numbaconv.cpu.common.tensor import Tensor, tensor
 from numbaconv.cpu.runtime import limits
-from numbaconv.cpu.runtime.compiler import compiled
-from numbaconv.cpu.runtime.launch import Launch, flat_operand, flat_result, parallel, table
-from numbaconv.cpu.runtime.parts import Part, share_of
+from numbaconv.cpu.runtime.kernel import Flat, Part, compiled, parallel, share_of
+from numbaconv.cpu.runtime.launch import Launch, flat_operand, flat_result, table
 from numbaconv.cpu.runtime.workspace import Buffer, Workspace
 
 source_index = compiled(indexing.source_index)
@@ -35,7 +34,7 @@ class Geometry(NamedTuple):
 
 
 class Buffers(NamedTuple):
-    totals: np.ndarray  # [pixel]: a plane of the input gradient, or a stretch of a huge one
+    totals: Flat  # [pixel]: a plane of the input gradient, or a stretch of a huge one
 
 
 @compiled
@@ -47,13 +46,7 @@ def under(axis: ConvAxis, output: int, tap: int) -> int:
 
 @parallel
 def forward(
-    part: Part,
-    x: Tensor,
-    weight: Tensor,
-    bias: np.ndarray,
-    y: Tensor,
-    geometry: Geometry,
-    _: Buffers,
+    part: Part, x: Tensor, weight: Tensor, bias: Flat, y: Tensor, geometry: Geometry, _: Buffers
 ) -> None:
     (depth, height, width), channels = geometry.axes, weight.shape[1]
     for item in range(*share_of(part, y.shape[0] * y.shape[1])):
@@ -74,17 +67,14 @@ def input_gradient(
     part: Part,
     dy: Tensor,
     weight: Tensor,
-    bias: np.ndarray,
+    bias: Flat,
     dx: Tensor,
     geometry: Geometry,
     buffers: Buffers,
 ) -> None:
     """Each term of the forward pass goes back to the pixel that it came from."""
-    (depth, height, width), totals, (images, channels, pixels) = (
-        geometry.axes,
-        buffers.totals,
-        dx.shape,
-    )
+    (depth, height, width), totals = geometry.axes, buffers.totals
+    (images, channels, pixels) = dx.shape
     for item in range(*share_of(part, images * channels)):
         n, channel = divmod(item, channels)
         group, c = divmod(channel, weight.shape[1])
@@ -132,10 +122,8 @@ def plan(task: Task, threads: int) -> Plan:
         room = max(prod(x_shape) * task.results[0].dtype.itemsize, limits.SCRATCH_BYTES)
         totals = min(prod(problem.lengths), ceil_div(room, 8))
     workspace = Workspace(Buffers, parts, totals=Buffer(totals, np.float64))
-    windows, lengths = (
-        four_axes(Window(), problem.windows, Window()),
-        four_axes(1, problem.lengths, 1),
-    )
+    windows = four_axes(Window(), problem.windows, Window())
+    lengths = four_axes(1, problem.lengths, 1)
     geometry = Geometry(
         table(map(ConvAxis.of, windows, lengths))[1:], problem.out_channels // problem.groups
     )

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from numbaconv.core import indexing
 from numbaconv.core.indexing import PoolAxis
-from numbaconv.cpu.runtime.compiler import compiled, inlined
+from numbaconv.cpu.runtime.kernel import compiled, inlined
 
 window_within = inlined(indexing.window_within)
 outputs_reaching = compiled(indexing.outputs_reaching)
@@ -18,9 +18,7 @@ class PoolWindow(NamedTuple):
     layers: int
     rows: int
     columns: int
-    layer_step: int  # between two of those, in pixels
-    row_step: int
-    column_step: int
+    steps: tuple[int, int, int]  # between two of each of those, in pixels
 
 
 @inlined
@@ -31,33 +29,21 @@ def line_of_windows(
     depth, height, width = axes[0], axes[1], axes[2]
     front, deep = window_within(depth, layer, *layers)
     top, high = window_within(height, row, *rows)
-    steps = (
-        depth.dilation * height.length * width.length,
-        height.dilation * width.length,
-        width.dilation,
-    )
-    return PoolWindow(
-        (front * height.length + top) * width.length, deep, high, 0, steps[0], steps[1], steps[2]
-    )
+    plane = height.length * width.length
+    steps = depth.dilation * plane, height.dilation * width.length, width.dilation
+    return PoolWindow(front * plane + top * width.length, deep, high, 0, steps)
 
 
 @inlined
 def window_of(line: PoolWindow, width: PoolAxis, column: int, columns: Range) -> PoolWindow:
     left, wide = window_within(width, column, *columns)
-    return PoolWindow(
-        line.corner + left,
-        line.layers,
-        line.rows,
-        wide,
-        line.layer_step,
-        line.row_step,
-        line.column_step,
-    )
+    return PoolWindow(line.corner + left, line.layers, line.rows, wide, line.steps)
 
 
 @inlined
-def row_start(window: PoolWindow, layer: int, row: int) -> int:
-    return window.corner + layer * window.layer_step + row * window.row_step
+def pixel_at(window: PoolWindow, layer: int, row: int, column: int) -> int:
+    layer_step, row_step, column_step = window.steps
+    return window.corner + layer * layer_step + row * row_step + column * column_step
 
 
 @inlined

@@ -1,69 +1,18 @@
-"""Make a kernel out of a serial function, and run it with its constants and its workspace.
+"""Run a kernel with the constants and the workspace that a plan has chosen for it."""
 
-Every kernel has the same form:
-
-    @parallel
-    def kernel(part: Part, *arrays, geometry: Geometry, buffers: Buffers) -> None
-
-The arrays are flat and change from call to call. `Geometry` and `Buffers` are named tuples that
-are defined beside the kernel: the sizes and tables of the plan, and the part's scratch memory.
-"""
-
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import TypeVar, cast, get_type_hints
 
 import numpy as np
-from numba import njit, prange, types
 
 from numbaconv.cpu import simd
 from numbaconv.cpu.runtime import threads
-from numbaconv.cpu.runtime.compiler import compiled
-from numbaconv.cpu.runtime.numba_internals import KERNEL_OPTIONS, KernelCache, Pretyped
-from numbaconv.cpu.runtime.parts import COUNTER_PITCH, Part
+from numbaconv.cpu.runtime.kernel import Kernel
+from numbaconv.cpu.runtime.numba_internals import Pretyped
 from numbaconv.cpu.runtime.workspace import NoBuffers, Workspace
 
-Kernel = Callable[..., bool]  # returns whether a part raised
 Row = TypeVar("Row", bound=tuple)
-
-
-@compiled(parallel=True)
-def _run_side_by_side(closure: tuple[int, ...], parts: int) -> None:
-    for number in prange(parts):
-        simd.call_closure(closure, number)
-
-
-def parallel(function: Callable[..., None], name: str = "") -> Kernel:
-    """The parts are the same whether they run side by side or in turn, and so are the results.
-
-    `name` tells apart the kernels that one factory makes.
-    """
-    function.__name__ = function.__qualname__ = name or function.__name__
-    worker = compiled(function)
-
-    @compiled
-    def run_part(
-        number: int, jobs_taken: types.CPointer, memory: np.ndarray, constants: tuple, arrays: tuple
-    ) -> None:
-        geometry, buffers_type, layout = constants
-        buffers = simd.by_reference(simd.carve(buffers_type, memory[number], layout))
-        worker(Part(number, len(memory), jobs_taken), *arrays, simd.by_reference(geometry), buffers)
-
-    def run(side_by_side: bool, memory: np.ndarray, constants: tuple, *arrays: np.ndarray) -> bool:
-        parts = len(memory)
-        jobs_taken = simd.zeros_on_stack(parts * COUNTER_PITCH)
-        closure = simd.make_closure(run_part, (jobs_taken, memory, constants, arrays))
-        if side_by_side:
-            _run_side_by_side(closure, parts)
-        else:
-            for number in range(parts):
-                simd.call_closure(closure, number)
-        return simd.has_raised(closure)
-
-    run.__name__ = run.__qualname__ = f"{function.__name__}_kernel"
-    kernel = njit(run, **KERNEL_OPTIONS)
-    KernelCache(kernel)
-    return kernel
 
 
 class Launch:

@@ -3,7 +3,7 @@
 None of them checks its indices, except under `NUMBA_BOUNDSCHECK=1`.
 """
 
-from numbaconv.cpu.simd.aliases import Intrinsic
+from numbaconv.cpu.simd.aliases import Vector
 from numbaconv.cpu.simd.closures import (
     call_closure,
     fetch_and_increment,
@@ -36,7 +36,6 @@ from numbaconv.cpu.simd.tile import (
     zeros,
 )
 from numbaconv.cpu.simd.vector import (
-    Vector,
     add_to,
     bit_lanes,
     count_bits,

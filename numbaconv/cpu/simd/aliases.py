@@ -11,11 +11,10 @@ from llvmlite import ir
 from numba import types
 
 Type: TypeAlias = types.Type
-Typing: TypeAlias = Any  # Numba's typing context
-Context: TypeAlias = Any  # its target context, which knows how each type is represented
+Context: TypeAlias = Any  # Numba's own: for typing, or for how each type is represented
 Signature: TypeAlias = Any
 Builder: TypeAlias = ir.IRBuilder
 Value: TypeAlias = ir.Value
 Values: TypeAlias = Sequence[Value]
+Vector: TypeAlias = Any  # in a kernel, a value of `SimdType`: it has a number's arithmetic
 Definition: TypeAlias = tuple[Signature, Callable[..., Value]]
-Intrinsic: TypeAlias = Callable[..., Any]

@@ -10,16 +10,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from numbaconv.cpu.runtime.numba_internals import emit_call
-from numbaconv.cpu.simd.aliases import (
-    Builder,
-    Context,
-    Definition,
-    Signature,
-    Type,
-    Typing,
-    Value,
-    Values,
-)
+from numbaconv.cpu.simd.aliases import Builder, Context, Definition, Signature, Type, Value, Values
 from numbaconv.cpu.simd.memory import INDEX
 
 # The addresses of a trampoline, of the arguments, and of a flag that is set if the function raises.
@@ -28,7 +19,7 @@ TRAMPOLINE = ir.FunctionType(ir.VoidType(), [INDEX, INDEX, INDEX.as_pointer()])
 
 
 @intrinsic
-def make_closure(typing: Typing, function: Type, arguments: Type) -> Definition:
+def make_closure(typing: Context, function: Type, arguments: Type) -> Definition:
     """`lambda number: function(number, *arguments)`, valid until the calling function returns."""
     signature = typing.resolve_function_type(function, (types.intp, *arguments), {})
 
@@ -51,7 +42,7 @@ def make_closure(typing: Typing, function: Type, arguments: Type) -> Definition:
 
 
 @intrinsic
-def call_closure(_: Typing, closure: Type, number: Type) -> Definition:
+def call_closure(_: Context, closure: Type, number: Type) -> Definition:
     def codegen(context: Context, builder: Builder, signature: Signature, args: Values) -> None:
         trampoline, address, flag = cgutils.unpack_tuple(builder, args[0])
         arguments = args[1], address, builder.inttoptr(flag, INDEX.as_pointer())
@@ -61,7 +52,7 @@ def call_closure(_: Typing, closure: Type, number: Type) -> Definition:
 
 
 @intrinsic
-def has_raised(_: Typing, closure: Type) -> Definition:
+def has_raised(_: Context, closure: Type) -> Definition:
     """Whether any call of a closure has raised."""
 
     def codegen(context: Context, builder: Builder, signature: Signature, args: Values) -> Value:
@@ -72,7 +63,7 @@ def has_raised(_: Typing, closure: Type) -> Definition:
 
 
 @intrinsic
-def zeros_on_stack(_: Typing, count: Type) -> Definition:
+def zeros_on_stack(_: Context, count: Type) -> Definition:
     """A pointer to so many integers, valid until the calling function returns."""
 
     def codegen(context: Context, builder: Builder, signature: Signature, args: Values) -> Value:
@@ -84,7 +75,7 @@ def zeros_on_stack(_: Typing, count: Type) -> Definition:
 
 
 @intrinsic
-def fetch_and_increment(_: Typing, counters: Type, index: Type) -> Definition:
+def fetch_and_increment(_: Context, counters: Type, index: Type) -> Definition:
     """Return `counters[index]` and add one to it, atomically. `counters` is a pointer."""
 
     def codegen(context: Context, builder: Builder, signature: Signature, args: Values) -> Value:

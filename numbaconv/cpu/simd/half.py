@@ -2,10 +2,7 @@
 
 from llvmlite import ir
 
-from numbaconv.cpu.simd.aliases import (
-    Builder,
-    Value,
-)
+from numbaconv.cpu.simd.aliases import Builder, Value
 
 INT16, INT32, FLOAT32 = ir.IntType(16), ir.IntType(32), ir.FloatType()
 

@@ -3,21 +3,12 @@
 from numba import types
 from numba.extending import intrinsic
 
-from numbaconv.cpu.simd.aliases import (
-    Builder,
-    Context,
-    Definition,
-    Signature,
-    Type,
-    Typing,
-    Value,
-    Values,
-)
+from numbaconv.cpu.simd.aliases import Builder, Context, Definition, Signature, Type, Value, Values
 from numbaconv.cpu.simd.memory import call
 
 
 @intrinsic
-def unlikely(_: Typing, condition: Type) -> Definition:
+def unlikely(_: Context, condition: Type) -> Definition:
     """The condition. LLVM then keeps the registers for the code that runs when it is false."""
 
     def codegen(context: Context, builder: Builder, signature: Signature, args: Values) -> Value:
@@ -27,7 +18,7 @@ def unlikely(_: Typing, condition: Type) -> Definition:
 
 
 @intrinsic
-def keep_small(_: Typing) -> Definition:
+def keep_small(_: Context) -> Definition:
     """Ask LLVM not to unroll or inline the calling function, which shortens its compilation."""
 
     def codegen(context: Context, builder: Builder, signature: Signature, args: Values) -> None:

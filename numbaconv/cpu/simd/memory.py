@@ -7,16 +7,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from numbaconv.cpu.simd import half
-from numbaconv.cpu.simd.aliases import (
-    Builder,
-    Context,
-    Definition,
-    Signature,
-    Type,
-    Typing,
-    Value,
-    Values,
-)
+from numbaconv.cpu.simd.aliases import Builder, Context, Definition, Signature, Type, Value, Values
 from numbaconv.cpu.simd.half import FLOAT32, INT16, INT32
 from numbaconv.cpu.simd.target import TARGET
 
@@ -86,10 +77,8 @@ class Memory:
         if count is None:
             values = builder.load(self.checked(index, INDEX(vector.count), stored), align=1)
         else:
-            pointer, mask = (
-                self.checked(index, count, stored),
-                lane_mask(builder, count, vector.count),
-            )
+            pointer = self.checked(index, count, stored)
+            mask = lane_mask(builder, count, vector.count)
             name = f"llvm.masked.load.{suffix(stored)}.p0"
             values = call(builder, name, stored, pointer, INT32(1), mask, stored(None))
         if self.is_half:
@@ -112,15 +101,8 @@ class Memory:
             builder.store(values, pointer, align=1)
             return
         name = f"llvm.masked.store.{suffix(values.type)}.p0"
-        masked = (
-            builder,
-            name,
-            ir.VoidType(),
-            values,
-            pointer,
-            INT32(1),
-            lane_mask(builder, count, lanes),
-        )
+        mask = lane_mask(builder, count, lanes)
+        masked = builder, name, ir.VoidType(), values, pointer, INT32(1), mask
         if TARGET.name == "AVX-512":
             call(*masked)
             return
@@ -164,7 +146,7 @@ def _value_type(array: Type) -> Type:
 
 
 @intrinsic
-def read(_: Typing, array: Type, index: Type) -> Definition:
+def read(_: Context, array: Type, index: Type) -> Definition:
     """`array[index]`, with float16 read as float32, and no wrapping of negative indices."""
 
     def codegen(context: Context, builder: Builder, signature: Signature, args: Values) -> Value:
@@ -179,7 +161,7 @@ def read(_: Typing, array: Type, index: Type) -> Definition:
 
 
 @intrinsic
-def write(_: Typing, array: Type, index: Type, value: Type) -> Definition:
+def write(_: Context, array: Type, index: Type, value: Type) -> Definition:
     """`array[index] = value`, for the same arrays as `read`."""
 
     def codegen(context: Context, builder: Builder, signature: Signature, args: Values) -> None:
@@ -195,14 +177,14 @@ def write(_: Typing, array: Type, index: Type, value: Type) -> Definition:
 
 
 @intrinsic
-def same_type_or(_: Typing, array: Type, fallback: Type) -> Definition:
+def same_type_or(_: Context, array: Type, fallback: Type) -> Definition:
     """`array` if it has the element type of `fallback`, otherwise `fallback`."""
     choice = 0 if array.dtype == fallback.dtype else 1
     return fallback(array, fallback), lambda context, builder, signature, args: args[choice]
 
 
 @intrinsic
-def prefetch(_: Typing, arrays: Type, index: Type) -> Definition:
+def prefetch(_: Context, arrays: Type, index: Type) -> Definition:
     """Start to fetch `array[index]` into the second-level cache. Any index is harmless.
 
     `arrays` is one array, or a tuple of them.
@@ -213,15 +195,7 @@ def prefetch(_: Typing, arrays: Type, index: Type) -> Definition:
         values = [args[0]] if is_one else cgutils.unpack_tuple(builder, args[0])
         for kind, value in zip([arrays] if is_one else arrays, values, strict=True):
             address = Memory(context, builder, kind, value).pointer(args[1], ir.IntType(8))
-            for_reading, locality, data_cache = INT32(0), INT32(2), INT32(1)
-            call(
-                builder,
-                "llvm.prefetch.p0",
-                ir.VoidType(),
-                address,
-                for_reading,
-                locality,
-                data_cache,
-            )
+            options = INT32(0), INT32(2), INT32(1)  # for reading, into the second level, as data
+            call(builder, "llvm.prefetch.p0", ir.VoidType(), address, *options)
 
     return types.void(arrays, types.intp), codegen

@@ -7,16 +7,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from numbaconv.cpu.simd.aliases import (
-    Builder,
-    Context,
-    Definition,
-    Signature,
-    Type,
-    Typing,
-    Value,
-    Values,
-)
+from numbaconv.cpu.simd.aliases import Builder, Context, Definition, Signature, Type, Value, Values
 from numbaconv.cpu.simd.half import INT32
 from numbaconv.cpu.simd.memory import INDEX, Memory, broadcast, minimum
 from numbaconv.cpu.simd.target import lanes
@@ -31,7 +22,7 @@ def _row_offset(context: Context, builder: Builder, kind: Type, rows: Value, row
 
 @intrinsic
 def copy_vector(
-    _: Typing, like: Type, source: Type, start: Type, target: Type, target_start: Type, count: Type
+    _: Context, like: Type, source: Type, start: Type, target: Type, target_start: Type, count: Type
 ) -> Definition:
     """Copy `count` values, at most a vector of the element type of `like`."""
 
@@ -45,7 +36,7 @@ def copy_vector(
 
 @intrinsic
 def load_square(
-    _: Typing, like: Type, array: Type, start: Type, rows: Type, height: Type, width: Type
+    _: Context, like: Type, array: Type, start: Type, rows: Type, height: Type, width: Type
 ) -> Definition:
     """Load `height` rows of `width` values, in the element type of `like`."""
     square = RegisterTile(like.dtype, lanes(like.dtype.bitwidth // 8), 1)
@@ -66,7 +57,7 @@ def load_square(
 
 @intrinsic
 def store_square(
-    _: Typing, square: Type, array: Type, start: Type, rows: Type, height: Type, width: Type
+    _: Context, square: Type, array: Type, start: Type, rows: Type, height: Type, width: Type
 ) -> Definition:
     """Store the first `width` values of the first `height` rows."""
 
@@ -86,7 +77,7 @@ def store_square(
 
 
 @intrinsic
-def transpose(_: Typing, square: Type) -> Definition:
+def transpose(_: Context, square: Type) -> Definition:
     """Transpose by interleaving each row `i` with row `i + size / 2`, `log2(size)` times over."""
     size, middle = square.rows, square.rows // 2
 
@@ -107,15 +98,13 @@ def transpose(_: Typing, square: Type) -> Definition:
 
 @intrinsic
 def copy_shifted(
-    _: Typing, table: Type, start: Type, target: Type, count: Type, shift: Type
+    _: Context, table: Type, start: Type, target: Type, count: Type, shift: Type
 ) -> Definition:
     """`table[target:][:count] = table[start:][:count] + shift`, for at most a vector of int64."""
 
     def codegen(context: Context, builder: Builder, signature: Signature, args: Values) -> None:
-        memory, shifts = (
-            Memory(context, builder, table, args[0]),
-            broadcast(builder, args[4], lanes(8)),
-        )
+        memory = Memory(context, builder, table, args[0])
+        shifts = broadcast(builder, args[4], lanes(8))
         values = memory.load(args[1], shifts.type, args[3])
         memory.store(args[2], builder.add(values, shifts), args[3])
 
@@ -123,7 +112,7 @@ def copy_shifted(
 
 
 @intrinsic
-def clear_vector(_: Typing, array: Type, start: Type, count: Type) -> Definition:
+def clear_vector(_: Context, array: Type, start: Type, count: Type) -> Definition:
     """`array[start:][:count] = 0`, for at most a vector."""
 
     def codegen(context: Context, builder: Builder, signature: Signature, args: Values) -> None:

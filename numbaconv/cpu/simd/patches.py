@@ -9,19 +9,9 @@ import numpy as np
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from numbaconv.cpu.simd.aliases import (
-    Builder,
-    Context,
-    Definition,
-    Intrinsic,
-    Signature,
-    Type,
-    Typing,
-    Value,
-    Values,
-)
+from numbaconv.cpu.simd.aliases import Builder, Context, Definition, Signature, Type, Value, Values
 from numbaconv.cpu.simd.memory import INDEX, Memory
-from numbaconv.cpu.simd.vector import FUSABLE, Vector, absolute, larger_size
+from numbaconv.cpu.simd.vector import FUSABLE, SimdType, absolute, larger_size
 
 ZERO = Fraction(0)
 Matrix = Sequence[Sequence[Fraction]]
@@ -102,7 +92,7 @@ ENERGY = Measure(
 PEAK = Measure(absolute, larger_size)
 
 
-def patch_transform(left: Matrix, right: Matrix, measure: Measure) -> Intrinsic:
+def patch_transform(left: Matrix, right: Matrix, measure: Measure) -> Callable:
     """Make `transform(source, target)`, which takes two `Patch` records.
 
     It stores `left @ source @ right.T`, and returns the measure of the source in each lane.
@@ -110,8 +100,8 @@ def patch_transform(left: Matrix, right: Matrix, measure: Measure) -> Intrinsic:
     height, width = len(left[0]), len(right[0])
 
     @intrinsic
-    def transform(_: Typing, source: Type, target: Type) -> Definition:
-        result = Vector.like(source[0])
+    def transform(_: Context, source: Type, target: Type) -> Definition:
+        result = SimdType.like(source[0])
 
         def codegen(
             context: Context, builder: Builder, signature: Signature, args: Values

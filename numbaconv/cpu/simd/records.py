@@ -5,16 +5,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 
 from numbaconv.cpu.runtime.numba_internals import define_attributes
-from numbaconv.cpu.simd.aliases import (
-    Builder,
-    Context,
-    Definition,
-    Signature,
-    Type,
-    Typing,
-    Value,
-    Values,
-)
+from numbaconv.cpu.simd.aliases import Builder, Context, Definition, Signature, Type, Value, Values
 from numbaconv.cpu.simd.memory import INDEX, Memory
 
 
@@ -52,7 +43,7 @@ def _as_passed(kind: Type) -> Type:
 
 
 @intrinsic
-def by_reference(_: Typing, value: Type) -> Definition:
+def by_reference(_: Context, value: Type) -> Definition:
     """A named tuple's `Reference`, valid until the calling function returns. Else the value."""
 
     def codegen(context: Context, builder: Builder, signature: Signature, args: Values) -> Value:
@@ -63,7 +54,7 @@ def by_reference(_: Typing, value: Type) -> Definition:
 
 
 @intrinsic
-def carve(_: Typing, record_type: Type, memory: Type, layout: Type) -> Definition:
+def carve(_: Context, record_type: Type, memory: Type, layout: Type) -> Definition:
     """A named tuple of flat arrays that lie in `memory`.
 
     `layout` has a row for each: its first byte, its length, and how many of its bytes to zero.
@@ -71,17 +62,13 @@ def carve(_: Typing, record_type: Type, memory: Type, layout: Type) -> Definitio
     record = record_type.instance_type
 
     def codegen(context: Context, builder: Builder, signature: Signature, args: Values) -> Value:
-        raw, rows = (
-            Memory(context, builder, memory, args[1]),
-            Memory(context, builder, layout, args[2]),
-        )
+        raw = Memory(context, builder, memory, args[1])
+        rows = Memory(context, builder, layout, args[2])
         fields = []
         for number, kind in enumerate(record):
             start, length, zeroed = (rows.scalar(INDEX(3 * number + at)) for at in range(3))
-            array, element = (
-                context.make_array(kind)(context, builder),
-                context.get_data_type(kind.dtype),
-            )
+            array = context.make_array(kind)(context, builder)
+            element = context.get_data_type(kind.dtype)
             data, itemsize = raw.pointer(start, element), INDEX(context.get_abi_sizeof(element))
             cgutils.memset(builder, data, zeroed, 0)
             sizes = {"shape": [length], "strides": [itemsize], "itemsize": itemsize}

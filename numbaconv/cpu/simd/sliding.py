@@ -8,17 +8,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from numbaconv.cpu.simd.aliases import (
-    Builder,
-    Context,
-    Definition,
-    Intrinsic,
-    Signature,
-    Type,
-    Typing,
-    Value,
-    Values,
-)
+from numbaconv.cpu.simd.aliases import Builder, Context, Definition, Signature, Type, Value, Values
 from numbaconv.cpu.simd.memory import INDEX, Memory, call, suffix
 from numbaconv.cpu.simd.tile import RegisterTile
 
@@ -102,7 +92,7 @@ def _multiply_add(builder: Builder, *operands: Value) -> Value:
     return call(builder, f"llvm.fmuladd.{suffix(operands[0].type)}", operands[0].type, *operands)
 
 
-def sliding(pattern: Sequence[Term], results: int, margin: int) -> tuple[Intrinsic, ...]:
+def sliding(pattern: Sequence[Term], results: int, margin: int) -> tuple[Callable, ...]:
     """Make `repeat`, `add_filtered` and `add_tap_sums` for one pattern.
 
     So many pixels at each end, the `margin`, are expected to be missing at the edges of an image.
@@ -110,14 +100,14 @@ def sliding(pattern: Sequence[Term], results: int, margin: int) -> tuple[Intrins
     pixels, taps = sorted({term.pixel for term in pattern}), sorted({term.tap for term in pattern})
 
     @intrinsic
-    def repeat(_: Typing, value: Type) -> Definition:
+    def repeat(_: Context, value: Type) -> Definition:
         """A tile with this vector for each result."""
         tile = RegisterTile(value.dtype, results, 1)
         return tile(value), lambda _, builder, __, args: cgutils.pack_array(builder, args * results)
 
     @intrinsic
     def add_filtered(
-        _: Typing, tile: Type, array: Type, line: Type, weights: Type, row: Type
+        _: Context, tile: Type, array: Type, line: Type, weights: Type, row: Type
     ) -> Definition:
         """`tile[result] + line[pixel] * row[tap]`, for each term."""
 
@@ -138,7 +128,7 @@ def sliding(pattern: Sequence[Term], results: int, margin: int) -> tuple[Intrins
 
     @intrinsic
     def add_tap_sums(
-        _: Typing, totals: Type, row: Type, x: Type, line: Type, dy: Type, outputs: Type
+        _: Context, totals: Type, row: Type, x: Type, line: Type, dy: Type, outputs: Type
     ) -> Definition:
         """`row[tap] += line[pixel] * outputs[result]`, for each term whose output exists."""
 
@@ -168,7 +158,7 @@ def sliding(pattern: Sequence[Term], results: int, margin: int) -> tuple[Intrins
 
 
 @intrinsic
-def store_line(_: Typing, tile: Type, array: Type, line: Type) -> Definition:
+def store_line(_: Context, tile: Type, array: Type, line: Type) -> Definition:
     """Store those of a tile's results that exist in the line."""
 
     def codegen(context: Context, builder: Builder, signature: Signature, args: Values) -> None:

@@ -7,7 +7,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from numbaconv.cpu.runtime.numba_internals import target_features
-from numbaconv.cpu.simd.aliases import Definition, Type, Typing
+from numbaconv.cpu.simd.aliases import Context, Definition, Type
 
 
 class Target(NamedTuple):
@@ -57,7 +57,7 @@ def lanes(itemsize: int) -> int:
 
 
 @intrinsic
-def lanes_of(_: Typing, array: Type) -> Definition:
+def lanes_of(_: Context, array: Type) -> Definition:
     """In a kernel: how many of this array's elements a vector holds."""
     count = lanes(array.dtype.bitwidth // 8)
     return types.intp(array), lambda context, *_: context.get_constant(types.intp, count)

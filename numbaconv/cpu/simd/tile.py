@@ -10,16 +10,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 
 from numbaconv.cpu.simd import target
-from numbaconv.cpu.simd.aliases import (
-    Builder,
-    Context,
-    Definition,
-    Signature,
-    Type,
-    Typing,
-    Value,
-    Values,
-)
+from numbaconv.cpu.simd.aliases import Builder, Context, Definition, Signature, Type, Value, Values
 from numbaconv.cpu.simd.memory import INDEX, Memory, broadcast, call, minimum, suffix
 from numbaconv.cpu.simd.target import lanes, tile_height
 
@@ -69,7 +60,7 @@ def add_terms(builder: Builder, sums: Value, terms: list[Value]) -> Value:
 
 
 @intrinsic(prefer_literal=True)
-def zeros(_: Typing, like: Type, vectors: Type, rows: Type) -> Definition:
+def zeros(_: Context, like: Type, vectors: Type, rows: Type) -> Definition:
     """A tile of zeros with the element type of `like`, and at most so many rows: two constants."""
     width = vectors.literal_value
     tile = RegisterTile(like.dtype, min(tile_height(width), rows.literal_value), width)
@@ -77,7 +68,7 @@ def zeros(_: Typing, like: Type, vectors: Type, rows: Type) -> Definition:
 
 
 @intrinsic
-def shape_of(_: Typing, tile: Type) -> Definition:
+def shape_of(_: Context, tile: Type) -> Definition:
     """The tile's numbers of rows and columns."""
     shape = ir.Constant.literal_array([INDEX(tile.rows), INDEX(tile.vectors * tile.lanes)])
     return types.UniTuple(types.intp, 2)(tile), lambda *_: shape
@@ -85,7 +76,14 @@ def shape_of(_: Typing, tile: Type) -> Definition:
 
 @intrinsic
 def add_outer(
-    _: Typing, tile: Type, a: Type, rows: Type, first: Type, a_offset: Type, b: Type, b_offset: Type
+    _: Context,
+    tile: Type,
+    a: Type,
+    rows: Type,
+    first: Type,
+    a_offset: Type,
+    b: Type,
+    b_offset: Type,
 ) -> Definition:
     """`tile[i, :] + a[rows[first + i] + a_offset] * b[b_offset:]`, for every row `i`."""
 
@@ -106,7 +104,7 @@ def add_outer(
 
 @intrinsic
 def add_products(
-    _: Typing,
+    _: Context,
     tile: Type,
     a: Type,
     rows: Type,
@@ -130,7 +128,7 @@ def add_products(
 
 
 @intrinsic
-def add_row(_: Typing, tile: Type, row: Type) -> Definition:
+def add_row(_: Context, tile: Type, row: Type) -> Definition:
     """`tile[i, :] + row`, for every row `i`."""
 
     def codegen(context: Context, builder: Builder, signature: Signature, args: Values) -> Value:
@@ -151,7 +149,7 @@ def _open_rows(
 
 
 @intrinsic
-def add_rows(_: Typing, tile: Type, c: Type, rows: Type, first: Type) -> Definition:
+def add_rows(_: Context, tile: Type, c: Type, rows: Type, first: Type) -> Definition:
     """`tile[i, :] + c[rows[first + i]:]`, for every row `i`."""
 
     def codegen(context: Context, builder: Builder, signature: Signature, args: Values) -> Value:
@@ -164,7 +162,7 @@ def add_rows(_: Typing, tile: Type, c: Type, rows: Type, first: Type) -> Definit
 
 
 @intrinsic
-def store_rows(_: Typing, tile: Type, c: Type, rows: Type, first: Type) -> Definition:
+def store_rows(_: Context, tile: Type, c: Type, rows: Type, first: Type) -> Definition:
     """`c[rows[first + i]:] = tile[i, :]`, for every row `i`."""
 
     def codegen(context: Context, builder: Builder, signature: Signature, args: Values) -> None:
@@ -176,7 +174,7 @@ def store_rows(_: Typing, tile: Type, c: Type, rows: Type, first: Type) -> Defin
 
 
 @intrinsic
-def add_rows_to(_: Typing, tile: Type, totals: Type, start: Type, step: Type) -> Definition:
+def add_rows_to(_: Context, tile: Type, totals: Type, start: Type, step: Type) -> Definition:
     """`totals[start + i * step:] += tile[i, :]` for every row `i`, in the precision of `totals`."""
 
     def codegen(context: Context, builder: Builder, signature: Signature, args: Values) -> None:

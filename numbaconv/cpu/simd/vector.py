@@ -9,38 +9,29 @@ from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from numbaconv.core.formulas import primitives
-from numbaconv.cpu.simd.aliases import (
-    Builder,
-    Context,
-    Definition,
-    Signature,
-    Type,
-    Typing,
-    Value,
-    Values,
-)
+from numbaconv.cpu.simd.aliases import Builder, Context, Definition, Signature, Type, Value, Values
 from numbaconv.cpu.simd.memory import INDEX, Memory, broadcast, call, lane_mask, suffix
 from numbaconv.cpu.simd.target import lanes
 
 FUSABLE = ("contract",)  # a product and a sum may become one instruction; NaNs keep their meaning
 
 
-class Vector(types.Type):
+class SimdType(types.Type):
     def __init__(self, dtype: Type, count: int) -> None:
         self.dtype, self.lanes = dtype, count
-        super().__init__(f"Vector({dtype}, {count})")
+        super().__init__(f"SimdType({dtype}, {count})")
 
     @classmethod
-    def like(cls, example: Type) -> "Vector":
+    def like(cls, example: Type) -> "SimdType":
         """The type of a vector, or one register of an array's elements."""
-        if isinstance(example, Vector):
+        if isinstance(example, SimdType):
             return example
         return cls(example.dtype, lanes(example.dtype.bitwidth // 8))
 
 
-@register_model(Vector)
+@register_model(SimdType)
 class VectorModel(models.PrimitiveModel):
-    def __init__(self, manager: Context, vector: Vector) -> None:
+    def __init__(self, manager: Context, vector: SimdType) -> None:
         element = manager.lookup(vector.dtype).get_value_type()
         super().__init__(manager, vector, ir.VectorType(element, vector.lanes))
 
@@ -51,11 +42,11 @@ def _define(
     """Make `function` work on vectors, through `emit(builder, *vectors)`."""
 
     def vector_among(operands: Sequence[Type]) -> Type:
-        return next((each for each in operands if isinstance(each, Vector)), None)
+        return next((each for each in operands if isinstance(each, SimdType)), None)
 
-    def result_type(*operands: Type) -> Vector | None:
+    def result_type(*operands: Type) -> SimdType | None:
         vector = vector_among(operands)
-        return vector and Vector(result or vector.dtype, vector.lanes)
+        return vector and SimdType(result or vector.dtype, vector.lanes)
 
     def lower(context: Context, builder: Builder, signature: Signature, args: Values) -> Value:
         vector = vector_among(signature.args)
@@ -69,10 +60,10 @@ def _define(
 
     if arity == 1:
         type_callable(function)(lambda _: lambda only: result_type(only))
-        lower_builtin(function, Vector)(lower)
+        lower_builtin(function, SimdType)(lower)
         return
     type_callable(function)(lambda _: lambda left, right: result_type(left, right))
-    for kinds in ((Vector, Vector), (Vector, types.Number), (types.Number, Vector)):
+    for kinds in ((SimdType, SimdType), (SimdType, types.Number), (types.Number, SimdType)):
         lower_builtin(function, *kinds)(lower)
 
 
@@ -121,12 +112,12 @@ _define(
 
 
 @intrinsic
-def load_each(_: Typing, like: Type, arrays: Type, start: Type, count: Type) -> Definition:
+def load_each(_: Context, like: Type, arrays: Type, start: Type, count: Type) -> Definition:
     """`array[start:][:count]` of each array, as vectors of the element type of `like`."""
-    vectors = types.UniTuple(Vector.like(like), len(arrays)) if len(arrays) else types.Tuple(())
+    vectors = types.UniTuple(SimdType.like(like), len(arrays)) if len(arrays) else types.Tuple(())
 
     def codegen(context: Context, builder: Builder, signature: Signature, args: Values) -> Value:
-        vector = context.get_value_type(Vector.like(like))
+        vector = context.get_value_type(SimdType.like(like))
         opened = zip(arrays, cgutils.unpack_tuple(builder, args[1], len(arrays)), strict=True)
         values = [Memory(context, builder, *each).load(args[2], vector, args[3]) for each in opened]
         return context.make_tuple(builder, vectors, values)
@@ -135,7 +126,7 @@ def load_each(_: Typing, like: Type, arrays: Type, start: Type, count: Type) -> 
 
 
 @intrinsic
-def store_each(_: Typing, vectors: Type, arrays: Type, start: Type, count: Type) -> Definition:
+def store_each(_: Context, vectors: Type, arrays: Type, start: Type, count: Type) -> Definition:
     """`array[start:][:count] = vector`, for each pair."""
 
     def codegen(context: Context, builder: Builder, signature: Signature, args: Values) -> None:
@@ -147,9 +138,9 @@ def store_each(_: Typing, vectors: Type, arrays: Type, start: Type, count: Type)
 
 
 @intrinsic
-def load(_: Typing, like: Type, array: Type, start: Type, count: Type) -> Definition:
+def load(_: Context, like: Type, array: Type, start: Type, count: Type) -> Definition:
     """`array[start:][:count]` as a vector of the element type of `like`. Other lanes are zero."""
-    vector = Vector.like(like)
+    vector = SimdType.like(like)
 
     def codegen(context: Context, builder: Builder, signature: Signature, args: Values) -> Value:
         memory = Memory(context, builder, array, args[1])
@@ -159,7 +150,7 @@ def load(_: Typing, like: Type, array: Type, start: Type, count: Type) -> Defini
 
 
 @intrinsic
-def store(_: Typing, vector: Type, array: Type, start: Type, count: Type) -> Definition:
+def store(_: Context, vector: Type, array: Type, start: Type, count: Type) -> Definition:
     """`array[start:][:count] = vector`"""
 
     def codegen(context: Context, builder: Builder, signature: Signature, args: Values) -> None:
@@ -169,9 +160,9 @@ def store(_: Typing, vector: Type, array: Type, start: Type, count: Type) -> Def
 
 
 @intrinsic
-def splat(_: Typing, like: Type, number: Type) -> Definition:
+def splat(_: Context, like: Type, number: Type) -> Definition:
     """A vector of the element type of `like`, with `number` in every lane."""
-    vector = Vector.like(like)
+    vector = SimdType.like(like)
 
     def codegen(context: Context, builder: Builder, signature: Signature, args: Values) -> Value:
         return broadcast(builder, context.cast(builder, args[1], number, like.dtype), vector.lanes)
@@ -180,7 +171,7 @@ def splat(_: Typing, like: Type, number: Type) -> Definition:
 
 
 @intrinsic
-def add_to(_: Typing, vector: Type, totals: Type, start: Type, count: Type) -> Definition:
+def add_to(_: Context, vector: Type, totals: Type, start: Type, count: Type) -> Definition:
     """`totals[start:][:count] += vector`, in the precision of `totals`."""
 
     def codegen(context: Context, builder: Builder, signature: Signature, args: Values) -> None:
@@ -202,15 +193,15 @@ def larger_size(builder: Builder, left: Value, right: Value) -> Value:
 
 
 @intrinsic
-def lane_of(_: Typing, vector: Type, lane: Type) -> Definition:
+def lane_of(_: Context, vector: Type, lane: Type) -> Definition:
     """`vector[lane]`"""
-    return vector.dtype(
-        vector, types.intp
-    ), lambda _, builder, signature, args: builder.extract_element(*args)
+    return vector.dtype(vector, types.intp), lambda _, builder, __, args: builder.extract_element(
+        *args
+    )
 
 
 @intrinsic
-def lane_bits(_: Typing, condition: Type) -> Definition:
+def lane_bits(_: Context, condition: Type) -> Definition:
     """A comparison's result as an integer, with a bit for each lane."""
 
     def codegen(context: Context, builder: Builder, signature: Signature, args: Values) -> Value:
@@ -220,9 +211,9 @@ def lane_bits(_: Typing, condition: Type) -> Definition:
 
 
 @intrinsic
-def bit_lanes(_: Typing, like: Type, bits: Type) -> Definition:
+def bit_lanes(_: Context, like: Type, bits: Type) -> Definition:
     """The inverse of `lane_bits`, for a vector like this one. Higher bits are ignored."""
-    condition = Vector(types.boolean, like.lanes)
+    condition = SimdType(types.boolean, like.lanes)
 
     def codegen(context: Context, builder: Builder, signature: Signature, args: Values) -> Value:
         short = builder.trunc(args[1], ir.IntType(like.lanes))
@@ -232,36 +223,34 @@ def bit_lanes(_: Typing, like: Type, bits: Type) -> Definition:
 
 
 @intrinsic
-def count_bits(_: Typing, bits: Type) -> Definition:
-    return types.intp(types.intp), lambda _, builder, signature, args: builder.ctpop(*args)
+def count_bits(_: Context, bits: Type) -> Definition:
+    return types.intp(types.intp), lambda _, builder, __, args: builder.ctpop(*args)
 
 
 @intrinsic
-def lowest_bit(_: Typing, bits: Type) -> Definition:
+def lowest_bit(_: Context, bits: Type) -> Definition:
     """The number of the lowest bit that is set."""
     undefined_for_zero = ir.IntType(1)(True)
-    return types.intp(types.intp), lambda _, builder, signature, args: builder.cttz(
+    return types.intp(types.intp), lambda _, builder, __, args: builder.cttz(
         *args, undefined_for_zero
     )
 
 
 @intrinsic
-def where(_: Typing, condition: Type, chosen: Type, otherwise: Type) -> Definition:
+def where(_: Context, condition: Type, chosen: Type, otherwise: Type) -> Definition:
     """`chosen if condition else otherwise`, in each lane."""
-    return chosen(condition, chosen, chosen), lambda _, builder, signature, args: builder.select(
-        *args
-    )
+    return chosen(condition, chosen, chosen), lambda _, builder, __, args: builder.select(*args)
 
 
 @intrinsic
-def double_width(_: Typing, like: Type) -> Definition:
+def double_width(_: Context, like: Type) -> Definition:
     """Zeros in two registers. Vectors that are loaded like it share one loop's overhead."""
-    vector = Vector(like.dtype, 2 * Vector.like(like).lanes)
+    vector = SimdType(like.dtype, 2 * SimdType.like(like).lanes)
     return vector(like), lambda context, *_: context.get_value_type(vector)(None)
 
 
 @intrinsic
-def first_lanes(_: Typing, vector: Type, count: Type) -> Definition:
+def first_lanes(_: Context, vector: Type, count: Type) -> Definition:
     """`vector`, with zeros from lane `count` on."""
 
     def codegen(context: Context, builder: Builder, signature: Signature, args: Values) -> Value:
@@ -273,7 +262,7 @@ def first_lanes(_: Typing, vector: Type, count: Type) -> Definition:
 
 
 @intrinsic
-def sum_of(_: Typing, vector: Type) -> Definition:
+def sum_of(_: Context, vector: Type) -> Definition:
     """The sum of the lanes."""
 
     def codegen(context: Context, builder: Builder, signature: Signature, args: Values) -> Value:

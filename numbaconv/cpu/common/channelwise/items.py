@@ -70,10 +70,8 @@ class Channelwise:
     def cut(self, parts: int, visits: Shape) -> tuple[Items, Buffer]:
         """The items, and a buffer for any run. A kernel's loops cover the shape `visits`."""
         # A box holds at least a few windows, so that little is fetched twice.
-        room, blocks = (
-            max(limits.BLOCK_BYTES // 3, 3 * self._least_bytes),
-            ceil_div(self.planes, self.pitch),
-        )
+        room = max(limits.BLOCK_BYTES // 3, 3 * self._least_bytes)
+        blocks = ceil_div(self.planes, self.pitch)
         share = prod(self.lengths) * blocks // (4 * parts if parts > 1 else 1)
         sizes = largest_box(
             self.lengths, lambda box: prod(box) <= share and self._buffer_bytes(box) <= room

@@ -4,12 +4,10 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import NamedTuple
 
-import numpy as np
-
 from numbaconv.core.arrays import CACHE_LINE
 from numbaconv.cpu import simd
 from numbaconv.cpu.common.channelwise.items import PREFETCH_UNIT, Items, PixelBox
-from numbaconv.cpu.runtime.compiler import compiled, inlined
+from numbaconv.cpu.runtime.kernel import Flat, compiled, inlined
 
 LONG_RUN, LOOKAHEAD = 256, 128  # pixels
 
@@ -17,22 +15,17 @@ LONG_RUN, LOOKAHEAD = 256, 128  # pixels
 class PixelRun(NamedTuple):
     """A box's pixels: channel `c` of pixel `p` is `values[(p - box.first) * pitch + c]`."""
 
-    values: np.ndarray  # in a buffer, or in the array itself
+    values: Flat  # in a buffer, or in the array itself
     box: PixelBox
     channels: int
     pitch: int
-    array: np.ndarray
+    array: Flat
     block_start: int  # where the channel block starts in the array
 
 
 @compiled
 def transpose(
-    like: np.ndarray,
-    source: np.ndarray,
-    pitch: int,
-    target: np.ndarray,
-    target_pitch: int,
-    shape: tuple[int, int],
+    like: Flat, source: Flat, pitch: int, target: Flat, target_pitch: int, shape: tuple[int, int]
 ) -> None:
     """`target[j * target_pitch + i] = source[i * pitch + j]`. One side is planes, and far away."""
     simd.keep_small()
@@ -57,7 +50,7 @@ def run_functions(
 
     @compiled(inline="always")  # a call could not return the box, which is a row of a table
     def open_run(
-        array: np.ndarray, buffer: np.ndarray, items: Items, boxes: Sequence[PixelBox], item: int
+        array: Flat, buffer: Flat, items: Items, boxes: Sequence[PixelBox], item: int
     ) -> PixelRun:
         block, box, pitch = item // len(boxes), boxes[item % len(boxes)], items.pitch
         start, channels = block * box.plane_size * pitch, min(pitch, items.planes - block * pitch)
@@ -69,19 +62,15 @@ def run_functions(
     @inlined
     def pack(run: PixelRun) -> None:
         if is_planar:
-            planes, shape = (
-                run.array[run.block_start + run.box.first :],
-                (run.channels, run.box.stop - run.box.first),
-            )
+            planes = run.array[run.block_start + run.box.first :]
+            shape = (run.channels, run.box.stop - run.box.first)
             transpose(run.values, planes, run.box.plane_size, run.values, run.pitch, shape)
 
     @inlined
     def unpack(run: PixelRun) -> None:
         if is_planar and len(run.array):
-            planes, shape = (
-                run.array[run.block_start + run.box.first :],
-                (run.box.stop - run.box.first, run.channels),
-            )
+            planes = run.array[run.block_start + run.box.first :]
+            shape = (run.box.stop - run.box.first, run.channels)
             transpose(run.values, run.values, run.pitch, planes, run.box.plane_size, shape)
 
     return open_run, pack, unpack

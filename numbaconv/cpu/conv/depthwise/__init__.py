@@ -42,11 +42,8 @@ def prefers(task: Task) -> bool:
 def plan(task: Task, threads: int) -> Plan:
     problem: ConvProblem = task.problem
     split, channels, taps = _channelwise(task), problem.groups, prod(problem.weight_shape[2:])
-    dtype, lanes, is_weight = (
-        split.dtype,
-        simd.lanes(split.dtype.itemsize),
-        task.pass_ is Pass.CONV_WEIGHT,
-    )
+    dtype, lanes = split.dtype, simd.lanes(split.dtype.itemsize)
+    is_weight = task.pass_ is Pass.CONV_WEIGHT
     # A channel block can run on into the next image, so a tap's row repeats its first channels.
     pitch = (ceil_div(channels, lanes) + 1) * lanes
     repeated = np.arange(channels, pitch) % channels
@@ -62,9 +59,7 @@ def plan(task: Task, threads: int) -> Plan:
         sums=Buffer(taps * pitch * is_weight, dtype, is_zeroed=True),
         totals=Buffer(taps * pitch * is_weight, np.float64, is_zeroed=True),
     )
-    width = Window(
-        problem.windows[-1].size, problem.windows[-1].stride, problem.windows[-1].dilation
-    )
+    width = problem.windows[-1]._replace(before=0, after=0)
     kernel = (
         summing(width, split.is_planar)
         if is_weight
@@ -96,18 +91,14 @@ def plan(task: Task, threads: int) -> Plan:
 
     fuses = not is_weight and not split.is_planar and task.results[0].dtype == dtype
     weight_bytes = 2 * (taps + 1) * pitch * dtype.itemsize
-    return _in_one_order(
-        Plan(sum_taps if is_weight else correlate, workspace.bytes + weight_bytes, None, fuses),
-        task,
-    )
+    inner = Plan(sum_taps if is_weight else correlate, workspace.bytes + weight_bytes, None, fuses)
+    return _in_one_order(inner, task)
 
 
 def _channelwise(task: Task) -> Channelwise:
     problem: ConvProblem = task.problem
-    windows, lengths = (
-        four_axes(Window(), problem.windows, Window()),
-        four_axes(1, problem.lengths, 1),
-    )
+    windows = four_axes(Window(), problem.windows, Window())
+    lengths = four_axes(1, problem.lengths, 1)
     axes = tuple(
         PoolAxis(length, w.output_size(length), False, w.span, w.stride, w.dilation, w.before, 0, 0)
         for w, length in zip(windows[1:], lengths[1:], strict=True)

@@ -14,8 +14,6 @@ taps, stride and dilation, which fix the terms of a tile.
 from functools import cache
 from typing import NamedTuple
 
-import numpy as np
-
 from numbaconv.core.indexing import PoolAxis
 from numbaconv.core.phases import stride_phases
 from numbaconv.core.window import Window, ceil_div
@@ -23,9 +21,17 @@ from numbaconv.cpu import simd
 from numbaconv.cpu.common.channelwise.items import Items
 from numbaconv.cpu.common.channelwise.runs import PixelRun, look_ahead, run_functions
 from numbaconv.cpu.common.epilogue import FlatEpilogue, finish_in_place
-from numbaconv.cpu.runtime.compiler import compiled, inlined
-from numbaconv.cpu.runtime.launch import Kernel, parallel
-from numbaconv.cpu.runtime.parts import Part, share_of, take_jobs
+from numbaconv.cpu.runtime.kernel import (
+    Flat,
+    Kernel,
+    Part,
+    Table,
+    compiled,
+    inlined,
+    parallel,
+    share_of,
+    take_jobs,
+)
 from numbaconv.cpu.simd import Line, TapRow, Term
 
 TILE = 8  # enough results that no multiply-add waits for the one before
@@ -43,12 +49,12 @@ class Geometry(NamedTuple):
 
 
 class Buffers(NamedTuple):
-    source: np.ndarray  # its run, transposed; empty if channels are innermost
-    target: np.ndarray  # the same for the result, or for dy
-    line_starts: np.ndarray  # [line that is met]: the pixel of its column 0
-    tap_rows: np.ndarray  # [line that is met]: the row of taps that meets it
-    sums: np.ndarray  # [tap, channel]: one item's share of the weight gradient
-    totals: np.ndarray  # the same for all of a part's items, in float64
+    source: Flat  # its run, transposed; empty if channels are innermost
+    target: Flat  # the same for the result, or for dy
+    line_starts: Table  # [line that is met]: the pixel of its column 0
+    tap_rows: Table  # [line that is met]: the row of taps that meets it
+    sums: Flat  # [tap, channel]: one item's share of the weight gradient
+    totals: Flat  # the same for all of a part's items, in float64
 
 
 @inlined
@@ -131,7 +137,7 @@ def correlating(width: Window, is_backward: bool, is_planar: bool) -> Kernel:
         geometry: Geometry,
         buffers: Buffers,
         source: PixelRun,
-        weights: np.ndarray,
+        weights: Flat,
         target: PixelRun,
         origin: int,
         lines: int,
@@ -162,9 +168,9 @@ def correlating(width: Window, is_backward: bool, is_planar: bool) -> Kernel:
 
     def correlate(
         part: Part,
-        source: np.ndarray,
-        weights: np.ndarray,
-        target: np.ndarray,
+        source: Flat,
+        weights: Flat,
+        target: Flat,
         epilogue: FlatEpilogue,
         geometry: Geometry,
         buffers: Buffers,
@@ -178,10 +184,8 @@ def correlating(width: Window, is_backward: bool, is_planar: bool) -> Kernel:
             )
             results = open_run(target, buffers.target, items, items.own, item)
             pack(needed)
-            own, own_weights = (
-                results.box,
-                weights[item // len(items.own) * items.pitch % geometry.channels :],
-            )
+            own = results.box
+            own_weights = weights[item // len(items.own) * items.pitch % geometry.channels :]
             origin = own.first - own.column
             for layer in range(own.layer, own.layer_stop):
                 for row in range(own.row, own.row_stop):
@@ -226,9 +230,7 @@ def summing(width: Window, is_planar: bool) -> Kernel:
                     row = TapRow(simd.read(tap_rows, number) * taps * pitch + channel, pitch)
                     add_tap_sums(sums, row, x.values, line, dy.values, not_yet_added)
 
-    def sum_taps(
-        part: Part, x: np.ndarray, dy: np.ndarray, geometry: Geometry, buffers: Buffers
-    ) -> None:
+    def sum_taps(part: Part, x: Flat, dy: Flat, geometry: Geometry, buffers: Buffers) -> None:
         """Each part has a fixed share of the items, so its totals are the same in every run."""
         simd.keep_small()
         items, sums, lanes = geometry.items, buffers.sums, simd.lanes_of(buffers.sums)

@@ -23,14 +23,9 @@ import numpy as np
 from numbaconv.core import arrays
 from numbaconv.core.problem import ConvProblem
 from numbaconv.core.task import Extras, Pass, Plan, Task
-from numbaconv.cpu.conv.gemm import (
-    chunks,
-    correlate_plan,
-    few_channels,
-    tap_groups,
-    weight_gradient_plan,
-)
+from numbaconv.cpu.conv.gemm import chunks, correlate_plan, few_channels, weight_gradient_plan
 from numbaconv.cpu.conv.gemm.folding import margin_dtype
+from numbaconv.cpu.conv.gemm.tap_groups import can_skip_padding
 
 # The microkernel is about this many times faster than plain loops.
 SPEEDUP = 200
@@ -39,7 +34,7 @@ SPEEDUP = 200
 def prefers(task: Task) -> bool:
     """The input gradient visits every padded pixel, even if few windows lie among them."""
     problem: ConvProblem = task.problem
-    if task.pass_ is not Pass.CONV_INPUT or tap_groups.can_skip_padding(problem):
+    if task.pass_ is not Pass.CONV_INPUT or can_skip_padding(problem):
         return True
     outputs = problem.output_shape[2:]
     spans = (window.span / window.stride for window in problem.windows)

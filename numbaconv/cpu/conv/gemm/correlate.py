@@ -16,18 +16,15 @@ An array that already has the layout of its buffer is used in place, with no cop
 
 from typing import NamedTuple
 
-import numpy as np
-
 from numbaconv.cpu import simd
-from numbaconv.cpu.common.blocking import Blocks, share_before
+from numbaconv.cpu.common.blocking import share_before
 from numbaconv.cpu.common.epilogue import FlatEpilogue, epilogue_from, is_active, scatter_finished
 from numbaconv.cpu.common.indirection import BlockView, list_pixels, pack_block
 from numbaconv.cpu.common.microkernel import MatrixA, MatrixC, multiply
 from numbaconv.cpu.common.packing import scatter, scatter_add
 from numbaconv.cpu.common.panels import Panels, locate_panel
 from numbaconv.cpu.conv.gemm.tap_groups import TapGroups, list_rows
-from numbaconv.cpu.runtime.launch import parallel
-from numbaconv.cpu.runtime.parts import Part, take_jobs
+from numbaconv.cpu.runtime.kernel import Flat, Part, Table, parallel, take_jobs
 
 
 class Prefetch(NamedTuple):
@@ -39,13 +36,12 @@ class Prefetch(NamedTuple):
 
 
 class Geometry(NamedTuple):
-    blocks: Blocks  # of the target's pixels
-    panels: Panels  # of its channels
-    job_bounds: np.ndarray  # [job + 1]: each job's first item. An item is a panel of a block.
+    panels: Panels  # of the target's channels
+    job_bounds: Table  # [job + 1]: each job's first item. An item is a panel of a block.
     source: BlockView
     target: BlockView
     tap_groups: TapGroups
-    a_columns: np.ndarray  # [k]: from a window's corner to each tap and channel
+    a_columns: Table  # [k]: from a window's corner to each tap and channel
     group_step: int  # in the packed source, between groups of channels
     # With a padding mode, an input gradient also has blocks that lie on the padding. Their results
     # are added to the pixels that the padding copies.
@@ -54,34 +50,30 @@ class Geometry(NamedTuple):
 
 
 class Buffers(NamedTuple):
-    source: np.ndarray  # [pixel, channel]: the packed block
-    sums: np.ndarray  # [pixel, NR]: C
-    source_offsets: np.ndarray  # [pixel]: its place in the array
-    source_slots: np.ndarray  # [pixel]: its place in the buffer
-    target_offsets: np.ndarray
-    target_slots: np.ndarray
-    a_rows: np.ndarray  # [m]: where its window starts
-    c_rows: np.ndarray  # [m]: where its results go
+    source: Flat  # [pixel, channel]: the packed block
+    sums: Flat  # [pixel, NR]: C
+    source_offsets: Table  # [pixel]: its place in the array
+    source_slots: Table  # [pixel]: its place in the buffer
+    target_offsets: Table
+    target_slots: Table
+    a_rows: Table  # [m]: where its window starts
+    c_rows: Table  # [m]: where its results go
 
 
 @parallel
 def correlate(
     part: Part,
-    source: np.ndarray,
-    weights: np.ndarray,  # [panel, k, NR]
-    biases: np.ndarray,  # [panel, NR]
-    target: np.ndarray,
+    source: Flat,
+    weights: Flat,  # [panel, k, NR]
+    biases: Flat,  # [panel, NR]
+    target: Flat,
     epilogue: FlatEpilogue,
     geometry: Geometry,
     buffers: Buffers,
 ) -> None:
     simd.keep_small()
-    blocks, panels, groups, prefetch = (
-        geometry.blocks,
-        geometry.panels,
-        geometry.tap_groups,
-        geometry.prefetch,
-    )
+    panels, groups = geometry.panels, geometry.tap_groups
+    prefetch = geometry.prefetch
     source_view, target_view, a_columns = geometry.source, geometry.target, geometry.a_columns
     offsets, slots, sums = buffers.target_offsets, buffers.target_slots, buffers.sums
     a_rows, c_rows, group_count = buffers.a_rows, buffers.c_rows, len(groups.outputs)
@@ -90,6 +82,7 @@ def correlate(
     packed = source_as_is if source_view.in_place else buffers.source
     prefetched = target_as_is if prefetch.is_of_target else source_as_is
     needs_pixels = groups.accumulate or is_active(epilogue) or not target_view.in_place
+    source_tables = buffers.source_offsets, buffers.source_slots
     last_block, pixels, rows = -1, 0, 0
 
     for job in take_jobs(part, len(geometry.job_bounds) - 1):
@@ -97,37 +90,27 @@ def correlate(
             block, panel = item // panels.total, item % panels.total
             is_new, last_block = block != last_block, block
             if is_new and not source_view.in_place:
-                pack_block(
-                    source,
-                    blocks,
-                    source_view,
-                    block,
-                    buffers.source_offsets,
-                    buffers.source_slots,
-                    packed,
-                )
+                pack_block(source, source_view, block, *source_tables, packed)
             if is_new and needs_pixels:
-                pixels = list_pixels(blocks, target_view, block, offsets, slots)
+                pixels = list_pixels(target_view, block, offsets, slots)
 
             channel_group, column, columns = locate_panel(panels, panel)
             first_channel = channel_group * panels.columns + column
-            a_values, bias = (
-                packed[channel_group * geometry.group_step :],
-                biases[panel * panels.width :],
-            )
+            a_values = packed[channel_group * geometry.group_step :]
+            bias = biases[panel * panels.width :]
             c_values = target_as_is[first_channel:] if target_view.in_place else sums
             all_rows, nothing = (offsets if target_view.in_place else slots)[:pixels], bias[:0]
             if groups.accumulate:  # a product with K = 0 starts every output at the bias
                 a, c = MatrixA(a_values, all_rows, a_columns[:0]), MatrixC(c_values, all_rows)
                 multiply(panels.vectors, a, nothing, c, bias, nothing)
                 bias = nothing
-            next_block = int(len(prefetched) * share_before(blocks, block)) + prefetch.distance
+            next_block = (
+                int(len(prefetched) * share_before(target_view.blocks, block)) + prefetch.distance
+            )
             for group in range(group_count):
                 if is_new or group_count > 1:
                     served = groups.outputs[group]
-                    rows = list_rows(
-                        blocks, source_view, target_view, block, served, a_rows, c_rows
-                    )
+                    rows = list_rows(source_view, target_view, block, served, a_rows, c_rows)
                 first_k, k_stop = groups.k_bounds[group], groups.k_bounds[group + 1]
                 a = MatrixA(a_values, a_rows[:rows], a_columns[first_k:k_stop])
                 b = weights[(panel * len(a_columns) + first_k) * panels.width :]

@@ -106,10 +106,8 @@ class Correlation:
         problem: ConvProblem = task.problem
         source_lengths = four_axes(source.shape[0], source.shape[2:], 1)
         useful = self.useful = tap_groups.useful_share(source.accesses, source_lengths, lengths)
-        can_stay, reads_no_padding = (
-            source.can_stay(self.dtype),
-            useful == 1 and problem.pads_with_zeros,
-        )
+        can_stay = source.can_stay(self.dtype)
+        reads_no_padding = useful == 1 and problem.pads_with_zeros
         usual_cost = 1 + (PACKING_COST / self.panels.per_group if can_stay else 0)
         is_faster = useful < 1 and useful * (1 + GROUP_COST / self.channels) < usual_cost
         # Weights that are not finite need just the definition's terms. It multiplies by the
@@ -137,10 +135,8 @@ class Correlation:
             enough = min(int(ENOUGH_ROWS * phases / max(self.useful, 0.01)), share // 2)
             most_pixels = min(most_pixels, max(share // 12, enough))
         # Neighbouring groups share cache lines, so those must last from one group to the next.
-        sums_pitch, room = (
-            panels.width * target.shape[1] // panels.columns,
-            source.block_bytes(itemsize),
-        )
+        sums_pitch = panels.width * target.shape[1] // panels.columns
+        room = source.block_bytes(itemsize)
 
         def fits(box: Shape) -> bool:
             values = source.pixels(box) * source.pitch + prod(box) * sums_pitch
@@ -176,13 +172,12 @@ class Correlation:
         distance = (
             prod(prefetched.shape) * prod(box) // prod(lengths) * prefetched.has_vectors(self.dtype)
         )
-        source_view, tap_offsets = source.lay_out(box)
+        source_view, tap_offsets = source.lay_out(grid)
         geometry = Geometry(
-            blocks=grid.blocks,
             panels=panels,
             job_bounds=job_bounds,
             source=source_view,
-            target=target.lay_out(box)[0],
+            target=target.lay_out(grid)[0],
             tap_groups=self.groups,
             a_columns=source.window_offsets(tap_offsets[self.groups.tap_order], self.channels),
             group_step=self.channels * source.packed_channel_step,

@@ -21,7 +21,7 @@ from numbaconv.core.problem import ConvProblem, Shape
 from numbaconv.core.task import Extras, Pass, Plan, Task
 from numbaconv.core.window import Window
 from numbaconv.cpu import simd
-from numbaconv.cpu.common.blocking import AXES, BlockGrid, Blocks, compact_box, four_axes
+from numbaconv.cpu.common.blocking import AXES, BlockGrid, compact_box, four_axes
 from numbaconv.cpu.common.indirection import BlockView, clear_padding, list_pixels
 from numbaconv.cpu.common.microkernel import FULL_MR, MatrixA, MatrixC, multiply
 from numbaconv.cpu.common.packing import gather, scatter
@@ -29,9 +29,8 @@ from numbaconv.cpu.common.panels import Panels
 from numbaconv.cpu.common.views import SAME_PIXEL, Access, ArrayView, pitch_for
 from numbaconv.cpu.conv.gemm.tap_groups import TapGroups, by_phase, list_rows
 from numbaconv.cpu.runtime import limits
-from numbaconv.cpu.runtime.compiler import compiled
-from numbaconv.cpu.runtime.launch import Launch, flat_operand, flat_result, parallel
-from numbaconv.cpu.runtime.parts import Part, take_jobs
+from numbaconv.cpu.runtime.kernel import Flat, Part, Table, compiled, parallel, take_jobs
+from numbaconv.cpu.runtime.launch import Launch, flat_operand, flat_result
 from numbaconv.cpu.runtime.workspace import Buffer, Workspace
 
 MOST_COLUMNS = 512  # with more, too few pixels fit a block, and most of them are its halo
@@ -39,31 +38,30 @@ LEAST_K = 4  # with less, the product is cheaper than adding up the taps
 
 
 class Geometry(NamedTuple):
-    blocks: Blocks  # of dx
     block_count: int
     channels: int  # of dx
     panels: Panels  # of the taps and channels
     dy: BlockView  # its buffer is `products`
     dx: BlockView
     phases: TapGroups
-    taps: np.ndarray  # [tap], by phase: from a window's corner in `products` to its channel 0
-    a_rows: np.ndarray  # [pixel]: its place in the packed dy
-    a_columns: np.ndarray  # [output channel]
+    taps: Table  # [tap], by phase: from a window's corner in `products` to its channel 0
+    a_rows: Table  # [pixel]: its place in the packed dy
+    a_columns: Table  # [output channel]
 
 
 class Buffers(NamedTuple):
-    products: np.ndarray  # [dy pixel, tap, channel]
-    sums: np.ndarray  # [dx pixel, lane]
-    dy: np.ndarray  # [pixel, channel]: the packed block
-    zeros: np.ndarray  # [NR]
-    offsets: np.ndarray  # [pixel]: its place in dy, and later in dx
-    slots: np.ndarray  # [pixel]: its place in `products`, and later in `sums`
-    windows: np.ndarray  # [pixel of a phase]: where its window starts in `products`
-    phase_slots: np.ndarray  # [pixel of a phase]: its place in `sums`
+    products: Flat  # [dy pixel, tap, channel]
+    sums: Flat  # [dx pixel, lane]
+    dy: Flat  # [pixel, channel]: the packed block
+    zeros: Flat  # [NR]
+    offsets: Table  # [pixel]: its place in dy, and later in dx
+    slots: Table  # [pixel]: its place in `products`, and later in `sums`
+    windows: Table  # [pixel of a phase]: where its window starts in `products`
+    phase_slots: Table  # [pixel of a phase]: its place in `sums`
 
 
 @compiled
-def add_taps(terms: MatrixA, sums: MatrixC, bias: np.ndarray) -> None:
+def add_taps(terms: MatrixA, sums: MatrixC, bias: Flat) -> None:
     """`sums[m] = bias + the sum over k of terms[m, k]`, where each of those is a vector."""
     simd.keep_small()
     height, _ = simd.shape_of(simd.zeros(bias, 1, FULL_MR))
@@ -76,25 +74,15 @@ def add_taps(terms: MatrixA, sums: MatrixC, bias: np.ndarray) -> None:
 
 @parallel
 def multiply_and_add(
-    part: Part,
-    dy: np.ndarray,
-    weights: np.ndarray,
-    bias: np.ndarray,
-    dx: np.ndarray,
-    geometry: Geometry,
-    buffers: Buffers,
+    part: Part, dy: Flat, weights: Flat, bias: Flat, dx: Flat, geometry: Geometry, buffers: Buffers
 ) -> None:
     simd.keep_small()
-    blocks, panels, phases, filters = (
-        geometry.blocks,
-        geometry.panels,
-        geometry.phases,
-        len(geometry.a_columns),
-    )
+    panels, phases = geometry.panels, geometry.phases
+    filters = len(geometry.a_columns)
     products, sums, offsets, slots = buffers.products, buffers.sums, buffers.offsets, buffers.slots
     windows, phase_slots = buffers.windows, buffers.phase_slots
     for block in take_jobs(part, geometry.block_count):
-        pixels = list_pixels(blocks, geometry.dy, block, offsets, slots)
+        pixels = list_pixels(geometry.dy, block, offsets, slots)
         pixels = clear_padding(products, offsets, slots, pixels, panels.columns)
         gather(dy, offsets[:pixels], geometry.dy.channel_step, buffers.dy, geometry.a_rows, filters)
         a = MatrixA(buffers.dy, geometry.a_rows[:pixels], geometry.a_columns)
@@ -102,13 +90,13 @@ def multiply_and_add(
             b, c = weights[column * filters :], MatrixC(products[column:], slots[:pixels])
             multiply(panels.vectors, a, b, c, buffers.zeros, b[:0])
 
-        pixels = list_pixels(blocks, geometry.dx, block, offsets, slots)
+        pixels = list_pixels(geometry.dx, block, offsets, slots)
         if phases.accumulate:  # pixels that no tap reaches get the bias alone
             every = slots[:pixels]
             add_taps(MatrixA(products, every, every[:0]), MatrixC(sums, every), bias)
         for phase in range(len(phases.outputs)):
             served = phases.outputs[phase]
-            rows = list_rows(blocks, geometry.dy, geometry.dx, block, served, windows, phase_slots)
+            rows = list_rows(geometry.dy, geometry.dx, block, served, windows, phase_slots)
             taps = geometry.taps[phases.k_bounds[phase] : phases.k_bounds[phase + 1]]
             add_taps(
                 MatrixA(products, windows[:rows], taps), MatrixC(sums, phase_slots[:rows]), bias
@@ -156,26 +144,18 @@ def plan(task: Task, threads: int) -> Plan:
         **dict.fromkeys(("offsets", "slots"), Buffer(max(dy.pixels(box), prod(box)))),
         **dict.fromkeys(("windows", "phase_slots"), Buffer(prod(box))),
     )
-    grid, phases, (dy_view, tap_offsets) = (
-        BlockGrid.over(lengths, box),
-        by_phase(accesses, 1),
-        dy.lay_out(box),
-    )
+    grid, phases = BlockGrid.over(lengths, box), by_phase(accesses, 1)
+    (dy_view, tap_offsets), (dx_view, _) = dy.lay_out(grid), dx.lay_out(grid)
     taps = tap_offsets[phases.tap_order] + phases.tap_order * channels
-    a_tables, views = (
-        (np.arange(dy.pixels(box)) * pitch, np.arange(filters)),
-        (dy_view, dx.lay_out(box)[0]),
-    )
-    geometry = Geometry(grid.blocks, grid.total, channels, panels, *views, phases, taps, *a_tables)
+    a_tables = np.arange(dy.pixels(box)) * pitch, np.arange(filters)
+    geometry = Geometry(grid.total, channels, panels, dy_view, dx_view, phases, taps, *a_tables)
     launch = Launch(multiply_and_add, geometry, workspace)
 
     def pack(weight: np.ndarray, bias: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
         """Panels with a row for each filter, and the channels of each tap side by side."""
         rows = weight.reshape(filters, channels, -1).mT.reshape(filters, -1)
-        packed, biases = (
-            arrays.empty((panels.total, filters, panels.width), Format(dtype)),
-            np.zeros(lanes, dtype),
-        )
+        packed = arrays.empty((panels.total, filters, panels.width), Format(dtype))
+        biases = np.zeros(lanes, dtype)
         packed[-1], biases[:channels] = 0, 0 if bias is None else bias
         for number, panel in enumerate(packed):
             columns = rows[:, number * panels.width : (number + 1) * panels.width]

@@ -15,11 +15,11 @@ from numpy.typing import ArrayLike
 
 from numbaconv.core.problem import ConvProblem, Shape
 from numbaconv.cpu import simd
-from numbaconv.cpu.common.blocking import AXES, Blocks, block_range
+from numbaconv.cpu.common.blocking import AXES, block_range
 from numbaconv.cpu.common.indirection import BlockView, repeat
 from numbaconv.cpu.common.microkernel import KC
 from numbaconv.cpu.common.views import Access
-from numbaconv.cpu.runtime.compiler import compiled
+from numbaconv.cpu.runtime.kernel import Table, compiled
 from numbaconv.cpu.runtime.launch import row_dtype
 
 EVERYWHERE = -(2**61), 2**61
@@ -35,8 +35,8 @@ class ServedOutputs(NamedTuple):
 
 class TapGroups(NamedTuple):
     outputs: Sequence[Sequence[ServedOutputs]]  # [group, axis]
-    tap_order: np.ndarray  # the taps, group by group: the order in which K must list them
-    k_bounds: np.ndarray  # [group + 1]: where each group starts along K
+    tap_order: Table  # the taps, group by group: the order in which K must list them
+    k_bounds: Table  # [group + 1]: where each group starts along K
     accumulate: bool  # whether some output is in no group, or in several
 
 
@@ -73,13 +73,12 @@ def useful_share(accesses: Sequence[Access], source_lengths: Shape, target_lengt
 
 @compiled
 def list_rows(
-    blocks: Blocks,
     source: BlockView,
     target: BlockView,
     block: int,
     served: Sequence[ServedOutputs],
-    a_rows: np.ndarray,
-    c_rows: np.ndarray,
+    a_rows: Table,
+    c_rows: Table,
 ) -> int:
     """For each output of a block that a group serves, list where its window starts and where its
     result goes. Return how many there are. The tables are outer sums, as in `indirection.py`.
@@ -87,7 +86,8 @@ def list_rows(
     simd.keep_small()
     a_rows[0], c_rows[0], length = 0, 0, 1
     for number in range(AXES - 1, -1, -1):
-        phases, (start, stop) = source.axes[number].phases, block_range(blocks[number], block)
+        phases = source.axes[number].phases
+        (start, stop) = block_range(source.blocks[number], block)
         first, stop = max(start, served[number].start), min(stop, served[number].stop)
         first += (served[number].phase - first) % phases
         if first >= stop:

@@ -12,54 +12,44 @@ for each split of the outputs (split-K), shared out among the threads:
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from numbaconv.cpu import simd
-from numbaconv.cpu.common.blocking import Blocks
 from numbaconv.cpu.common.indirection import BlockView, list_pixels, pack_block
 from numbaconv.cpu.common.microkernel import MatrixA, MatrixC, multiply
 from numbaconv.cpu.common.packing import gather
 from numbaconv.cpu.common.panels import Panels, locate_panel
 from numbaconv.cpu.common.split_k import Job, PartialSums, add_columns
 from numbaconv.cpu.conv.gemm.tap_groups import ServedOutputs, list_rows
-from numbaconv.cpu.runtime.launch import parallel
-from numbaconv.cpu.runtime.parts import Part, take_jobs
+from numbaconv.cpu.runtime.kernel import Flat, Part, Table, parallel, take_jobs
 
 
 class Geometry(NamedTuple):
-    blocks: Blocks  # of the output pixels
     panels: Panels  # of the output channels
     jobs: Sequence[Job]
     x: BlockView
     dy: BlockView
     all_outputs: Sequence[ServedOutputs]  # the one tap group
-    a_rows: np.ndarray  # [m]: from a window's corner to each tap and channel
-    panel_rows: np.ndarray  # multiples of NR: where each row of B, or of C, starts
+    a_rows: Table  # [m]: from a window's corner to each tap and channel
+    panel_rows: Table  # multiples of NR: where each row of B, or of C, starts
     group_step: int  # in the packed x, between groups of channels
 
 
 class Buffers(NamedTuple):
-    x: np.ndarray  # [pixel, channel]: the packed block
-    dy: np.ndarray  # [k, NR]: B
-    zeros: np.ndarray  # [NR]: the bias with which a split's sums start
-    x_offsets: np.ndarray  # [pixel]: its place in the array
-    x_slots: np.ndarray  # [pixel]: its place in the buffer
-    dy_offsets: np.ndarray
-    dy_slots: np.ndarray
-    windows: np.ndarray  # [k]: where each output pixel's window starts
+    x: Flat  # [pixel, channel]: the packed block
+    dy: Flat  # [k, NR]: B
+    zeros: Flat  # [NR]: the bias with which a split's sums start
+    x_offsets: Table  # [pixel]: its place in the array
+    x_slots: Table  # [pixel]: its place in the buffer
+    dy_offsets: Table
+    dy_slots: Table
+    windows: Table  # [k]: where each output pixel's window starts
 
 
 @parallel
 def sum_splits(
-    part: Part,
-    x: np.ndarray,
-    dy: np.ndarray,
-    sums: PartialSums,
-    geometry: Geometry,
-    buffers: Buffers,
+    part: Part, x: Flat, dy: Flat, sums: PartialSums, geometry: Geometry, buffers: Buffers
 ) -> None:
     simd.keep_small()
-    blocks, panels, a_rows = geometry.blocks, geometry.panels, geometry.a_rows
+    panels, a_rows = geometry.panels, geometry.a_rows
     dy_offsets, dy_slots, dy_step = buffers.dy_offsets, buffers.dy_slots, geometry.dy.channel_step
     packed_x = simd.same_type_or(x, buffers.x) if geometry.x.in_place else buffers.x
     panel_size = len(a_rows) * panels.width
@@ -68,13 +58,11 @@ def sum_splits(
         job = geometry.jobs[number]
         for block in range(job.first_block, job.block_stop):
             if not geometry.x.in_place:
-                pack_block(
-                    x, blocks, geometry.x, block, buffers.x_offsets, buffers.x_slots, packed_x
-                )
+                pack_block(x, geometry.x, block, buffers.x_offsets, buffers.x_slots, packed_x)
             if not geometry.dy.in_place:
-                list_pixels(blocks, geometry.dy, block, dy_offsets, dy_slots)
+                list_pixels(geometry.dy, block, dy_offsets, dy_slots)
             served, windows = geometry.all_outputs, buffers.windows
-            pixels = list_rows(blocks, geometry.x, geometry.dy, block, served, windows, dy_slots)
+            pixels = list_rows(geometry.x, geometry.dy, block, served, windows, dy_slots)
             initial = buffers.zeros if block == job.first_block else buffers.zeros[:0]
 
             for panel in range(job.first_panel, job.panel_stop):

@@ -50,14 +50,13 @@ def plan(task: Task, threads: int) -> Plan:
         **dict.fromkeys(("x_offsets", "x_slots"), Buffer(x.pixels(box))),
         **dict.fromkeys(("dy_offsets", "dy_slots", "windows"), Buffer(prod(box))),
     )
-    x_view, tap_offsets = x.lay_out(box)
+    x_view, tap_offsets = x.lay_out(grid)
     a_rows = x.window_offsets(tap_offsets, channels)
     geometry = Geometry(
-        blocks=grid.blocks,
         panels=panels,
         jobs=jobs,
         x=x_view,
-        dy=dy.lay_out(box)[0],
+        dy=dy.lay_out(grid)[0],
         all_outputs=tap_groups.by_phase(x.accesses, channels).outputs[0],
         a_rows=a_rows,
         panel_rows=np.arange(max(len(a_rows), prod(box))) * panels.width,

@@ -11,19 +11,9 @@ from numbaconv.core.problem import ConvProblem, Shape
 from numbaconv.core.task import Extras, Pass, Plan, Task
 from numbaconv.core.window import Window, ceil_div
 from numbaconv.cpu import simd
-from numbaconv.cpu.common.blocking import (
-    BlockGrid,
-    four_axes,
-    largest_box,
-    source_and_target,
-    steps_of,
-)
-from numbaconv.cpu.conv.stencil.kernels import (
-    FilterGeometry,
-    correlating,
-    stencil_weights,
-    tile_width,
-)
+from numbaconv.cpu.common import blocking
+from numbaconv.cpu.common.blocking import four_axes, largest_box, source_and_target, steps_of
+from numbaconv.cpu.conv.stencil import kernels
 from numbaconv.cpu.conv.stencil.lines import Buffers, Geometry, LineAxis
 from numbaconv.cpu.runtime import limits
 from numbaconv.cpu.runtime.launch import Launch, flat_operand, flat_result, table
@@ -63,12 +53,10 @@ def plan(task: Task, threads: int) -> Plan:
 def _plan_correlation(task: Task, lines: Geometry, workspace: Workspace[Buffers]) -> Plan:
     dtype, filters = arrays.sum_dtype(task.results[0].dtype), np.arange(lines.filters)
     at_a_time = ceil_div(lines.filters, ceil_div(lines.filters, MOST_FILTERS))
-    shape, ones = (
-        (lines.groups * lines.filters, len(lines.taps) + 1),
-        np.ones(tile_width(at_a_time) * _lanes(task), dtype),
-    )
-    geometry = FilterGeometry(lines, filters * shape[1], filters * lines.target_plane, ones)
-    launch = Launch(correlating(at_a_time), geometry, workspace)
+    shape = (lines.groups * lines.filters, len(lines.taps) + 1)
+    ones = np.ones(kernels.tile_width(at_a_time) * _lanes(task), dtype)
+    geometry = kernels.FilterGeometry(lines, filters * shape[1], filters * lines.target_plane, ones)
+    launch = Launch(kernels.correlating(at_a_time), geometry, workspace)
 
     def pack(weight: np.ndarray, bias: np.ndarray | None = None) -> np.ndarray:
         if task.pass_ is Pass.CONV_INPUT:  # which is the forward pass of the mirrored filter
@@ -88,7 +76,7 @@ def _plan_correlation(task: Task, lines: Geometry, workspace: Workspace[Buffers]
 
 
 def _plan_weight_gradient(task: Task, lines: Geometry, workspace: Workspace[Buffers]) -> Plan:
-    launch, shape = Launch(stencil_weights, lines, workspace), _totals_shape(task)
+    launch, shape = Launch(kernels.stencil_weights, lines, workspace), _totals_shape(task)
 
     @np.errstate(invalid="ignore", over="ignore")
     def run(x: np.ndarray, dy: np.ndarray, dweight: np.ndarray, *, extras: Extras) -> None:
@@ -102,11 +90,8 @@ def _plan_weight_gradient(task: Task, lines: Geometry, workspace: Workspace[Buff
 def _lay_out(task: Task, threads: int) -> tuple[Geometry, Workspace[Buffers]]:
     problem: ConvProblem = task.problem
     source_shape, target_shape = source_and_target(task)
-    dtype, lanes, is_weight = (
-        arrays.sum_dtype(task.results[0].dtype),
-        _lanes(task),
-        task.pass_ is Pass.CONV_WEIGHT,
-    )
+    dtype, lanes = arrays.sum_dtype(task.results[0].dtype), _lanes(task)
+    is_weight = task.pass_ is Pass.CONV_WEIGHT
     channels, filters = source_shape[1] // problem.groups, target_shape[1] // problem.groups
     windows = _, depth, height, width = four_axes(Window(), problem.windows, Window())
     lengths = four_axes(problem.batch, target_shape[2:], 1)
@@ -126,12 +111,10 @@ def _lay_out(task: Task, threads: int) -> tuple[Geometry, Workspace[Buffers]]:
     (columns,) = largest_box(lengths[3:], lambda box: fits(least_rows, box[0]))
     columns = max(columns, min(8 * lanes, lengths[3]))
     (rows,) = largest_box(lengths[2:3], lambda box: fits(box[0], columns))
-    grid, pitch = BlockGrid.over(lengths, (1, 1, rows, columns)), columns + width.span - 1
+    grid, pitch = blocking.BlockGrid.over(lengths, (1, 1, rows, columns)), columns + width.span - 1
     slack = 8 * lanes  # the last tile of a plane runs on
-    source_plane, target_plane = (
-        (rows + height.span - 1) * pitch,
-        ceil_div(rows * pitch + slack, 16) * 16,
-    )
+    source_plane = (rows + height.span - 1) * pitch
+    target_plane = ceil_div(rows * pitch + slack, 16) * 16
     workspace = Workspace(
         Buffers,
         parts,

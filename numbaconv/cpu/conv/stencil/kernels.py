@@ -16,8 +16,6 @@ The weight gradient instead keeps a vector of sums for each tap, and adds up the
 from functools import cache
 from typing import NamedTuple
 
-import numpy as np
-
 from numbaconv.cpu import simd
 from numbaconv.cpu.common.microkernel import FULL_MR
 from numbaconv.cpu.conv.stencil.lines import (
@@ -28,16 +26,23 @@ from numbaconv.cpu.conv.stencil.lines import (
     pack_source,
     scatter_lines,
 )
-from numbaconv.cpu.runtime.compiler import compiled
-from numbaconv.cpu.runtime.launch import Kernel, parallel
-from numbaconv.cpu.runtime.parts import Part, share_of, take_jobs
+from numbaconv.cpu.runtime.kernel import (
+    Flat,
+    Kernel,
+    Part,
+    Table,
+    compiled,
+    parallel,
+    share_of,
+    take_jobs,
+)
 
 
 class FilterGeometry(NamedTuple):
     lines: Geometry
-    weight_rows: np.ndarray  # [filter]: where its weights start
-    target_rows: np.ndarray  # [filter]: where its plane starts in `Buffers.target`
-    ones: np.ndarray  # what the bias is multiplied by
+    weight_rows: Table  # [filter]: where its weights start
+    target_rows: Table  # [filter]: where its plane starts in `Buffers.target`
+    ones: Flat  # what the bias is multiplied by
 
 
 def tile_width(filters: int) -> int:
@@ -52,7 +57,7 @@ def correlating(filters: int) -> Kernel:
 
     @compiled
     def filter_block(
-        geometry: FilterGeometry, buffers: Buffers, weights: np.ndarray, pixels: int
+        geometry: FilterGeometry, buffers: Buffers, weights: Flat, pixels: int
     ) -> None:
         """The block is one long line here. What this computes over the halo is never used."""
         simd.keep_small()
@@ -69,9 +74,9 @@ def correlating(filters: int) -> Kernel:
 
     def correlate(
         part: Part,
-        source: np.ndarray,
-        weights: np.ndarray,
-        target: np.ndarray,
+        source: Flat,
+        weights: Flat,
+        target: Flat,
         geometry: FilterGeometry,
         buffers: Buffers,
     ) -> None:
@@ -91,12 +96,7 @@ def correlating(filters: int) -> Kernel:
 
 @compiled
 def add_tap_sums(
-    geometry: Geometry,
-    source: np.ndarray,
-    gradients: np.ndarray,
-    height: int,
-    width: int,
-    totals: np.ndarray,
+    geometry: Geometry, source: Flat, gradients: Flat, height: int, width: int, totals: Flat
 ) -> None:
     """Add to each tap's vector of totals its products with a block of gradients."""
     simd.keep_small()
@@ -115,9 +115,7 @@ def add_tap_sums(
 
 
 @parallel
-def stencil_weights(
-    part: Part, x: np.ndarray, dy: np.ndarray, geometry: Geometry, buffers: Buffers
-) -> None:
+def stencil_weights(part: Part, x: Flat, dy: Flat, geometry: Geometry, buffers: Buffers) -> None:
     """Each part has a fixed share of the items, so its totals are the same in every run."""
     simd.keep_small()
     filters, step = geometry.filters, geometry.axes[3].target_step

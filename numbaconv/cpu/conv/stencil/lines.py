@@ -6,13 +6,11 @@ A block is a rectangle of outputs in one layer of one image. An item is one grou
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from numbaconv.core import indexing
 from numbaconv.cpu import simd
 from numbaconv.cpu.common import packing
 from numbaconv.cpu.common.blocking import AXES, Blocks, block_range
-from numbaconv.cpu.runtime.compiler import compiled
+from numbaconv.cpu.runtime.kernel import Flat, Table, compiled
 
 source_index = compiled(indexing.source_index)
 FEW_LINES = 8
@@ -41,26 +39,21 @@ class Geometry(NamedTuple):
     pitch: int  # between two rows, in either buffer
     source_plane: int  # the size of one, in its buffer
     target_plane: int
-    taps: np.ndarray  # [channel, layer, row, column]: from an output's slot to each tap's
+    taps: Table  # [channel, layer, row, column]: from an output's slot to each tap's
 
 
 class Buffers(NamedTuple):
-    source: np.ndarray  # [channel, layer, row, column], with the padding filled in
-    target: np.ndarray  # [filter, row, column]
-    offsets: np.ndarray  # [line]: its place in the source, and later in the target
-    slots: np.ndarray  # [line]: its place in the buffer of either
-    totals: np.ndarray  # [filter of any group, tap, lane] in float64, for the weight gradient
+    source: Flat  # [channel, layer, row, column], with the padding filled in
+    target: Flat  # [filter, row, column]
+    offsets: Table  # [line]: its place in the source, and later in the target
+    slots: Table  # [line]: its place in the buffer of either
+    totals: Flat  # [filter of any group, tap, lane] in float64, for the weight gradient
 
 
 def _by_lines(copy: packing.Copy, copy_elements: packing.Copy) -> packing.Copy:
     @compiled
     def copy_lines(
-        array: np.ndarray,
-        offsets: np.ndarray,
-        step: int,
-        buffer: np.ndarray,
-        slots: np.ndarray,
-        length: int,
+        array: Flat, offsets: Table, step: int, buffer: Flat, slots: Table, length: int
     ) -> None:
         """Columns take the place of channels here. A few interleaved lines go faster one by one."""
         if 1 < step <= FEW_LINES:
@@ -76,13 +69,10 @@ scatter_lines = _by_lines(packing.scatter, packing.scatter_elements)
 
 
 @compiled
-def pack_source(array: np.ndarray, geometry: Geometry, buffers: Buffers, item: int) -> None:
+def pack_source(array: Flat, geometry: Geometry, buffers: Buffers, item: int) -> None:
     simd.keep_small()
-    (block, group), blocks, (batch, depth, height, width) = (
-        divmod(item, geometry.groups),
-        geometry.blocks,
-        geometry.axes,
-    )
+    (block, group), blocks = divmod(item, geometry.groups), geometry.blocks
+    (batch, depth, height, width) = geometry.axes
     (top, bottom), (left, right) = block_range(blocks[2], block), block_range(blocks[3], block)
     left, right = left - width.before, right - width.before + width.halo
     origin = (
@@ -105,20 +95,11 @@ def pack_source(array: np.ndarray, geometry: Geometry, buffers: Buffers, item: i
                 else:
                     offsets[lines], slots[lines] = start + channel * geometry.source_step, slot
                     lines += 1
-    first, last, step = (
-        min(max(left, 0), right),
-        max(min(right, width.length), left),
-        width.source_step,
-    )
+    first, last = min(max(left, 0), right), max(min(right, width.length), left)
+    step = width.source_step
     if first < last:
-        gather_lines(
-            array[first * step :],
-            offsets[:lines],
-            step,
-            packed[first - left :],
-            slots,
-            last - first,
-        )
+        inside, target = array[first * step :], packed[first - left :]
+        gather_lines(inside, offsets[:lines], step, target, slots, last - first)
     for start, stop in ((left, first), (last, right)):  # the padding at both ends
         for position in range(start, stop):
             column = source_index(position, width.length, width.mode)

@@ -77,10 +77,8 @@ def _best_tiling(task: Task) -> Tiling:
 
 
 def _cost(tiling: Tiling, task: Task) -> float:
-    columns, inputs = (
-        tiling.panels.total * tiling.panels.width,
-        tiling.outer_taps * tiling.padded(tiling.channels),
-    )
+    columns = tiling.panels.total * tiling.panels.width
+    inputs = tiling.outer_taps * tiling.padded(tiling.channels)
     transforms = INPUT_COST * inputs + OUTPUT_COST * columns + GUARD_COST * tiling.lanes
     products = tiling.k_size * columns * _weight_cost(tiling.all_tiles, task)
     return tiling.scheme.points * (products + tiling.all_tiles * transforms)

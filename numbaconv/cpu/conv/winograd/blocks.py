@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from numbaconv.cpu import simd
-from numbaconv.cpu.common.blocking import AXES, BlockGrid, Blocks, block_range, largest_box
+from numbaconv.cpu.common.blocking import AXES, BlockGrid, block_range, largest_box
 from numbaconv.cpu.common.indirection import BlockView
 from numbaconv.cpu.conv.winograd.tiling import Tiling
-from numbaconv.cpu.runtime.compiler import compiled, inlined
+from numbaconv.cpu.runtime.kernel import Flat, Table, compiled, inlined
 from numbaconv.cpu.runtime.launch import row_dtype, table
 from numbaconv.cpu.runtime.workspace import Buffer
 
@@ -42,12 +42,13 @@ class TileAxis(NamedTuple):
 
 
 class TileLayout(NamedTuple):
-    blocks: Blocks  # of spans
+    """The blocks of both views count spans, not pixels."""
+
     axes: Sequence[TileAxis]
     full_block: Sequence[TileOfFullBlock]
     source: BlockView
     target: BlockView
-    outer_taps: np.ndarray  # each one's offset in the packed source
+    outer_taps: Table  # each one's offset in the packed source
     source_row: int  # between the rows of a patch, in the packed source
     source_column: int
     target_row: int  # between the rows of a tile, in the target or in its buffer
@@ -65,7 +66,8 @@ class TileBlocks:
         source, target, spacings = tiling.source, tiling.target, tiling.spacings
         if source.channel_step == 1:
             source = source.for_box(box, tiling.span_counts[-1])
-        (source_view, offsets), (target_view, _) = source.lay_out(box), target.lay_out(box)
+        (source_view, offsets) = source.lay_out(self.grid)
+        (target_view, _) = target.lay_out(self.grid)
         self.outputs, self.target_size = target.pixels(box), target.buffer_size(box)
         self.buffers = {
             # A transform reads whole vectors, even past the channels of the last pixel.
@@ -97,16 +99,14 @@ class TileBlocks:
         axes = table(map(TileAxis, tiling.outputs, tiling.spans, spacings))
         steps = *(source_steps * spacings)[2:], *(target_steps * spacings)[2:]
         views = source_view, target_view
-        self.layout = TileLayout(
-            self.grid.blocks, axes, full_block, *views, self.taps[:, 0, 0].copy(), *steps
-        )
+        self.layout = TileLayout(axes, full_block, *views, self.taps[:, 0, 0].copy(), *steps)
 
 
 @compiled
-def list_tiles(layout: TileLayout, block: int, tiles: np.ndarray) -> int:
+def list_tiles(layout: TileLayout, block: int, tiles: Flat) -> int:
     """Fill a table of `Tile` with those of a block that hold an output; count them."""
     simd.keep_small()
-    blocks, axes, count = layout.blocks, layout.axes, 0
+    blocks, axes, count = layout.target.blocks, layout.axes, 0
     height, width = axes[2], axes[3]
     # The outputs from the block's corner to the end of each axis.
     images = axes[0].outputs - block_range(blocks[0], block)[0]
@@ -132,7 +132,7 @@ def locate_block(layout: TileLayout, block: int) -> tuple[int, int]:
     """Where a block's first output lies in the target, and how many outputs it has."""
     corner, outputs = 0, 1
     for number in range(AXES):
-        axis, (start, stop) = layout.axes[number], block_range(layout.blocks[number], block)
+        axis, (start, stop) = layout.axes[number], block_range(layout.target.blocks[number], block)
         corner += start * axis.span * layout.target.axes[number].array_step
         outputs *= min(stop * axis.span, axis.outputs) - start * axis.span
     return corner, outputs

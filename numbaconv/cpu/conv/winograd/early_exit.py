@@ -7,7 +7,7 @@ threads are timed, so the same call always ends the same way.
 import numpy as np
 
 from numbaconv.cpu import simd
-from numbaconv.cpu.runtime.compiler import compiled
+from numbaconv.cpu.runtime.kernel import Table, compiled
 
 # Two counts of the items that had most of their rows doubted: in the sample, and among all.
 IN_SAMPLE, IN_ALL = range(2)
@@ -29,7 +29,7 @@ _is_abandoned = compiled(is_abandoned)
 
 
 @compiled
-def report(counts: np.ndarray, sample: np.ndarray, item: int, doubted: int, rows: int) -> bool:
+def report(counts: Table, sample: Table, item: int, doubted: int, rows: int) -> bool:
     """Note how many of an item's rows are doubted. Return whether to stop."""
     simd.keep_small()
     if 2 * doubted > rows:

@@ -26,7 +26,7 @@ def with_fallback(task: Task, attempt: Plan, plain: Plan) -> Plan:
             return _has_fractions(first) or _has_fractions(second)
         return _has_fractions(second) and _uses_every_tap(second)
 
-    def run(*given: np.ndarray, extras: Extras) -> None:
+    def run(*given: np.ndarray, extras: Extras) -> object:
         if extras.cached("suits winograd", lambda: suits(*given[:2])):
             with suppress(Abandoned):
                 return attempt.run(*given, extras=extras)

@@ -31,7 +31,7 @@ import numpy as np
 
 from numbaconv.core.formulas.primitives import square_root
 from numbaconv.cpu import simd
-from numbaconv.cpu.runtime.compiler import compiled, inlined
+from numbaconv.cpu.runtime.kernel import Flat, Table, compiled, inlined
 from numbaconv.cpu.simd import Vector
 
 
@@ -55,8 +55,8 @@ TRUSTED, COMPUTED, UNDECIDED = range(3)
 class Factors(NamedTuple):
     """One factor of each term of a sum: `values[offsets[term]]`."""
 
-    values: np.ndarray
-    offsets: np.ndarray
+    values: Flat
+    offsets: Table
 
 
 class NoiseModel(NamedTuple):
@@ -103,7 +103,7 @@ class NoiseSummary(NamedTuple):
 
 
 @inlined
-def summarise(noise: np.ndarray, columns: int) -> NoiseSummary:
+def summarise(noise: Flat, columns: int) -> NoiseSummary:
     lanes, finite, noisy = simd.lanes_of(noise), 0, 0
     for column in range(0, columns, lanes):
         own = simd.load(noise, noise, column, lanes)
@@ -119,7 +119,7 @@ def first_columns(count: int) -> int:
 
 
 @inlined
-def find_weak(results: np.ndarray, start: int, noise: np.ndarray, columns: int) -> int:
+def find_weak(results: Flat, start: int, noise: Flat, columns: int) -> int:
     """The set of the weak results in the row from `start` on."""
     lanes, weak = simd.lanes_of(results), 0
     for column in range(0, columns, lanes):
@@ -129,9 +129,7 @@ def find_weak(results: np.ndarray, start: int, noise: np.ndarray, columns: int) 
 
 
 @inlined
-def judge(
-    results: np.ndarray, start: int, noise: np.ndarray, summary: NoiseSummary
-) -> tuple[int, int]:
+def judge(results: Flat, start: int, noise: Flat, summary: NoiseSummary) -> tuple[int, int]:
     """For the row from `start` on: the set that it alone casts doubt on, and the faint."""
     lanes, existing = simd.lanes_of(results), first_columns(summary.columns)
     unsure = faint = weak = 0

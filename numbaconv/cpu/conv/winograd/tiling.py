@@ -89,19 +89,13 @@ class Tiling:
         self.outer_taps = prod(window.size // own.taps for window, own in axes)
         self.k_size = self.outer_taps * self.channels
         # To the views, the patches of a span are one window, and so are its outputs.
-        patches, pitch = (
-            [self._patches(*axis) for axis in axes],
-            pitch_for(self.channels, self.dtype),
-        )
+        patches = [self._patches(*axis) for axis in axes]
+        pitch = pitch_for(self.channels, self.dtype)
         self.source = ArrayView(source_shape, task.operands[0], patches, pitch)
         is_result = task.pass_ is not Pass.CONV_WEIGHT
         spans = [Access.forward(Window(span, span)) for span in self.spans]
-        target = ArrayView(
-            target_shape,
-            task.results[0] if is_result else task.operands[1],
-            spans,
-            self.panels.width,
-        )
+        target_format = task.results[0] if is_result else task.operands[1]
+        target = ArrayView(target_shape, target_format, spans, self.panels.width)
         has_panels = target.has_vectors(self.dtype) and not self.panels.is_ragged
         self.target = target._replace(in_place=is_result and has_panels)
 

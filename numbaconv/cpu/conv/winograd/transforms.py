@@ -8,18 +8,16 @@ from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
 
-import numpy as np
-
 from numbaconv.cpu import simd
 from numbaconv.cpu.conv.winograd import guard
 from numbaconv.cpu.conv.winograd.guard import NoiseModel
 from numbaconv.cpu.conv.winograd.matrices import Matrix, MinimalFilter, transposed
 from numbaconv.cpu.conv.winograd.tiling import Scheme
-from numbaconv.cpu.runtime.compiler import inlined
+from numbaconv.cpu.runtime.kernel import Flat, inlined
 from numbaconv.cpu.simd import Patch
 
-ToPoints = Callable[[Patch, np.ndarray, int, int, NoiseModel], None]
-FromPoints = Callable[[np.ndarray, int, int, np.ndarray, np.ndarray, NoiseModel], None]
+ToPoints = Callable[[Patch, Flat, int, int, NoiseModel], None]
+FromPoints = Callable[[Flat, int, int, Flat, Flat, NoiseModel], None]
 
 
 class Transforms(NamedTuple):
@@ -40,9 +38,7 @@ def transforms_of(scheme: Scheme) -> Transforms:
         )
 
         @inlined
-        def apply(
-            patch: Patch, target: np.ndarray, start: int, step: int, model: NoiseModel
-        ) -> None:
+        def apply(patch: Patch, target: Flat, start: int, step: int, model: NoiseModel) -> None:
             """Store the vector of each point at `target[start + point * step]`."""
             energy = guard.scaled(
                 transform(patch, Patch(target, start, across * step, step)), model
@@ -59,12 +55,7 @@ def transforms_of(scheme: Scheme) -> Transforms:
 
         @inlined
         def apply(
-            products: np.ndarray,
-            start: int,
-            step: int,
-            results: np.ndarray,
-            noise: np.ndarray,
-            model: NoiseModel,
+            products: Flat, start: int, step: int, results: Flat, noise: Flat, model: NoiseModel
         ) -> None:
             """Fill `results[i, j, column]` and `noise[column]`, from one row of each product."""
             width, lanes = len(noise), simd.lanes_of(noise)

@@ -29,10 +29,8 @@ def plan_forward(task: Task, threads: int) -> Plan:
     is_max, is_short = task.pass_ is Pass.MAX, arrays.is_float(dtype) and dtype.itemsize == 2
     values = Buffer(channels, (np.float32 if is_short else dtype) if is_max else np.float64)
     winners = Buffer(channels * is_max, task.results[1].dtype if task.results[1:] else np.int64)
-    workspace, outputs = (
-        Workspace(forward.Buffers, parts, values=values, winners=winners),
-        prod(problem.output_shape),
-    )
+    workspace = Workspace(forward.Buffers, parts, values=values, winners=winners)
+    outputs = prod(problem.output_shape)
     geometry = forward.Geometry(
         table(pool_axes(problem)), outputs // channels, channels, problem.divisor or 0
     )
@@ -54,10 +52,8 @@ def plan_backward(task: Task, threads: int) -> Plan:
     most_pixels = min(limits.BLOCK_BYTES // (16 * channels), prod(lengths) // parts)
     grid = BlockGrid.over(lengths, largest_box(lengths, lambda box: prod(box) <= most_pixels))
     sums = Buffer(prod(grid.box) * channels + 1, np.float64)
-    workspace, is_max = (
-        Workspace(backward.Buffers, parts, sums=sums, arrivals=Buffer(1)),
-        task.pass_ is Pass.MAX_ROUTE,
-    )
+    workspace = Workspace(backward.Buffers, parts, sums=sums, arrivals=Buffer(1))
+    is_max = task.pass_ is Pass.MAX_ROUTE
     bounds = grid.even_bounds(workspace.parts)
     geometry = backward.Geometry(table(axes), grid.blocks, bounds, channels, problem.divisor or 0)
     launch = Launch(backward.route if is_max else backward.spread, geometry, workspace)

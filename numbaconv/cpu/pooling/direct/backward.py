@@ -20,30 +20,28 @@ from numbaconv.cpu.pooling.windows import (
     counted,
     line_of_windows,
     outputs_reaching,
-    row_start,
+    pixel_at,
     window_of,
 )
-from numbaconv.cpu.runtime.compiler import compiled
-from numbaconv.cpu.runtime.launch import parallel
-from numbaconv.cpu.runtime.parts import Part
+from numbaconv.cpu.runtime.kernel import Flat, Part, Table, compiled, parallel
 from numbaconv.cpu.simd import read, write
 
 
 class Geometry(NamedTuple):
     axes: Sequence[PoolAxis]  # depth, height and width
     blocks: Blocks  # of dx, with planes in the place of images. Each is a run of pixels.
-    bounds: np.ndarray  # [part + 1]: each part's first block
+    bounds: Table  # [part + 1]: each part's first block
     channels: int
     divisor: int  # of every average, or 0 if each window has its own
 
 
 class Buffers(NamedTuple):
-    sums: np.ndarray  # [pixel, channel] of a block, and one spare
-    arrivals: np.ndarray  # [1]: how many gradients have found their winner
+    sums: Flat  # [pixel, channel] of a block, and one spare
+    arrivals: Flat  # [1]: how many gradients have found their winner
 
 
 @compiled
-def open_block(geometry: Geometry, block: int, sums: np.ndarray) -> tuple[int, int]:
+def open_block(geometry: Geometry, block: int, sums: Flat) -> tuple[int, int]:
     """Zero a block's sums. Return its first pixel, counted over all planes, and how many it has."""
     first, pixels = 0, 1
     for axis in range(AXES):
@@ -56,12 +54,7 @@ def open_block(geometry: Geometry, block: int, sums: np.ndarray) -> tuple[int, i
 
 @parallel
 def route(
-    part: Part,
-    dy: np.ndarray,
-    indices: np.ndarray,
-    dx: np.ndarray,
-    geometry: Geometry,
-    buffers: Buffers,
+    part: Part, dy: Flat, indices: Flat, dx: Flat, geometry: Geometry, buffers: Buffers
 ) -> None:
     """Send each gradient to the pixel that its index names, and count those that arrive."""
     (depth, height, width), blocks = geometry.axes, geometry.blocks
@@ -91,37 +84,28 @@ def route(
 
 
 @compiled
-def add_shares(
-    gradient: np.ndarray, divisor: float, sums: np.ndarray, origin: int, window: PoolWindow
-) -> None:
+def add_shares(gradient: Flat, divisor: float, sums: Flat, origin: int, window: PoolWindow) -> None:
     """Share an output's gradient, one value per channel, among the pixels of its window."""
     channels = len(gradient)
     for layer in range(window.layers):
         for row in range(window.rows):
             for column in range(window.columns):
-                pixel = origin + row_start(window, layer, row) + column * window.column_step
+                pixel = origin + pixel_at(window, layer, row, column)
                 for channel in range(channels):
-                    index, share = (
-                        pixel * channels + channel,
-                        np.float64(read(gradient, channel)) / divisor,
-                    )
+                    index = pixel * channels + channel
+                    share = np.float64(read(gradient, channel)) / divisor
                     write(sums, index, read(sums, index) + share)
 
 
 @parallel
-def spread(
-    part: Part, dy: np.ndarray, dx: np.ndarray, geometry: Geometry, buffers: Buffers
-) -> None:
+def spread(part: Part, dy: Flat, dx: Flat, geometry: Geometry, buffers: Buffers) -> None:
     """Share each gradient evenly among the pixels of its window."""
     (depth, height, width), blocks = geometry.axes, geometry.blocks
     channels, sums, fixed = geometry.channels, buffers.sums, geometry.divisor
     for block in range(geometry.bounds[part.number], geometry.bounds[part.number + 1]):
         first, pixels = open_block(geometry, block, sums)
-        own_layers, own_rows, own_columns = (
-            block_range(blocks[1], block),
-            block_range(blocks[2], block),
-            block_range(blocks[3], block),
-        )
+        own_layers, own_rows = block_range(blocks[1], block), block_range(blocks[2], block)
+        own_columns = block_range(blocks[3], block)
         layers, rows = outputs_reaching(depth, own_layers), outputs_reaching(height, own_rows)
         columns = outputs_reaching(width, own_columns)
         for plane in range(*block_range(blocks[0], block)):

@@ -12,13 +12,9 @@ channels is innermost, where LLVM turns it into vectors.
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from numbaconv.core.indexing import PoolAxis
-from numbaconv.cpu.pooling.windows import PoolWindow, counted, line_of_windows, row_start, window_of
-from numbaconv.cpu.runtime.compiler import compiled, inlined
-from numbaconv.cpu.runtime.launch import parallel
-from numbaconv.cpu.runtime.parts import Part, share_of
+from numbaconv.cpu.pooling.windows import PoolWindow, counted, line_of_windows, pixel_at, window_of
+from numbaconv.cpu.runtime.kernel import Flat, Part, compiled, inlined, parallel, share_of
 from numbaconv.cpu.simd import read, write
 
 
@@ -30,19 +26,16 @@ class Geometry(NamedTuple):
 
 
 class Buffers(NamedTuple):
-    values: np.ndarray  # [channel]: a window's maxima, or its sums in float64
-    winners: np.ndarray  # [channel]: the pixels that hold the maxima
+    values: Flat  # [channel]: a window's maxima, or its sums in float64
+    winners: Flat  # [channel]: the pixels that hold the maxima
 
 
 @inlined
 def locate_line(geometry: Geometry, line: int) -> tuple[int, PoolWindow, float]:
     """For a line of outputs: where its plane starts, its windows, and their counted lines."""
     depth, height, width = geometry.axes[0], geometry.axes[1], geometry.axes[2]
-    plane, layer, row = (
-        line // (height.outputs * depth.outputs),
-        line // height.outputs % depth.outputs,
-        line % height.outputs,
-    )
+    plane, layer = line // (height.outputs * depth.outputs), line // height.outputs % depth.outputs
+    row = line % height.outputs
     windows = line_of_windows(geometry.axes, layer, row, (0, depth.length), (0, height.length))
     start = plane * depth.length * height.length * width.length * geometry.channels
     return start, windows, float(counted(depth, layer)) * counted(height, row)
@@ -54,31 +47,27 @@ def beats(value: float, best: float) -> bool:
 
 
 @compiled
-def search_one(plane: np.ndarray, window: PoolWindow) -> tuple[float, int]:
+def search_one(plane: Flat, window: PoolWindow) -> tuple[float, int]:
     best, winner = read(plane, window.corner), window.corner
     for layer in range(window.layers):
         for row in range(window.rows):
             for column in range(window.columns):
-                pixel = row_start(window, layer, row) + column * window.column_step
+                pixel = pixel_at(window, layer, row, column)
                 value = read(plane, pixel)
                 best, winner = (value, pixel) if beats(value, best) else (best, winner)
     return best, winner
 
 
 @compiled
-def search_channels(
-    plane: np.ndarray, window: PoolWindow, best: np.ndarray, winners: np.ndarray
-) -> None:
+def search_channels(plane: Flat, window: PoolWindow, best: Flat, winners: Flat) -> None:
     channels = len(best)
     for channel in range(channels):
-        best[channel], winners[channel] = (
-            read(plane, window.corner * channels + channel),
-            window.corner,
-        )
+        best[channel] = read(plane, window.corner * channels + channel)
+        winners[channel] = window.corner
     for layer in range(window.layers):
         for row in range(window.rows):
             for column in range(window.columns):
-                pixel = row_start(window, layer, row) + column * window.column_step
+                pixel = pixel_at(window, layer, row, column)
                 for channel in range(channels):
                     value = read(plane, pixel * channels + channel)
                     if beats(value, best[channel]):
@@ -87,20 +76,11 @@ def search_channels(
 
 @parallel
 def maximum(
-    part: Part,
-    x: np.ndarray,
-    y: np.ndarray,
-    indices: np.ndarray,
-    geometry: Geometry,
-    buffers: Buffers,
+    part: Part, x: Flat, y: Flat, indices: Flat, geometry: Geometry, buffers: Buffers
 ) -> None:
     """Write each window's maximum to `y` and its place to `indices`. Either may be empty."""
-    width, channels, best, winners = (
-        geometry.axes[2],
-        geometry.channels,
-        buffers.values,
-        buffers.winners,
-    )
+    width, channels = geometry.axes[2], geometry.channels
+    best, winners = buffers.values, buffers.winners
     start, stop = share_of(part, geometry.outputs)
     for line in range(start // width.outputs, (stop - 1) // width.outputs + 1):
         (plane_start, windows, _), first = locate_line(geometry, line), line * width.outputs
@@ -118,36 +98,32 @@ def maximum(
 
 
 @compiled(fastmath={"reassoc"})
-def sum_one(plane: np.ndarray, window: PoolWindow) -> float:
+def sum_one(plane: Flat, window: PoolWindow) -> float:
     total = 0.0  # float64, so that huge windows stay accurate
     for layer in range(window.layers):
         for row in range(window.rows):
             for column in range(window.columns):
-                total += read(plane, row_start(window, layer, row) + column * window.column_step)
+                total += read(plane, pixel_at(window, layer, row, column))
     return total
 
 
 @compiled
-def sum_channels(plane: np.ndarray, window: PoolWindow, totals: np.ndarray) -> None:
+def sum_channels(plane: Flat, window: PoolWindow, totals: Flat) -> None:
     channels = len(totals)
     for channel in range(channels):
         totals[channel] = 0.0
     for layer in range(window.layers):
         for row in range(window.rows):
             for column in range(window.columns):
-                pixel = row_start(window, layer, row) + column * window.column_step
+                pixel = pixel_at(window, layer, row, column)
                 for channel in range(channels):
                     totals[channel] += read(plane, pixel * channels + channel)
 
 
 @parallel
-def average(part: Part, x: np.ndarray, y: np.ndarray, geometry: Geometry, buffers: Buffers) -> None:
-    width, channels, totals, fixed = (
-        geometry.axes[2],
-        geometry.channels,
-        buffers.values,
-        geometry.divisor,
-    )
+def average(part: Part, x: Flat, y: Flat, geometry: Geometry, buffers: Buffers) -> None:
+    width, channels = geometry.axes[2], geometry.channels
+    totals, fixed = buffers.values, geometry.divisor
     start, stop = share_of(part, geometry.outputs)
     for line in range(start // width.outputs, (stop - 1) // width.outputs + 1):
         (plane_start, windows, lines), first = locate_line(geometry, line), line * width.outputs

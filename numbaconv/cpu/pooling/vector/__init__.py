@@ -11,13 +11,7 @@ from numbaconv.core.window import AdaptiveWindow
 from numbaconv.cpu import simd
 from numbaconv.cpu.common.channelwise.items import Channelwise
 from numbaconv.cpu.common.epilogue import flat_epilogue
-from numbaconv.cpu.pooling.vector.kernels import (
-    Buffers,
-    Geometry,
-    backward_kernel,
-    forward_kernel,
-    global_average,
-)
+from numbaconv.cpu.pooling.vector import kernels
 from numbaconv.cpu.runtime import limits
 from numbaconv.cpu.runtime.launch import Launch, flat_operand, flat_result
 from numbaconv.cpu.runtime.workspace import Buffer, Workspace
@@ -51,14 +45,20 @@ def plan(task: Task, threads: int) -> Plan:
     work = (problem.reads + prod(problem.input_shape)) * limits.MOVE_COST // 2
     parts, is_global = limits.parts_for(work, threads), set(problem.windows) == {AdaptiveWindow(1)}
     if task.pass_ is Pass.AVERAGE and split.is_planar and is_global:
-        average = Launch(global_average, prod(problem.lengths), parts)
+        average = Launch(kernels.global_average, prod(problem.lengths), parts)
         return Plan(lambda x, y, extras: average(flat_operand(x), flat_result(y)), 0)
 
     items, run = split.cut(parts, split.outputs)
     arrivals = Buffer(0 if split.is_forward else _lanes(task), np.float64, is_zeroed=True)
-    workspace = Workspace(Buffers, parts, source=run, target=run, indices=run, arrivals=arrivals)
-    geometry = Geometry(items, problem.divisor or 0, not all(map(_tiles_exactly, split.axes)))
-    kernel = (forward_kernel if split.is_forward else backward_kernel)(task.pass_, split.is_planar)
+    workspace = Workspace(
+        kernels.Buffers, parts, source=run, target=run, indices=run, arrivals=arrivals
+    )
+    geometry = kernels.Geometry(
+        items, problem.divisor or 0, not all(map(_tiles_exactly, split.axes))
+    )
+    kernel = (kernels.forward_kernel if split.is_forward else kernels.backward_kernel)(
+        task.pass_, split.is_planar
+    )
     launch = Launch(kernel, geometry, workspace)
 
     def forward(

@@ -12,8 +12,6 @@ threads touch one pixel, so nothing is atomic.
 from functools import cache
 from typing import NamedTuple
 
-import numpy as np
-
 from numbaconv.core.task import Pass
 from numbaconv.cpu import simd
 from numbaconv.cpu.common.channelwise.items import Items, PixelBox
@@ -21,9 +19,16 @@ from numbaconv.cpu.common.channelwise.runs import PixelRun, look_ahead, run_func
 from numbaconv.cpu.common.epilogue import FlatEpilogue, finish_in_place
 from numbaconv.cpu.pooling.vector.reductions import channels_of, deliver, load, search, store, total
 from numbaconv.cpu.pooling.windows import PoolWindow, counted, line_of_windows, window_of
-from numbaconv.cpu.runtime.compiler import compiled, inlined
-from numbaconv.cpu.runtime.launch import Kernel, parallel
-from numbaconv.cpu.runtime.parts import Part, share_of, take_jobs
+from numbaconv.cpu.runtime.kernel import (
+    Flat,
+    Kernel,
+    Part,
+    compiled,
+    inlined,
+    parallel,
+    share_of,
+    take_jobs,
+)
 
 
 class Geometry(NamedTuple):
@@ -35,10 +40,10 @@ class Geometry(NamedTuple):
 class Buffers(NamedTuple):
     """The runs, transposed. They are empty if channels are innermost."""
 
-    source: np.ndarray  # x or dy
-    target: np.ndarray  # y or dx
-    indices: np.ndarray  # or x, where the winners are searched for again
-    arrivals: np.ndarray  # [lane] in float64: how many gradients have found their winner
+    source: Flat  # x or dy
+    target: Flat  # y or dx
+    indices: Flat  # or x, where the winners are searched for again
+    arrivals: Flat  # [lane] in float64: how many gradients have found their winner
 
 
 @inlined
@@ -66,12 +71,7 @@ def forward_kernel(pass_: Pass, is_planar: bool) -> Kernel:
     (open_run, pack, unpack), is_max = run_functions(is_planar), pass_ is Pass.MAX
 
     def pool(
-        part: Part,
-        x: np.ndarray,
-        y: np.ndarray,
-        indices: np.ndarray,
-        geometry: Geometry,
-        buffers: Buffers,
+        part: Part, x: Flat, y: Flat, indices: Flat, geometry: Geometry, buffers: Buffers
     ) -> None:
         """`indices` is empty, unless they are wanted."""
         simd.keep_small()
@@ -127,10 +127,8 @@ def backward_kernel(pass_: Pass, is_planar: bool) -> Kernel:
         items, outputs, searched, own, pitch = geometry.items, dy.box, guide.box, dx.box, dx.pitch
         found = zero = simd.double_width(dx.values)
         lanes, width, adds = 2 * simd.lanes_of(dx.values), items.axes[2], geometry.adds
-        line, own_line = (
-            line_within(items, searched, layer, row),
-            line_within(items, own, layer, row),
-        )
+        line = line_within(items, searched, layer, row)
+        own_line = line_within(items, own, layer, row)
         for column in range(outputs.column, outputs.column_stop):
             output = (layer * items.axes[1].outputs + row) * width.outputs + column
             if not is_planar and own.prefetch_rate:
@@ -159,9 +157,9 @@ def backward_kernel(pass_: Pass, is_planar: bool) -> Kernel:
 
     def unpool(
         part: Part,
-        dy: np.ndarray,
-        guide: np.ndarray,
-        dx: np.ndarray,
+        dy: Flat,
+        guide: Flat,
+        dx: Flat,
         epilogue: FlatEpilogue,
         geometry: Geometry,
         buffers: Buffers,
@@ -191,7 +189,7 @@ def backward_kernel(pass_: Pass, is_planar: bool) -> Kernel:
 
 
 @parallel
-def global_average(part: Part, x: np.ndarray, y: np.ndarray, pixels: int, _: tuple) -> None:
+def global_average(part: Part, x: Flat, y: Flat, pixels: int, _: tuple) -> None:
     """The mean of each whole plane, whose pixels are already side by side."""
     simd.keep_small()
     lanes = simd.lanes_of(y)

@@ -9,15 +9,15 @@ import numpy as np
 
 from numbaconv.cpu import simd
 from numbaconv.cpu.common.channelwise.runs import PixelRun
-from numbaconv.cpu.pooling.windows import PoolWindow, row_start
-from numbaconv.cpu.runtime.compiler import inlined
+from numbaconv.cpu.pooling.windows import PoolWindow, pixel_at
+from numbaconv.cpu.runtime.kernel import Flat, inlined
 from numbaconv.cpu.simd import Vector
 
 
 class Channels(NamedTuple):
     """Some channels of a run: those of pixel `p` are `values[p * pitch + shift :][:size]`."""
 
-    values: np.ndarray
+    values: Flat
     pitch: int
     shift: int
     size: int
@@ -43,10 +43,9 @@ def total(zero: Vector, x: Channels, window: PoolWindow) -> Vector:
     result = zero
     for layer in range(window.layers):
         for row in range(window.rows):
-            pixel = row_start(window, layer, row)
-            for _ in range(window.columns):
+            for column in range(window.columns):
+                pixel = pixel_at(window, layer, row, column)
                 result += load(zero, x, pixel)
-                pixel += window.column_step
     return result
 
 
@@ -56,13 +55,12 @@ def search(zero: Vector, x: Channels, window: PoolWindow) -> tuple[Vector, Vecto
     best, winner = simd.splat(zero, -np.inf), simd.splat(zero, window.corner)
     for layer in range(window.layers):
         for row in range(window.rows):
-            pixel = row_start(window, layer, row)
-            for _ in range(window.columns):
+            for column in range(window.columns):
+                pixel = pixel_at(window, layer, row, column)
                 value = load(zero, x, pixel)
                 wins = (value > best) | (value != value)  # a NaN beats everything
                 best = simd.where(wins, value, best)
                 winner = simd.where(wins, simd.splat(zero, pixel), winner)
-                pixel += window.column_step
     return best, winner
 
 
@@ -74,8 +72,8 @@ def deliver(
     found = zero = simd.splat(shares, 0)
     for layer in range(window.layers):
         for row in range(window.rows):
-            pixel = row_start(window, layer, row)
-            for _ in range(window.columns):
+            for column in range(window.columns):
+                pixel = pixel_at(window, layer, row, column)
                 share = shares
                 if not to_all:
                     is_winner = winner == pixel
@@ -84,5 +82,4 @@ def deliver(
                 if adds:
                     share += load(zero, dx, pixel)
                 store(share, dx, pixel)
-                pixel += window.column_step
     return simd.first_lanes(found, dx.size)

@@ -15,15 +15,13 @@ from numbaconv.cpu.conv.winograd.blocks import TileBlocks
 from numbaconv.cpu.conv.winograd.correlate.records import FilterMap, Geometry, Panel
 from numbaconv.cpu.conv.winograd.tiling import Scheme, Tiling
 from numbaconv.cpu.conv.winograd.transforms import transforms_of
-from numbaconv.cpu.runtime.compiler import compiled
-from numbaconv.cpu.runtime.launch import Kernel, parallel
-from numbaconv.cpu.runtime.parts import Part, share_of
+from numbaconv.cpu.runtime.kernel import Flat, Kernel, Part, compiled, parallel, share_of
 
 CHUNK = 16  # values of k
 
 
 class ChunkBuffer(NamedTuple):
-    chunk: np.ndarray  # [k, tap, NR]
+    chunk: Flat  # [k, tap, NR]
 
 
 def map_filters(task: Task, tiling: Tiling, blocks: TileBlocks, point_step: int) -> FilterMap:
@@ -41,7 +39,7 @@ def map_filters(task: Task, tiling: Tiling, blocks: TileBlocks, point_step: int)
 
 
 @compiled
-def gather_chunk(filters: FilterMap, panel: Panel, first_k: int, chunk: np.ndarray) -> int:
+def gather_chunk(filters: FilterMap, panel: Panel, first_k: int, chunk: Flat) -> int:
     """Fill `chunk[k, tap, column]` from `first_k` on. Return how many values of `k` it holds."""
     simd.keep_small()
     count = min(CHUNK, filters.k_size - first_k)
@@ -57,12 +55,7 @@ def filter_transformer(scheme: Scheme) -> Callable[..., None]:
 
     @compiled
     def transform_filters(
-        geometry: Geometry,
-        panel: Panel,
-        first_k: int,
-        k_stop: int,
-        chunk: np.ndarray,
-        target: np.ndarray,
+        geometry: Geometry, panel: Panel, first_k: int, k_stop: int, chunk: Flat, target: Flat
     ) -> None:
         """Fill `target[point, k - first_k, column]`."""
         simd.keep_small()
@@ -84,7 +77,7 @@ def storing_kernel(scheme: Scheme) -> Kernel:
     transform_filters, products = filter_transformer(scheme), scheme.products
 
     def store_filters(
-        part: Part, weight: np.ndarray, stored: np.ndarray, geometry: Geometry, buffers: ChunkBuffer
+        part: Part, weight: Flat, stored: Flat, geometry: Geometry, buffers: ChunkBuffer
     ) -> None:
         """Transform all filters beforehand, into `stored[panel, point, k, column]`."""
         filters, panels = geometry.filters, geometry.filters.panels

@@ -33,9 +33,7 @@ from numbaconv.cpu.conv.winograd.correlate.mending import Progress
 from numbaconv.cpu.conv.winograd.correlate.records import Buffers, Geometry, Panel
 from numbaconv.cpu.conv.winograd.tiling import Scheme
 from numbaconv.cpu.conv.winograd.transforms import transforms_of
-from numbaconv.cpu.runtime.compiler import compiled
-from numbaconv.cpu.runtime.launch import Kernel, parallel
-from numbaconv.cpu.runtime.parts import Part, take_jobs
+from numbaconv.cpu.runtime.kernel import Flat, Kernel, Part, Table, compiled, parallel, take_jobs
 
 
 @cache
@@ -47,33 +45,23 @@ def kernel_for(scheme: Scheme) -> Kernel:
     @compiled
     def transform_inputs(geometry: Geometry, buffers: Buffers, tiles: Sequence[Tile]) -> None:
         simd.keep_small()
-        layout, source, inputs, step = (
-            geometry.layout,
-            buffers.source,
-            buffers.inputs,
-            geometry.input_step,
-        )
+        layout, source = geometry.layout, buffers.source
+        inputs, step = buffers.inputs, geometry.input_step
         channels, block_channels = geometry.channels, geometry.block_channels
+        lanes, down, across = simd.lanes_of(source), layout.source_row, layout.source_column
         for number in range(len(tiles)):
             for outer_tap in range(len(layout.outer_taps)):
                 corner = tiles[number].source + layout.outer_taps[outer_tap]
                 slot = geometry.a_rows[number] + outer_tap * block_channels
                 for first in range(0, channels, block_channels):
-                    for channel in range(
-                        0, min(block_channels, channels - first), simd.lanes_of(source)
-                    ):
-                        patch = simd.Patch(
-                            source,
-                            corner + first + channel,
-                            layout.source_row,
-                            layout.source_column,
-                        )
+                    for channel in range(0, min(block_channels, channels - first), lanes):
+                        patch = simd.Patch(source, corner + first + channel, down, across)
                         transform_patch(patch, inputs, slot + channel, step, geometry.model)
                     slot += product_count * step
 
     @compiled
     def multiply_points(
-        geometry: Geometry, buffers: Buffers, tiles: int, panel: Panel, stored: np.ndarray
+        geometry: Geometry, buffers: Buffers, tiles: int, panel: Panel, stored: Flat
     ) -> None:
         simd.keep_small()
         filters, panels, inputs = geometry.filters, geometry.filters.panels, buffers.inputs
@@ -105,7 +93,7 @@ def kernel_for(scheme: Scheme) -> Kernel:
         buffers: Buffers,
         tiles: Sequence[Tile],
         panel: Panel,
-        target: np.ndarray,
+        target: Flat,
         epilogue: FlatEpilogue,
         suspects: int,
     ) -> Progress:
@@ -133,23 +121,19 @@ def kernel_for(scheme: Scheme) -> Kernel:
                             simd.prefetch(other, place + to_next_tile + lane)
                         vector = simd.load(results, results, slot + lane, lanes)
                         vector += simd.load(results, panel.bias, lane, lanes)
-                        simd.store(
-                            finished(vector, epilogue, place + lane, lanes),
-                            target,
-                            place + lane,
-                            lanes,
-                        )
+                        vector = finished(vector, epilogue, place + lane, lanes)
+                        simd.store(vector, target, place + lane, lanes)
         return progress
 
     def correlate(
         part: Part,
-        source: np.ndarray,
-        weight: np.ndarray,
-        stored: np.ndarray,  # [panel, point, k, NR]: the transformed filters, or else empty
-        biases: np.ndarray,  # [panel, NR]
-        target: np.ndarray,
+        source: Flat,
+        weight: Flat,
+        stored: Flat,  # [panel, point, k, NR]: the transformed filters, or else empty
+        biases: Flat,  # [panel, NR]
+        target: Flat,
         epilogue: FlatEpilogue,
-        doubt_counts: np.ndarray,  # see `early_exit.py`
+        doubt_counts: Table,  # see `early_exit.py`
         geometry: Geometry,
         buffers: Buffers,
     ) -> None:
@@ -163,13 +147,11 @@ def kernel_for(scheme: Scheme) -> Kernel:
                 block, number = item // panels.total, item % panels.total
                 if block != last_block:
                     last_block, (corner, pixels) = block, locate_block(layout, block)
-                    pack_block(
-                        source, layout.blocks, layout.source, block, offsets, slots, buffers.source
-                    )
+                    pack_block(source, layout.source, block, offsets, slots, buffers.source)
                     tiles = buffers.tiles[: list_tiles(layout, block, buffers.tiles)]
                     transform_inputs(geometry, buffers, tiles)
                     if not layout.target.in_place:  # list the outputs, less those beyond the edge
-                        listed = list_pixels(layout.blocks, layout.target, block, offsets, slots)
+                        listed = list_pixels(layout.target, block, offsets, slots)
                         clear_padding(buffers.target, offsets, slots, listed, 0)
 
                 _, column, columns = locate_panel(panels, number)
@@ -180,10 +162,8 @@ def kernel_for(scheme: Scheme) -> Kernel:
                     outputs = simd.same_type_or(target[corner + column :], buffers.target)
                     fused = epilogue_from(epilogue, corner + column)
                 else:  # the epilogue waits for the copy to the target
-                    outputs, fused = (
-                        buffers.target,
-                        FlatEpilogue(epilogue.addend[:0], False, epilogue.gate[:0]),
-                    )
+                    outputs = buffers.target
+                    fused = FlatEpilogue(epilogue.addend[:0], False, epilogue.gate[:0])
                 arguments = geometry, buffers, tiles, panel, outputs, fused
                 progress = transform_outputs(*arguments, np.int64(0))
                 if progress.spoiled:  # those columns may hide more in their other tiles

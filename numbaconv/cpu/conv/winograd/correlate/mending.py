@@ -7,8 +7,6 @@ which computes its whole panel by the definition once the block's tiles are done
 from collections.abc import Callable
 from typing import NamedTuple
 
-import numpy as np
-
 from numbaconv.cpu import simd
 from numbaconv.cpu.common.epilogue import FlatEpilogue, scatter_finished
 from numbaconv.cpu.common.microkernel import MatrixA, MatrixC, multiply
@@ -18,7 +16,7 @@ from numbaconv.cpu.conv.winograd.correlate.filters import CHUNK, gather_chunk
 from numbaconv.cpu.conv.winograd.correlate.records import Buffers, Geometry, Panel
 from numbaconv.cpu.conv.winograd.guard import Factors
 from numbaconv.cpu.conv.winograd.tiling import Scheme
-from numbaconv.cpu.runtime.compiler import compiled, inlined
+from numbaconv.cpu.runtime.kernel import Flat, compiled, inlined
 
 MOST_DOUBTS = 8  # in a pixel. With more, it is left at once.
 SPARE_SUMS = 8  # an item may take so many whole, one by one. With more, gathering its panel pays.
@@ -58,11 +56,8 @@ def tile_guard(scheme: Scheme) -> Callable[..., Progress]:
             for column in range(tile.columns):
                 pixel = row * tile_width + column
                 doubts, slot = simd.read(buffers.doubts, pixel), pixel * len(noise)
-                suspected = (
-                    guard.find_weak(results, slot, noise, panel.columns) & suspects & ~doubts
-                    if suspects
-                    else 0
-                )
+                weak = guard.find_weak(results, slot, noise, panel.columns) if suspects else 0
+                suspected = weak & suspects & ~doubts
                 doubts |= suspected
                 window, place = locate_output(geometry.layout, tile, row, column)
                 while doubts and simd.count_bits(doubts) <= MOST_DOUBTS:
@@ -96,11 +91,8 @@ def tile_guard(scheme: Scheme) -> Callable[..., Progress]:
     ) -> Progress:
         """Judge `buffers.results`, and mend them if need be."""
         results, noise, pixel_doubts = buffers.results, buffers.noise, buffers.doubts
-        summary, faint_in, any_doubts = (
-            guard.summarise(noise, panel.columns),
-            guard.FaintColumns(0, 0, 0),
-            0,
-        )
+        summary, faint_in = guard.summarise(noise, panel.columns), guard.FaintColumns(0, 0, 0)
+        any_doubts = 0
         for row in range(tile.rows):
             for pixel in range(row * tile_width, row * tile_width + tile.columns):
                 doubts, faint = guard.judge(results, pixel * len(noise), noise, summary)
@@ -123,7 +115,7 @@ def compute_left(
     buffers: Buffers,
     panel: Panel,
     left: int,
-    outputs: np.ndarray,
+    outputs: Flat,
     epilogue: FlatEpilogue,
 ) -> None:
     """Overwrite the pixels that were left, as `gemm` would compute them."""
@@ -131,11 +123,8 @@ def compute_left(
     filters, places, nothing = geometry.filters, buffers.left_places[:left], panel.bias[:0]
     for k in range(0, filters.k_size, CHUNK):
         terms = gather_chunk(filters, panel, k, buffers.chunk) * filters.taps
-        a = MatrixA(
-            buffers.source,
-            buffers.left_windows[:left],
-            filters.in_source[k * filters.taps :][:terms],
-        )
+        columns = filters.in_source[k * filters.taps :][:terms]
+        a = MatrixA(buffers.source, buffers.left_windows[:left], columns)
         initial = nothing if k else panel.bias
         multiply(
             filters.panels.vectors, a, buffers.chunk, MatrixC(outputs, places), initial, nothing

@@ -21,10 +21,8 @@ from numbaconv.cpu.runtime.workspace import Buffer, Workspace
 def plan(task: Task, tiling: Tiling, threads: int) -> Plan:
     scheme, panels, dtype = tiling.scheme, tiling.panels, tiling.dtype
     tap_order = tiling.by_outer_tap(np.arange(prod(task.problem.weight_shape[2:]))).ravel()
-    packing, parts = (
-        WeightPacking(task, panels, tap_order, threads),
-        limits.parts_for(tiling.macs, threads),
-    )
+    packing = WeightPacking(task, panels, tap_order, threads)
+    parts = limits.parts_for(tiling.macs, threads)
     splits = split_k.count_splits(task, packing, parts, tiling.macs / task.problem.macs)
     blocks = TileBlocks(tiling, ceil_div(tiling.all_tiles, splits))
     jobs = split_k.list_jobs(blocks.grid, splits, panels.total, parts)

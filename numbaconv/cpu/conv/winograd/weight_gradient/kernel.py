@@ -16,8 +16,6 @@ for each split of the tiles, shared out among the threads, and each of its block
 from collections.abc import Sequence
 from functools import cache
 
-import numpy as np
-
 from numbaconv.cpu import simd
 from numbaconv.cpu.common.indirection import clear_padding, list_pixels, pack_block
 from numbaconv.cpu.common.microkernel import MatrixA, MatrixC, multiply
@@ -31,9 +29,7 @@ from numbaconv.cpu.conv.winograd.transforms import transforms_of
 from numbaconv.cpu.conv.winograd.weight_gradient import mending
 from numbaconv.cpu.conv.winograd.weight_gradient.mending import Progress
 from numbaconv.cpu.conv.winograd.weight_gradient.records import CHUNK, Buffers, Geometry, PanelSums
-from numbaconv.cpu.runtime.compiler import compiled
-from numbaconv.cpu.runtime.launch import Kernel, parallel
-from numbaconv.cpu.runtime.parts import Part, take_jobs
+from numbaconv.cpu.runtime.kernel import Flat, Kernel, Part, Table, compiled, parallel, take_jobs
 
 SUMS_AHEAD = 4  # channels to prefetch
 
@@ -41,73 +37,45 @@ SUMS_AHEAD = 4  # channels to prefetch
 @cache
 def kernel_for(scheme: Scheme) -> Kernel:
     transform_patch, _, _, transform_tile, transform_back = transforms_of(scheme)
-    product_count, tile_taps, store_guarded = (
-        scheme.products,
-        scheme.taps,
-        mending.channel_guard(scheme),
-    )
+    product_count, tile_taps = scheme.products, scheme.taps
+    store_guarded = mending.channel_guard(scheme)
 
     @compiled
     def transform_inputs(geometry: Geometry, buffers: Buffers, tiles: Sequence[Tile]) -> None:
         simd.keep_small()
-        layout, source, inputs, step = (
-            geometry.layout,
-            buffers.source,
-            buffers.inputs,
-            geometry.input_step,
-        )
+        layout, source, inputs = geometry.layout, buffers.source, buffers.inputs
+        step, model, lanes = geometry.input_step, geometry.model, simd.lanes_of(source)
+        down, across = layout.source_row, layout.source_column
         for outer_tap in layout.outer_taps:
             for first in range(0, geometry.channels, CHUNK):
                 for number in range(len(tiles)):
                     corner = tiles[number].source + outer_tap + first
-                    for channel in range(
-                        0, min(CHUNK, geometry.channels - first), simd.lanes_of(source)
-                    ):
-                        patch = simd.Patch(
-                            source, corner + channel, layout.source_row, layout.source_column
-                        )
-                        transform_patch(
-                            patch, inputs, number * CHUNK + channel, step, geometry.model
-                        )
+                    for channel in range(0, min(CHUNK, geometry.channels - first), lanes):
+                        patch = simd.Patch(source, corner + channel, down, across)
+                        transform_patch(patch, inputs, number * CHUNK + channel, step, model)
                 inputs = inputs[product_count * step :]
 
     @compiled
     def transform_gradients(geometry: Geometry, buffers: Buffers, tiles: Sequence[Tile]) -> None:
         simd.keep_small()
-        layout, dy, gradients, width = (
-            geometry.layout,
-            buffers.dy,
-            buffers.gradients,
-            geometry.panels.width,
-        )
+        dy, gradients, step = buffers.dy, buffers.gradients, geometry.gradient_step
+        down, across = geometry.layout.target_row, geometry.layout.target_column
         for number in range(len(tiles)):
-            for column in range(0, width, simd.lanes_of(dy)):
-                patch = simd.Patch(
-                    dy, tiles[number].target + column, layout.target_row, layout.target_column
-                )
-                transform_tile(
-                    patch,
-                    gradients,
-                    number * width + column,
-                    geometry.gradient_step,
-                    geometry.model,
-                )
+            for column in range(0, geometry.panels.width, simd.lanes_of(dy)):
+                patch = simd.Patch(dy, tiles[number].target + column, down, across)
+                slot = number * geometry.panels.width + column
+                transform_tile(patch, gradients, slot, step, geometry.model)
 
     @compiled
     def multiply_points(
-        geometry: Geometry, buffers: Buffers, inputs: np.ndarray, channels: int, tiles: int
+        geometry: Geometry, buffers: Buffers, inputs: Flat, channels: int, tiles: int
     ) -> None:
         simd.keep_small()
-        step, rows, columns = (
-            geometry.input_step,
-            geometry.a_rows[:channels],
-            geometry.a_columns[:tiles],
-        )
+        step, rows = geometry.input_step, geometry.a_rows[:channels]
+        columns = geometry.a_columns[:tiles]
         for point in range(product_count):
-            a, b = (
-                MatrixA(inputs[point * step :], rows, columns),
-                buffers.gradients[point * geometry.gradient_step :],
-            )
+            a = MatrixA(inputs[point * step :], rows, columns)
+            b = buffers.gradients[point * geometry.gradient_step :]
             c = MatrixC(
                 buffers.products[point * geometry.product_step :], geometry.panel_rows[:channels]
             )
@@ -142,42 +110,32 @@ def kernel_for(scheme: Scheme) -> Kernel:
 
     def sum_splits(
         part: Part,
-        x: np.ndarray,
-        dy: np.ndarray,
+        x: Flat,
+        dy: Flat,
         partial_sums: PartialSums,
-        doubt_counts: np.ndarray,  # see `early_exit.py`
+        doubt_counts: Table,  # see `early_exit.py`
         geometry: Geometry,
         buffers: Buffers,
     ) -> None:
         simd.keep_small()
-        layout, panels, offsets, slots = (
-            geometry.layout,
-            geometry.panels,
-            buffers.offsets,
-            buffers.slots,
-        )
+        layout, panels = geometry.layout, geometry.panels
+        offsets, slots = buffers.offsets, buffers.slots
         rows, dy_step = len(geometry.in_source), layout.target.channel_step
 
         for number in take_jobs(part, len(geometry.jobs)):
             job = geometry.jobs[number]
             for block in range(job.first_block, job.block_stop):
-                pack_block(x, layout.blocks, layout.source, block, offsets, slots, buffers.source)
+                pack_block(x, layout.source, block, offsets, slots, buffers.source)
                 tiles = buffers.tiles[: list_tiles(layout, block, buffers.tiles)]
                 transform_inputs(geometry, buffers, tiles)
                 pixels = mending.start_block(geometry, buffers, tiles)
 
                 for panel in range(job.first_panel, job.panel_stop):
                     _, column, columns = locate_panel(panels, panel)
-                    listed = list_pixels(layout.blocks, layout.target, block, offsets, slots)
+                    listed = list_pixels(layout.target, block, offsets, slots)
                     clear_padding(buffers.dy, offsets, slots, listed, columns)
-                    gather(
-                        dy[column * dy_step :],
-                        offsets[:pixels],
-                        dy_step,
-                        buffers.dy,
-                        slots,
-                        columns,
-                    )
+                    own_dy = dy[column * dy_step :]
+                    gather(own_dy, offsets[:pixels], dy_step, buffers.dy, slots, columns)
                     if len(partial_sums.bias):
                         totals = partial_sums.bias[job.split][column : column + columns]
                         add_columns(totals, buffers.dy, slots[:pixels])
@@ -187,10 +145,8 @@ def kernel_for(scheme: Scheme) -> Kernel:
                         (job.split * panels.total + panel) * rows * panels.width :
                     ]
                     sums = PanelSums(values, columns, block == job.first_block, pixels)
-                    inputs, progress = (
-                        buffers.inputs,
-                        mending.start_panel(geometry, buffers, pixels),
-                    )
+                    inputs = buffers.inputs
+                    progress = mending.start_panel(geometry, buffers, pixels)
                     for outer_row in range(0, rows, tile_taps * geometry.channels):
                         for first in range(0, geometry.channels, CHUNK):
                             channels = min(CHUNK, geometry.channels - first)

@@ -17,7 +17,7 @@ from numbaconv.cpu.conv.winograd.guard import Factors
 from numbaconv.cpu.conv.winograd.tiling import Scheme
 from numbaconv.cpu.conv.winograd.weight_gradient import sparse_sums
 from numbaconv.cpu.conv.winograd.weight_gradient.records import Buffers, Geometry, PanelSums
-from numbaconv.cpu.runtime.compiler import compiled, inlined
+from numbaconv.cpu.runtime.kernel import compiled, inlined
 
 SPARE_SUMS = 4  # a block and panel may take so many whole, term by term
 
@@ -93,12 +93,8 @@ def channel_guard(scheme: Scheme) -> Callable[..., Progress]:
         geometry: Geometry, buffers: Buffers, sums: PanelSums, first_row: int, progress: Progress
     ) -> Progress:
         """Judge `buffers.results`, one channel's, and store them in the sums or mend them."""
-        results, noise, tap_doubts, last_faint = (
-            buffers.results,
-            buffers.noise,
-            buffers.doubts,
-            buffers.faint,
-        )
+        results, noise = buffers.results, buffers.noise
+        tap_doubts, last_faint = buffers.doubts, buffers.faint
         width, lanes, rows_per_tap = len(noise), simd.lanes_of(noise), geometry.channels
         summary, faint_in = guard.summarise(noise, sums.columns), guard.FaintColumns(0, 0, 0)
         for tap in range(taps):
@@ -124,21 +120,13 @@ def channel_guard(scheme: Scheme) -> Callable[..., Progress]:
             spoiled |= suspected & untrusted
             if not simd.unlikely(doubts != 0):
                 for column in range(0, width, lanes):
-                    simd.copy_vector(
-                        results,
-                        results,
-                        tap * width + column,
-                        sums.values,
-                        row * width + column,
-                        lanes,
-                    )
+                    vector = simd.load(results, results, tap * width + column, lanes)
+                    simd.store(vector, sums.values, row * width + column, lanes)
             elif sparse_terms > 0 and not summary.non_finite:
                 sparse_terms -= sparse_sums.store_row(geometry, buffers, sums, row, tap, doubts)
             else:
-                buffers.left_taps[left], buffers.left_rows[left] = (
-                    geometry.in_source[row],
-                    row * width,
-                )
+                buffers.left_taps[left] = geometry.in_source[row]
+                buffers.left_rows[left] = row * width
                 left += 1
         return Progress(left, spare_terms, spoiled, sparse_terms)
 

@@ -8,12 +8,11 @@ tile and an input channel, in that order.
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from numbaconv.cpu.common.panels import Panels
 from numbaconv.cpu.common.split_k import Job
 from numbaconv.cpu.conv.winograd.blocks import TileLayout
 from numbaconv.cpu.conv.winograd.guard import NoiseModel
+from numbaconv.cpu.runtime.kernel import Flat, Table
 
 CHUNK = 32  # input channels that are multiplied at a time
 
@@ -23,46 +22,46 @@ class Geometry(NamedTuple):
     panels: Panels
     model: NoiseModel
     jobs: Sequence[Job]
-    sample: np.ndarray  # the jobs that decide on an early exit
+    sample: Table  # the jobs that decide on an early exit
     channels: int  # of x
     input_step: int  # in `Buffers.inputs`, between two points
     gradient_step: int  # the same in `Buffers.gradients`
     product_step: int  # and in `Buffers.products`
-    a_rows: np.ndarray  # [channel of a chunk]: its place in a point's inputs
-    a_columns: np.ndarray  # [tile]: the same
-    panel_rows: np.ndarray  # multiples of NR: where each row of a panel starts
-    in_source: np.ndarray  # [row]: its offset from a window's corner, in the packed x
+    a_rows: Table  # [channel of a chunk]: its place in a point's inputs
+    a_columns: Table  # [tile]: the same
+    panel_rows: Table  # multiples of NR: where each row of a panel starts
+    in_source: Table  # [row]: its offset from a window's corner, in the packed x
     support_words: int  # in a row of `Buffers.supports`
     sparse_terms: int  # that a block may add one by one. Beyond that, whole rows are quicker.
 
 
 class Buffers(NamedTuple):
-    source: np.ndarray  # [pixel, channel]: the packed x
-    inputs: np.ndarray  # [outer tap, chunk, point, tile, channel]: transformed
-    dy: np.ndarray  # [pixel, NR]: packed
-    gradients: np.ndarray  # [point, tile, NR]: transformed
-    products: np.ndarray  # [point, channel of a chunk, NR]
-    results: np.ndarray  # [tap, NR]: one channel's sums, with this block's share
-    noise: np.ndarray  # [NR]: the guard's estimate for those
-    zeros: np.ndarray  # [NR]
-    tiles: np.ndarray  # of `Tile`
-    offsets: np.ndarray  # [pixel]: its place in x, and later in dy
-    slots: np.ndarray  # [pixel]: its place in the buffer of either
+    source: Flat  # [pixel, channel]: the packed x
+    inputs: Flat  # [outer tap, chunk, point, tile, channel]: transformed
+    dy: Flat  # [pixel, NR]: packed
+    gradients: Flat  # [point, tile, NR]: transformed
+    products: Flat  # [point, channel of a chunk, NR]
+    results: Flat  # [tap, NR]: one channel's sums, with this block's share
+    noise: Flat  # [NR]: the guard's estimate for those
+    zeros: Flat  # [NR]
+    tiles: Flat  # of `Tile`
+    offsets: Table  # [pixel]: its place in x, and later in dy
+    slots: Table  # [pixel]: its place in the buffer of either
     # The rest serve the guard.
-    doubts: np.ndarray  # [tap]: the set of the columns that it doubts
-    faint: np.ndarray  # [tap]: the set of those that were faint in the last channel
-    windows: np.ndarray  # [output pixel]: its window in the packed x
-    outputs: np.ndarray  # [output pixel]: its place in the packed dy
-    supports: np.ndarray  # see `sparse_sums.py`
-    is_noted: np.ndarray
-    left_taps: np.ndarray  # [row left to the definition]: its entry of `Geometry.in_source`
-    left_rows: np.ndarray  # and its place in the partial sums
+    doubts: Table  # [tap]: the set of the columns that it doubts
+    faint: Table  # [tap]: the set of those that were faint in the last channel
+    windows: Table  # [output pixel]: its window in the packed x
+    outputs: Table  # [output pixel]: its place in the packed dy
+    supports: Flat  # see `sparse_sums.py`
+    is_noted: Flat
+    left_taps: Table  # [row left to the definition]: its entry of `Geometry.in_source`
+    left_rows: Table  # and its place in the partial sums
 
 
 class PanelSums(NamedTuple):
     """One panel of one split, while a block is added to it."""
 
-    values: np.ndarray  # [row, NR]
+    values: Flat  # [row, NR]
     columns: int  # those that exist
     is_empty: bool  # whether this block is their first
     pixels: int  # the block's outputs

@@ -13,22 +13,21 @@ import numpy as np
 from numbaconv.cpu import simd
 from numbaconv.cpu.conv.winograd.guard import CLEAR
 from numbaconv.cpu.conv.winograd.weight_gradient.records import Buffers, Geometry, PanelSums
-from numbaconv.cpu.runtime.compiler import compiled, inlined
+from numbaconv.cpu.runtime.kernel import Flat, Table, compiled, inlined
+from numbaconv.cpu.simd import read
 
 DY, FIRST_ROW = range(2)  # in `Buffers.is_noted`
 
 
 @compiled
-def note_supports(
-    values: np.ndarray, offsets: np.ndarray, supports: np.ndarray, count: int, words: int
-) -> None:
+def note_supports(values: Flat, offsets: Table, supports: Flat, count: int, words: int) -> None:
     """Set bit `i` of `supports[lane]` where `values[offsets[i] + lane]` is not zero."""
     simd.keep_small()
     length, none = 8 * supports.itemsize, simd.splat(supports, 0)
     for word in range(words):
         bits, bit = none, simd.splat(supports, 1)
         for term in range(word * length, min((word + 1) * length, len(offsets))):
-            vector = simd.load(values, values, simd.read(offsets, term), simd.lanes_of(values))
+            vector = simd.load(values, values, read(offsets, term), simd.lanes_of(values))
             bits, bit = bits | simd.where(vector != 0, bit, none), bit << 1
         for lane in range(count):
             simd.write(supports, lane * words + word, simd.lane_of(bits, lane))
@@ -40,27 +39,20 @@ def note_row(geometry: Geometry, buffers: Buffers, pixels: int, row: int) -> Non
     simd.keep_small()
     words, width, lanes = geometry.support_words, geometry.panels.width, simd.lanes_of(buffers.dy)
     for column in range(0, 0 if buffers.is_noted[DY] else width, lanes):
-        note_supports(
-            buffers.dy[column:],
-            buffers.outputs[:pixels],
-            buffers.supports[column * words :],
-            lanes,
-            words,
-        )
+        supports = buffers.supports[column * words :]
+        note_supports(buffers.dy[column:], buffers.outputs[:pixels], supports, lanes, words)
     buffers.is_noted[DY] = True
     if not buffers.is_noted[FIRST_ROW + row]:
         first = row - row % geometry.channels % lanes
         count = min(lanes, geometry.channels - first % geometry.channels)
-        inputs, supports = (
-            buffers.source[geometry.in_source[first] :],
-            buffers.supports[(width + first) * words :],
-        )
+        inputs = buffers.source[geometry.in_source[first] :]
+        supports = buffers.supports[(width + first) * words :]
         note_supports(inputs, buffers.windows[:pixels], supports, count, words)
         buffers.is_noted[FIRST_ROW + first :][:count] = True
 
 
 @inlined
-def shared_words(supports: np.ndarray, first: int, second: int, words: int) -> int:
+def shared_words(supports: Flat, first: int, second: int, words: int) -> int:
     """The set of the words in which the supports that start at two places have a bit in common."""
     lanes, shared = simd.lanes_of(supports), 0
     for word in range(0, words, lanes):
@@ -80,26 +72,17 @@ def store_row(
     """
     supports, words, noise = buffers.supports, geometry.support_words, buffers.noise
     width, lanes, length = len(noise), simd.lanes_of(noise), 8 * supports.itemsize
-    values, results, start = sums.values, buffers.results, row * width
+    values, results = sums.values[row * width :], buffers.results[tap * width :]
     for column in range(0, width, lanes):
-        old = (
-            simd.splat(noise, 0)
-            if sums.is_empty
-            else simd.load(noise, values, start + column, lanes)
-        )
-        new = simd.load(noise, results, tap * width + column, lanes)
-        simd.store(
-            simd.where(simd.bit_lanes(old, doubts >> column), old, new),
-            values,
-            start + column,
-            lanes,
-        )
+        old = simd.splat(noise, 0) if sums.is_empty else simd.load(noise, values, column, lanes)
+        new = simd.load(old, results, column, lanes)
+        is_doubted = simd.bit_lanes(old, doubts >> column)
+        simd.store(simd.where(is_doubted, old, new), values, column, lanes)
 
-    if simd.unlikely(
-        not simd.read(buffers.is_noted, DY) & simd.read(buffers.is_noted, FIRST_ROW + row)
-    ):
+    if simd.unlikely(not read(buffers.is_noted, DY) & read(buffers.is_noted, FIRST_ROW + row)):
         note_row(geometry, buffers, sums.pixels, row)
-    x_support, with_terms, count = (width + row) * words, 0, 0
+    x, x_support = buffers.source[geometry.in_source[row] :], (width + row) * words
+    with_terms, count = 0, 0
     simd.prefetch(supports, x_support + words)  # the next channel's
     while doubts:  # first with no branch on the bits, which would often be mispredicted
         column, doubts = simd.lowest_bit(doubts), doubts & (doubts - 1)
@@ -107,27 +90,17 @@ def store_row(
     while with_terms:
         column, with_terms = simd.lowest_bit(with_terms), with_terms & (with_terms - 1)
         total, squares, scale = 0.0, 0.0, 1 / (CLEAR * np.float64(noise[column]))
-        shared, offset = (
-            shared_words(supports, x_support, column * words, words),
-            geometry.in_source[row],
-        )
+        shared = shared_words(supports, x_support, column * words, words)
         while shared and squares < 1:
             word, shared = simd.lowest_bit(shared), shared & (shared - 1)
-            both = np.int64(
-                simd.read(supports, x_support + word) & simd.read(supports, column * words + word)
-            )
+            x_bits = read(supports, x_support + word)
+            dy_bits = read(supports, column * words + word)
+            both = np.int64(x_bits & dy_bits)
             while both:
                 pixel, both = word * length + simd.lowest_bit(both), both & (both - 1)
-                gradient = simd.read(buffers.dy, simd.read(buffers.outputs, pixel) + column)
-                term = (
-                    simd.read(buffers.source, simd.read(buffers.windows, pixel) + offset) * gradient
-                )
-                total, squares, count = (
-                    total + term,
-                    squares + (term * scale) * (term * scale),
-                    count + 1,
-                )
-        values[start + column] = (
-            results[tap * width + column] if shared else values[start + column] + total
-        )
+                gradient = read(buffers.dy, read(buffers.outputs, pixel) + column)
+                term = read(x, read(buffers.windows, pixel)) * gradient
+                total, squares = total + term, squares + (term * scale) * (term * scale)
+                count += 1
+        values[column] = results[column] if shared else values[column] + total
     return count
