@@ -60,10 +60,10 @@ def test_the_features_are_those_that_numba_compiles_for():
 
 
 def test_a_helper_stays_unoptimised_until_a_kernel_links_it():
-    helper = compiled(lambda x: x + x)
+    helper = compiled(lambda x: x * 2)
     assert njit(lambda x: helper(x), **KERNEL_OPTIONS)(21) == 42
     (result,) = helper.overloads.values()
-    assert "alloca" in result.library.get_llvm_str()  # the optimiser removes these
+    assert " mul " in result.library.get_llvm_str()  # the optimiser would make it a shift
 
 
 def test_closures_of_one_factory_get_different_symbols_in_each_process():
