@@ -3,10 +3,12 @@
 from numbaconv import functional, models, nn, reference
 from numbaconv.core.arrays import channels_last
 from numbaconv.dispatch import devices
-from numbaconv.functional import *  # noqa: F403
+from numbaconv.functional.convolution import *  # noqa: F403
 from numbaconv.functional.explain import explain
+from numbaconv.functional.pooling import *  # noqa: F403
 from numbaconv.profiling import profile
 from numbaconv.tracing import trace
 
 __all__ = ["channels_last", "devices", "explain", "models", "nn", "profile", "reference", "trace"]
-__all__ += functional.__all__
+__all__ += functional.convolution.__all__
+__all__ += functional.pooling.__all__

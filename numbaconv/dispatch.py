@@ -2,7 +2,7 @@
 
 import re
 from functools import cache, lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from numbaconv import cuda
 from numbaconv.core.arrays import Array, on_gpu
@@ -27,7 +27,7 @@ def devices() -> list[Device]:
     return [CPU, *(map(_gpu, range(count)) if count else [no_gpu]), _emulator()]
 
 
-def find_device(name: str | None, *operands: Any) -> Device:
+def find_device(name: str | None, *operands: Array) -> Device:
     """The device that the caller named or, by default, the one that holds the arrays."""
     gpus = {array.device.id for array in operands if on_gpu(array)}
     if not gpus:

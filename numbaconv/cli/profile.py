@@ -5,7 +5,7 @@ import pkgutil
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import numpy as np
 import typer
@@ -104,10 +104,10 @@ class _CompileNotes(event.Listener):
     def __init__(self, console: Console) -> None:
         self.console = console
 
-    def on_start(self, compilation: Any) -> None:
+    def on_start(self, compilation: event.Event) -> None:
         name = compilation.data["dispatcher"].py_func.__qualname__
         if name.endswith("_kernel"):
             self.console.print(f"Compiling {name} (first run only)", highlight=False)
 
-    def on_end(self, compilation: Any) -> None:
+    def on_end(self, compilation: event.Event) -> None:
         pass

@@ -2,18 +2,18 @@
 
 from collections.abc import Sequence
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from numbaconv.core import options
-from numbaconv.core.arrays import as_array, check_dask, check_out, is_dask
+from numbaconv.core.arrays import Array, as_array, check_dask, check_out, is_dask
 from numbaconv.core.options import Ints, Modes, OutputSize, Padding, ParsedPadding
 from numbaconv.core.problem import STRAY_INDICES, ConvProblem, PoolProblem, Shape
 from numbaconv.core.window import AdaptiveWindow, Window
 
 
-class Geometry(NamedTuple):
+class ConvGeometry(NamedTuple):
     """The options of a convolution, as the caller gave them."""
 
     stride: Ints = 1
@@ -28,11 +28,12 @@ class Geometry(NamedTuple):
 class ConvGradients(NamedTuple):
     """The gradients of a convolution; those that were not asked for are `None`."""
 
-    input: Any = None
-    weight: Any = None
-    bias: Any = None
+    input: Array = None
+    weight: Array = None
+    bias: Array = None
 
 
+Maxima: TypeAlias = Any  # what a max pool returns: an array, or a pair of it and the indices
 GRADIENTS = ConvGradients._fields
 CHANNELS_FIRST = (
     "Channels go first, before the spatial axes: if x has them last, as a photograph does, "
@@ -40,8 +41,11 @@ CHANNELS_FIRST = (
 )
 
 
-class Form(NamedTuple):
-    """Which axes of `(batch, channels, *spatial)` the caller does not see."""
+class ImplicitAxes(NamedTuple):
+    """The axes of `(batch, channels, *spatial)` that the caller's arrays lack.
+
+    Kernels need them all, so they are added to the operands and removed from the results.
+    """
 
     omitted: int  # in front: none, the batch, or batch and channels
     collapsed: int = 0  # at the end of a result: the spatial axes of a global pool
@@ -69,13 +73,13 @@ class Form(NamedTuple):
         return [self._expand_result(check_out(out, self._result_shape(full_shape), dtype, *inputs))]
 
     def finish(self, result: np.ndarray, out: np.ndarray | None) -> np.ndarray:
-        """What a forward call returns: the very `out` that it was given, if any."""
+        """What a forward call returns: `out` itself if it was given, or else the result."""
         if out is not None:
             return out
         return self.restore(result[(...,) + (0,) * self.collapsed] if self.collapsed else result)
 
     @property
-    def of_weight(self) -> "Form":
+    def of_weight(self) -> "ImplicitAxes":
         return self if self is BARE else FULL
 
     def _result_shape(self, full_shape: Shape) -> Shape:
@@ -85,11 +89,32 @@ class Form(NamedTuple):
         return self.expand(array[(...,) + (None,) * self.collapsed])
 
 
-FULL, UNBATCHED, BARE = FORMS = Form(0), Form(1), Form(2)
+FULL, UNBATCHED, BARE = _BY_OMITTED = ImplicitAxes(0), ImplicitAxes(1), ImplicitAxes(2)
 
 
-def read_input(rank: int, value: Any, takes_dask: bool = False) -> tuple[np.ndarray, Form]:
-    """Return `x` shaped `(batch, channels, *spatial)`, and the form that it came in."""
+class ConvInput(NamedTuple):
+    """The checked arguments of a convolution. The arrays and the shape have all their axes."""
+
+    x: np.ndarray
+    weight: np.ndarray
+    implicit: ImplicitAxes
+    problem: ConvProblem
+    y_shape: Shape
+
+
+class PoolInput(NamedTuple):
+    """The checked arguments of a pooling. `x` has all its axes."""
+
+    x: np.ndarray
+    implicit: ImplicitAxes
+    problem: PoolProblem
+
+    def read_dy(self, value: Any) -> np.ndarray:
+        return self.implicit.read("dy", value, self.problem.output_shape)
+
+
+def read_input(rank: int, value: Any, takes_dask: bool = False) -> tuple[np.ndarray, ImplicitAxes]:
+    """Return `x` shaped `(batch, channels, *spatial)`, and which of those axes it lacked."""
     x = check_dask("x", value) if takes_dask and is_dask(value) else as_array("x", value)
     omitted = rank + 2 - x.ndim
     if not 0 <= omitted <= (2 if rank < 3 else 1):
@@ -101,17 +126,17 @@ def read_input(rank: int, value: Any, takes_dask: bool = False) -> tuple[np.ndar
         )
     if 0 in x.shape[-rank - 1 :]:
         raise ValueError(f"x has shape {x.shape}, but only its batch axis may be empty")
-    form = FORMS[omitted]
-    return form.expand(x), form
+    implicit = _BY_OMITTED[omitted]
+    return implicit.expand(x), implicit
 
 
-def read_weight(rank: int, value: Any, form: Form) -> np.ndarray:
+def read_weight(rank: int, value: Any, implicit: ImplicitAxes) -> np.ndarray:
     weight = as_array("weight", value)
-    ndim = rank if form is BARE else rank + 2
+    ndim = rank if implicit is BARE else rank + 2
     if weight.ndim != ndim or weight.size == 0:
-        reason = "for an x with no channel axis" if form is BARE else "(two of them channels)"
+        reason = "for an x with no channel axis" if implicit is BARE else "(two of them channels)"
         message = f"weight must have {ndim} non-empty axes {reason}, got {weight.shape}"
-        if form is not BARE and weight.ndim < ndim:
+        if implicit is not BARE and weight.ndim < ndim:
             message += ". " + CHANNELS_FIRST.format(axis=-rank - 1)
             if weight.ndim == rank:
                 message += (
@@ -119,7 +144,7 @@ def read_weight(rank: int, value: Any, form: Form) -> np.ndarray:
                     "np.tile(weight, (channels" + ", 1" * (rank + 1) + ")) and groups=channels"
                 )
         raise ValueError(message)
-    return form.of_weight.expand(weight)
+    return implicit.of_weight.expand(weight)
 
 
 def read_bias(value: Any, channels: int) -> np.ndarray:
@@ -131,18 +156,18 @@ def read_bias(value: Any, channels: int) -> np.ndarray:
     return bias.reshape(channels)
 
 
-def read_indices(value: Any, form: Form, problem: PoolProblem) -> np.ndarray:
-    indices = form.read("indices", value, problem.output_shape)
+def read_indices(value: Any, pool: PoolInput) -> np.ndarray:
+    indices = pool.implicit.read("indices", value, pool.problem.output_shape)
     if indices.dtype.kind not in "iu":
         raise TypeError(f"indices must be integers, got {indices.dtype}")
     # Looking at a GPU's values would mean waiting for it. Its kernel only compares them.
     if not indices.size or not isinstance(indices, np.ndarray):
         return indices
     # Seen as unsigned, a negative index is huge, so one pass checks both ends.
-    cells = prod(problem.lengths)
-    if indices.astype(np.int64, copy=False).view(np.uint64).max() >= cells:
+    pixels = prod(pool.problem.lengths)
+    if indices.astype(np.int64, copy=False).view(np.uint64).max() >= pixels:
         raise ValueError(
-            f"indices must be between 0 and {cells - 1}, "
+            f"indices must be between 0 and {pixels - 1}, "
             f"got values from {indices.min()} to {indices.max()}"
         )
     return indices
@@ -160,17 +185,16 @@ def check_windows(indices: np.ndarray, problem: PoolProblem) -> None:
 
 
 def read_conv(
-    rank: int, x: Any, weight: Any, geometry: Geometry, takes_dask: bool = False
-) -> tuple[np.ndarray, np.ndarray, Form, ConvProblem, Shape]:
-    """Return `x` and `weight` in full, the form of `x`, the problem and the result's full shape."""
-    x, form = read_input(rank, x, takes_dask)
-    weight = read_weight(rank, weight, form)
+    rank: int, x: Any, weight: Any, geometry: ConvGeometry, takes_dask: bool = False
+) -> ConvInput:
+    x, implicit = read_input(rank, x, takes_dask)
+    weight = read_weight(rank, weight, implicit)
     problem = conv_problem(x.shape, weight.shape, *geometry)
     shape = problem.input_shape if geometry.transposed else problem.output_shape
-    return x, weight, form, problem, shape
+    return ConvInput(x, weight, implicit, problem, shape)
 
 
-@options.remembered
+@options.memoized
 def conv_problem(
     x_shape: Shape,
     weight_shape: Shape,
@@ -210,26 +234,23 @@ def conv_problem(
     )
 
 
-def read_pool(
-    rank: int, x: Any, *window_options: Any, takes_dask: bool = False
-) -> tuple[np.ndarray, Form, PoolProblem]:
-    x, form = read_input(rank, x, takes_dask)
-    return x, form, pool_problem(x.shape, *window_options)
+def read_pool(rank: int, x: Any, *window_options: Any, takes_dask: bool = False) -> PoolInput:
+    """`window_options` are the arguments of `pool_problem` after the shape."""
+    x, implicit = read_input(rank, x, takes_dask)
+    return PoolInput(x, implicit, pool_problem(x.shape, *window_options))
 
 
-def read_adaptive_pool(
-    rank: int, x: Any, output_size: OutputSize
-) -> tuple[np.ndarray, Form, PoolProblem]:
-    x, form = read_input(rank, x)
-    return x, form, adaptive_problem(x.shape, output_size)
+def read_adaptive_pool(rank: int, x: Any, output_size: OutputSize) -> PoolInput:
+    x, implicit = read_input(rank, x)
+    return PoolInput(x, implicit, adaptive_problem(x.shape, output_size))
 
 
-def read_global_pool(rank: int, x: Any) -> tuple[np.ndarray, Form, PoolProblem]:
-    x, form, problem = read_adaptive_pool(rank, x, 1)
-    return x, form._replace(collapsed=rank), problem
+def read_global_pool(rank: int, x: Any) -> PoolInput:
+    pool = read_adaptive_pool(rank, x, 1)
+    return pool._replace(implicit=pool.implicit._replace(collapsed=rank))
 
 
-@options.remembered
+@options.memoized
 def pool_problem(
     x_shape: Shape,
     kernel_size: Ints,
@@ -259,7 +280,7 @@ def pool_problem(
     )
 
 
-@options.remembered
+@options.memoized
 def adaptive_problem(x_shape: Shape, output_size: OutputSize) -> PoolProblem:
     batch, channels, *lengths = x_shape
     sizes = options.per_axis("output_size", output_size, len(lengths))

@@ -23,12 +23,12 @@ PRECISIONS = ("full", "tf32")
 LARGEST = 2**30  # so that a stride or a padding times a step in memory fits 64 bits
 
 
-def remembered(parse: Callable[..., Parsed]) -> Callable[..., Parsed]:
-    """Cache `parse` by the pickle of its arguments, which takes lists and tells 1 from 1.0."""
+def memoized(parse: Callable[..., Parsed]) -> Callable[..., Parsed]:
+    """Cache `parse` by the pickle of its arguments, which can hold lists and tells 1 from 1.0."""
     known: dict[bytes, Parsed] = {}
 
     @wraps(parse)
-    def remembering(*arguments: Any) -> Parsed:
+    def parse_once(*arguments: Any) -> Parsed:
         try:
             key = pickle.dumps(arguments)
         except (TypeError, AttributeError, pickle.PicklingError):
@@ -40,7 +40,7 @@ def remembered(parse: Callable[..., Parsed]) -> Callable[..., Parsed]:
             parsed = known[key] = parse(*arguments)
         return parsed
 
-    return remembering
+    return parse_once
 
 
 def integer(name: str, value: Any, minimum: int) -> int:

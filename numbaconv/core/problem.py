@@ -1,4 +1,4 @@
-"""Frozen, validated descriptions of a convolution, of a pooling, and of work on single cells."""
+"""Frozen, validated descriptions of a convolution, of a pooling, and of an elementwise formula."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -31,7 +31,7 @@ class ConvProblem:
     lengths: Shape
     windows: tuple[Window, ...]
     groups: int = 1
-    is_part_of_causal: bool = False  # whether it was cut from a problem that is
+    is_part_of_causal: bool = False  # whether it is one chunk of a causal problem
 
     def __post_init__(self) -> None:
         if self.in_channels % self.groups or self.out_channels % self.groups:
@@ -60,7 +60,7 @@ class ConvProblem:
 
     @property
     def is_causal(self) -> bool:
-        """Whether it is a signal, even as an image of one line, or has an axis padded causally."""
+        """Whether it is a signal (an image of one line counts) or has an axis padded causally."""
         return (
             self.is_part_of_causal
             or sum(length > 1 for length in self.lengths) <= 1
@@ -76,7 +76,7 @@ class ConvProblem:
 
     @property
     def has_taps_without_output(self) -> bool:
-        """Whether an input may lie under a tap of a window beyond the first or the last."""
+        """Whether a window just before the first, or after the last, could reach an input pixel."""
         axes = zip(self.windows, self.lengths, self.output_shape[2:], strict=True)
         return any(
             window.span > window.stride
@@ -114,7 +114,7 @@ class PoolProblem:
             elif window.has_empty_window(length):
                 raise ValueError(
                     f"padding {(window.before, window.after)} leaves a window of kernel_size "
-                    f"{window.size} and dilation {window.dilation} with no input cell along "
+                    f"{window.size} and dilation {window.dilation} with no input pixel along "
                     f"spatial axis {axis} (length {length}); use less padding"
                 )
 
@@ -128,20 +128,20 @@ class PoolProblem:
 
     @property
     def index_dtype(self) -> np.dtype:
-        """The smaller of the two types that can number the cells of a channel."""
+        """The smaller of the two types that can number the pixels of a channel."""
         return np.dtype(np.int32 if prod(self.lengths) < 2**31 else np.int64)
 
     @cached_property
     def reads(self) -> int:
-        """The number of window cells over all outputs, padding included."""
-        cells = self.batch * self.channels
+        """The number of taps over all outputs, padding included."""
+        taps = self.batch * self.channels
         for window, length in zip(self.windows, self.lengths, strict=True):
             if isinstance(window, AdaptiveWindow):
-                # Neighbours share a cell wherever their border does not fall between two cells.
-                cells *= length + window.outputs - gcd(length, window.outputs)
+                # Neighbours share a pixel unless their border falls exactly between two pixels.
+                taps *= length + window.outputs - gcd(length, window.outputs)
             else:
-                cells *= window.output_size(length) * window.size
-        return cells
+                taps *= window.output_size(length) * window.size
+        return taps
 
     def __str__(self) -> str:
         sliding = tuple(window for window in self.windows if isinstance(window, Window))
@@ -177,7 +177,7 @@ def _check_fit(problem: ConvProblem | PoolProblem, kernel_name: str) -> None:
     for axis, (window, length) in enumerate(zip(problem.windows, problem.lengths, strict=True)):
         if isinstance(window, Window) and window.output_size(length) < 1:
             raise ValueError(
-                f"{kernel_name} spans {window.span} cells along spatial axis {axis} (size "
+                f"{kernel_name} spans {window.span} pixels along spatial axis {axis} (size "
                 f"{window.size}, dilation {window.dilation}), but x has only "
                 f"{length + window.before + window.after} there with its padding"
             )

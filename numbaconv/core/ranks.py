@@ -6,10 +6,10 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
-Function = TypeVar("Function", bound=Callable[..., Any])
+Wrapper = TypeVar("Wrapper", bound=Callable[..., Any])
 
 
-def named_for_rank(function: Function, template: Callable[..., Any], rank: int) -> Function:
+def named_for_rank(function: Wrapper, template: Callable[..., Any], rank: int) -> Wrapper:
     """Give `function` the name, signature and docstring of `template` with its rank fixed."""
     stem, suffix, _ = template.__name__.partition("_backward")
     function.__name__ = function.__qualname__ = f"{stem}{rank}d{suffix}"

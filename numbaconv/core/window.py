@@ -1,8 +1,9 @@
 """The geometry of one spatial axis."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 PADDING_MODES = ("zeros", "reflect", "replicate", "circular", "symmetric")
+Numbers: TypeAlias = Any  # a number, or a NumPy array of them
 
 
 def ceil_div(numerator: int, denominator: int) -> int:
@@ -25,7 +26,7 @@ class Window(NamedTuple):
 
     @property
     def span(self) -> int:
-        """The number of cells from the first tap to the last."""
+        """The number of pixels from the first tap to the last."""
         return (self.size - 1) * self.dilation + 1
 
     def output_size(self, length: int) -> int:
@@ -49,8 +50,8 @@ class Window(NamedTuple):
     def has_empty_window(self, length: int) -> bool:
         """Whether some output sees nothing but padding."""
         outputs = self.output_size(length)
-        # Taps can straddle an axis shorter than the dilation. Only `length` alignments do not,
-        # so that many windows, and one more, either find a miss or start to repeat.
+        # If the axis is shorter than the dilation, a window's taps can jump over it. Only `length`
+        # alignments of the taps hit it, so `length + 1` windows either find a miss or repeat.
         leading = min(outputs, length + 1) if self.dilation > length else 1
         for output in (*range(leading), outputs - 1):
             start = output * self.stride - self.before
@@ -59,8 +60,8 @@ class Window(NamedTuple):
                 return True
         return False
 
-    def covers(self, output: Any, position: Any, length: int) -> Any:
-        """Whether an output has a tap on a position; also for arrays of them."""
+    def covers(self, output: Numbers, position: Numbers, length: int) -> Numbers:
+        """Whether an output has a tap on a position."""
         distance = position + self.before - output * self.stride
         return (distance >= 0) & (distance < self.span) & (distance % self.dilation == 0)
 
@@ -73,6 +74,6 @@ class AdaptiveWindow(NamedTuple):
     def output_size(self, length: int) -> int:
         return self.outputs
 
-    def covers(self, output: Any, position: Any, length: int) -> Any:
+    def covers(self, output: Numbers, position: Numbers, length: int) -> Numbers:
         start, stop = output * length // self.outputs, ceil_div((output + 1) * length, self.outputs)
         return (start <= position) & (position < stop)

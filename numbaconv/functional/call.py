@@ -3,13 +3,13 @@
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from itertools import zip_longest
-from typing import Any, Concatenate, Generic, NamedTuple
+from typing import Concatenate, Generic, NamedTuple
 
 import numpy as np
 
 from numbaconv import dispatch
 from numbaconv.core import arrays
-from numbaconv.core.arrays import AbstractArray, Format, Layout
+from numbaconv.core.arrays import AbstractArray, Array, Format, Layout
 from numbaconv.core.device import Device
 from numbaconv.core.problem import ConvProblem, Problem, Shape
 from numbaconv.core.ranks import Arguments, Result, for_rank, named_for_rank
@@ -33,7 +33,7 @@ class Step:
     ) -> None:
         self.device, self.operands, self.shape, self.out = device, operands, shape, out
         layouts = tuple([(array.shape, array.strides, array.dtype) for array in operands])
-        self.task, self.is_dense = _describe(pass_, problem, layouts, results, precision)
+        self.task, self.is_dense = _task_for(pass_, problem, layouts, results, precision)
         self.choice = dispatch.choose(device, self.task, algorithm)
         self.algorithm = algorithm
         self.extras = NO_EXTRAS
@@ -44,7 +44,7 @@ class Step:
         self.choice = dispatch.choose(self.device, self.task, self.algorithm)
         self.extras = self.extras._replace(weight_cache=cache)
 
-    def with_first(self, operand: Any) -> "Step":
+    def with_first(self, operand: Array) -> "Step":
         """The same step for another first operand, which must have the same layout."""
         step = object.__new__(Step)
         vars(step).update(vars(self), operands=[operand, *self.operands[1:]])
@@ -69,7 +69,7 @@ class Step:
         return self.choice.plan.workspace_bytes + copies
 
     def run(self) -> list[np.ndarray]:
-        first: Any = self.operands[0]
+        first: Array = self.operands[0]
         if not arrays.on_gpu(first):
             return self._run()
         with first.device:  # CuPy copies only on the current GPU
@@ -96,7 +96,7 @@ class Step:
 
 
 @lru_cache(maxsize=1024)
-def _describe(
+def _task_for(
     pass_: Pass,
     problem: Problem,
     layouts: tuple[Layout, ...],

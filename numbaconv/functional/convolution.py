@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from numbaconv.core import arguments, arrays, options
-from numbaconv.core.arguments import GRADIENTS, ConvGradients, Geometry
+from numbaconv.core.arguments import GRADIENTS, ConvGeometry, ConvGradients
 from numbaconv.core.arrays import Format
 from numbaconv.core.formulas import arithmetic
 from numbaconv.core.options import Ints, Modes, Padding
@@ -15,6 +15,21 @@ from numbaconv.core.task import Extras, Pass
 from numbaconv.dispatch import find_device
 from numbaconv.functional import lazy
 from numbaconv.functional.call import Call, Step, kernel
+
+__all__ = [
+    "conv1d",
+    "conv1d_backward",
+    "conv2d",
+    "conv2d_backward",
+    "conv3d",
+    "conv3d_backward",
+    "conv_transpose1d",
+    "conv_transpose1d_backward",
+    "conv_transpose2d",
+    "conv_transpose2d_backward",
+    "conv_transpose3d",
+    "conv_transpose3d_backward",
+]
 
 
 def conv(
@@ -41,7 +56,7 @@ def conv(
     "reflect", "replicate", "circular" or "symmetric", once or per axis. A Dask array `x` gives a
     lazy Dask array.
     """
-    geometry = Geometry(stride, padding, dilation, groups, padding_mode)
+    geometry = ConvGeometry(stride, padding, dilation, groups, padding_mode)
     return _forward(rank, x, weight, bias, geometry, precision, out, device, algorithm)
 
 
@@ -67,7 +82,7 @@ def conv_transpose(
     `weight` is `(in_channels, out_channels / groups, *kernel)`. `output_padding` lengthens the
     end of each axis; with `padding="same"` the result is `stride` times as long as `x`.
     """
-    geometry = Geometry(stride, padding, dilation, groups, padding_mode, True, output_padding)
+    geometry = ConvGeometry(stride, padding, dilation, groups, padding_mode, True, output_padding)
     return _forward(rank, x, weight, bias, geometry, precision, out, device, algorithm)
 
 
@@ -91,7 +106,7 @@ def conv_backward(
 
     Only those named in `needs` are computed; the others are `None`.
     """
-    geometry = Geometry(stride, padding, dilation, groups, padding_mode)
+    geometry = ConvGeometry(stride, padding, dilation, groups, padding_mode)
     return _backward(rank, dy, x, weight, geometry, needs, precision, device, algorithm)
 
 
@@ -116,7 +131,7 @@ def conv_transpose_backward(
 
     Only those named in `needs` are computed; the others are `None`.
     """
-    geometry = Geometry(stride, padding, dilation, groups, padding_mode, True, output_padding)
+    geometry = ConvGeometry(stride, padding, dilation, groups, padding_mode, True, output_padding)
     return _backward(rank, dy, x, weight, geometry, needs, precision, device, algorithm)
 
 
@@ -125,7 +140,7 @@ def _forward(
     x: ArrayLike,
     weight: ArrayLike,
     bias: ArrayLike | None,
-    geometry: Geometry,
+    geometry: ConvGeometry,
     precision: str,
     out: np.ndarray | None,
     device_name: str | None,
@@ -134,7 +149,8 @@ def _forward(
     device = find_device(device_name, x, weight, bias, out)
     options.choice("precision", precision, options.PRECISIONS)
     takes_dask = not geometry.transposed
-    x, weight, form, problem, shape = arguments.read_conv(rank, x, weight, geometry, takes_dask)
+    given = arguments.read_conv(rank, x, weight, geometry, takes_dask)
+    x, weight, problem, shape = given.x, given.weight, given.problem, given.y_shape
     operands = [x, weight]
     dtype = arrays.result_dtype(x.dtype, weight.dtype)
     if bias is not None:
@@ -144,11 +160,11 @@ def _forward(
     pass_ = Pass.CONV_INPUT if geometry.transposed else Pass.CONV
     if arrays.is_dask(x):
         job = lazy.Job(device.name, algorithm, pass_, problem, (dtype,), precision)
-        return lazy.call(job, operands, form, out)
+        return lazy.call(job, operands, given.implicit, out)
     result = Format(dtype, arrays.format_of(x).channels_last)
-    target = form.read_out(out, shape, dtype, operands)
+    target = given.implicit.read_out(out, shape, dtype, operands)
     step = Step(device, algorithm, pass_, problem, operands, shape, (result,), target, precision)
-    return Call([step], lambda: form.finish(step.run()[0], out))
+    return Call([step], lambda: given.implicit.finish(step.run()[0], out))
 
 
 def _backward(
@@ -156,7 +172,7 @@ def _backward(
     dy: ArrayLike,
     x: ArrayLike,
     weight: ArrayLike,
-    geometry: Geometry,
+    geometry: ConvGeometry,
     needs: Collection[str],
     precision: str,
     device_name: str | None,
@@ -165,8 +181,9 @@ def _backward(
     device = find_device(device_name, dy, x, weight)
     options.choice("precision", precision, options.PRECISIONS)
     needs = options.subset("needs", needs, GRADIENTS)
-    x, weight, form, problem, shape = arguments.read_conv(rank, x, weight, geometry)
-    dy = form.read("dy", dy, shape)
+    given = arguments.read_conv(rank, x, weight, geometry)
+    x, weight, problem, shape = given.x, given.weight, given.problem, given.y_shape
+    dy = given.implicit.read("dy", dy, shape)
     dtype = arrays.result_dtype(dy.dtype, x.dtype, weight.dtype)
 
     def gradient_of(array: np.ndarray, pass_: Pass, *operands: np.ndarray) -> Step:
@@ -188,14 +205,14 @@ def _backward(
         whole = ElementwiseProblem(arithmetic.identity, shape)
         summed = (Format(dtype),)
         steps["bias"] = Step(device, algorithm, Pass.CHANNEL_SUM, whole, [dy], shape[1:2], summed)
-    forms = {"input": form, "weight": form.of_weight, "bias": arguments.FULL}
+    implicit = {"input": given.implicit, "weight": given.implicit.of_weight, "bias": arguments.FULL}
 
     def run() -> ConvGradients:
         gradients = {}
         if sums_bias:
             gradients["bias"] = arrays.empty_beside(dy, shape[1:2], Format(dtype))
             steps["weight"].extras = Extras(dbias=gradients["bias"])
-        gradients |= {name: forms[name].restore(steps[name].run()[0]) for name in steps}
+        gradients |= {name: implicit[name].restore(steps[name].run()[0]) for name in steps}
         return ConvGradients(**gradients)
 
     return Call(list(steps.values()), run)

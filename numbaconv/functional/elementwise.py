@@ -1,51 +1,45 @@
 """Formulas over whole arrays. The layers are built on these; they are not public."""
 
 from collections.abc import Sequence
-from typing import Any
+
+import numpy as np
 
 from numbaconv.core import arrays
-from numbaconv.core.arrays import Format
+from numbaconv.core.arrays import Array, Format
 from numbaconv.core.formulas import Formula, activations, arithmetic
 from numbaconv.core.problem import ElementwiseProblem
 from numbaconv.core.task import Epilogue, Pass
 from numbaconv.dispatch import find_device
 from numbaconv.functional.call import Step
 
+Arrays = Sequence[Array]
+
 
 def apply(
     formula: Formula,
-    operands: Sequence[Any],
-    coefficients: Sequence[Any] = (),
+    operands: Arrays,
+    coefficients: Arrays = (),
     device: str | None = None,
-    out: Sequence[Any] = (),
-) -> Any:
-    """The formula on each cell of the operands. A coefficient has a value for each channel."""
+    out: Arrays = (),
+) -> Array:
+    """The formula on each element of the operands. A coefficient has a value for each channel."""
     first = operands[0]
-    channels = first.shape[1] if coefficients else 0
+    problem = _problem(formula, operands, coefficients, first.shape[1] if coefficients else 0)
     order = bool(coefficients) or arrays.format_of(first).channels_last
     result = Format(_result_dtype(operands, coefficients), order)
-    problem, inputs = (
-        _problem(formula, operands, coefficients, channels),
-        [*operands, *coefficients],
-    )
+    inputs = [*operands, *coefficients]
     place = find_device(device, *inputs)
     return Step(place, "auto", Pass.APPLY, problem, inputs, first.shape, (result,), out).run()[0]
 
 
 def update(
-    formula: Formula,
-    operands: Sequence[Any],
-    settings: Sequence[Any],
-    out: Sequence[Any],
-    device: str | None = None,
+    formula: Formula, operands: Arrays, settings: Arrays, out: Arrays, device: str | None = None
 ) -> None:
     """Write the formula's results over some of its operands. A setting is a row of equal values."""
+    problem = _problem(formula, operands, settings, len(settings[0]))
     order = arrays.format_of(out[0]).channels_last
     results = tuple(Format(arrays.result_dtype(array.dtype), order) for array in out)
-    problem, inputs = (
-        _problem(formula, operands, settings, len(settings[0])),
-        [*operands, *settings],
-    )
+    inputs = [*operands, *settings]
     place = find_device(device, *inputs)
     Step(place, "auto", Pass.APPLY, problem, inputs, out[0].shape, results, out).run()
 
@@ -53,43 +47,39 @@ def update(
 def channel_sums(
     formula: Formula,
     count: int,
-    operands: Sequence[Any],
-    coefficients: Sequence[Any] = (),
+    operands: Arrays,
+    coefficients: Arrays = (),
     device: str | None = None,
-) -> list[Any]:
+) -> list[Array]:
     """The formula's `count` results, at most two, each summed over all axes but the second."""
     channels = operands[0].shape[1]
+    problem = _problem(formula, operands, coefficients, channels)
     dtype = arrays.sum_dtype(_result_dtype(operands, coefficients))
     results = (Format(dtype, channels_last=True),) * count
-    problem, inputs = (
-        _problem(formula, operands, coefficients, channels),
-        [*operands, *coefficients],
-    )
+    inputs = [*operands, *coefficients]
     place = find_device(device, *inputs)
     return Step(place, "auto", Pass.FORMULA_SUM, problem, inputs, (channels,), results).run()
 
 
-def formula_of(epilogue: Epilogue) -> tuple[Formula, list[Any]]:
+def formula_of(epilogue: Epilogue) -> tuple[Formula, list[Array]]:
     """The epilogue as a pass of its own: a formula, and its operands after the first."""
     addends = [] if epilogue.addend is None else [epilogue.addend]
     if epilogue.gate is not None:
-        return (activations.add_relu_gradient if addends else activations.relu_gradient), [
-            *addends,
-            epilogue.gate,
-        ]
+        formula = activations.add_relu_gradient if addends else activations.relu_gradient
+        return formula, [*addends, epilogue.gate]
     if epilogue.relu:
         return (activations.add_relu if addends else activations.relu), addends
     return arithmetic.add, addends
 
 
-def _result_dtype(operands: Sequence[Any], coefficients: Sequence[Any]) -> Any:
+def _result_dtype(operands: Arrays, coefficients: Arrays) -> np.dtype:
     """Coefficients are kept in float32 or more, so they set the type only of integer operands."""
     dtypes = [array.dtype for array in operands if arrays.is_float(array.dtype)]
     return arrays.result_dtype(*(dtypes or [array.dtype for array in coefficients]))
 
 
 def _problem(
-    formula: Formula, operands: Sequence[Any], coefficients: Sequence[Any], period: int
+    formula: Formula, operands: Arrays, coefficients: Arrays, period: int
 ) -> ElementwiseProblem:
     shape = operands[0].shape
     for array in operands:

@@ -27,7 +27,7 @@ class Explanation:
         return "\n".join(lines)
 
 
-def explain(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
+def explain(function: Callable[..., object], *args: Any, **kwargs: Any) -> Explanation:
     """Say how `function(*args, **kwargs)` would run. Nothing is compiled or computed."""
     prepare = getattr(function, "prepare", None)
     if prepare is None:

@@ -1,13 +1,12 @@
 """Max, average, adaptive and global pooling, forward and backward."""
 
-from typing import Any
-
 import numpy as np
 from numpy.typing import ArrayLike
 
 from numbaconv.core import arrays, options
 from numbaconv.core.arguments import (
-    Form,
+    Maxima,
+    PoolInput,
     check_windows,
     read_adaptive_pool,
     read_global_pool,
@@ -17,99 +16,114 @@ from numbaconv.core.arguments import (
 from numbaconv.core.arrays import Format
 from numbaconv.core.device import Device
 from numbaconv.core.options import Ints, OutputSize, Padding
-from numbaconv.core.problem import PoolProblem
 from numbaconv.core.task import Pass
 from numbaconv.dispatch import CPU, find_device
 from numbaconv.functional import lazy
 from numbaconv.functional.call import Call, Step, kernel
 
+__all__ = [
+    "adaptive_avg_pool1d",
+    "adaptive_avg_pool1d_backward",
+    "adaptive_avg_pool2d",
+    "adaptive_avg_pool2d_backward",
+    "adaptive_avg_pool3d",
+    "adaptive_avg_pool3d_backward",
+    "adaptive_max_pool1d",
+    "adaptive_max_pool1d_backward",
+    "adaptive_max_pool2d",
+    "adaptive_max_pool2d_backward",
+    "adaptive_max_pool3d",
+    "adaptive_max_pool3d_backward",
+    "avg_pool1d",
+    "avg_pool1d_backward",
+    "avg_pool2d",
+    "avg_pool2d_backward",
+    "avg_pool3d",
+    "avg_pool3d_backward",
+    "global_avg_pool1d",
+    "global_avg_pool1d_backward",
+    "global_avg_pool2d",
+    "global_avg_pool2d_backward",
+    "global_avg_pool3d",
+    "global_avg_pool3d_backward",
+    "global_max_pool1d",
+    "global_max_pool1d_backward",
+    "global_max_pool2d",
+    "global_max_pool2d_backward",
+    "global_max_pool3d",
+    "global_max_pool3d_backward",
+    "max_pool1d",
+    "max_pool1d_backward",
+    "max_pool2d",
+    "max_pool2d_backward",
+    "max_pool3d",
+    "max_pool3d_backward",
+]
+
 INDEX = np.dtype(np.int64)
 
 
 def _average(
-    device: Device,
-    algorithm: str,
-    out: np.ndarray | None,
-    x: np.ndarray,
-    form: Form,
-    problem: PoolProblem,
+    device: Device, algorithm: str, out: np.ndarray | None, pool: PoolInput
 ) -> Call[np.ndarray]:
+    x, problem, implicit = pool.x, pool.problem, pool.implicit
     dtype = arrays.result_dtype(x.dtype)
     if arrays.is_dask(x):
         job = lazy.Job(device.name, algorithm, Pass.AVERAGE, problem, (dtype,))
-        return lazy.call(job, [x], form, out)
-    result = Format(dtype, arrays.format_of(x).channels_last)
-    shape = problem.output_shape
-    target = form.read_out(out, shape, result.dtype, [x])
+        return lazy.call(job, [x], implicit, out)
+    result, shape = Format(dtype, arrays.format_of(x).channels_last), problem.output_shape
+    target = implicit.read_out(out, shape, result.dtype, [x])
     step = Step(device, algorithm, Pass.AVERAGE, problem, [x], shape, (result,), target)
-    return Call([step], lambda: form.finish(step.run()[0], out))
+    return Call([step], lambda: implicit.finish(step.run()[0], out))
 
 
 def _maximum(
-    device: Device,
-    algorithm: str,
-    out: np.ndarray | None,
-    return_indices: bool,
-    x: np.ndarray,
-    form: Form,
-    problem: PoolProblem,
-) -> Call[Any]:
+    device: Device, algorithm: str, out: np.ndarray | None, return_indices: bool, pool: PoolInput
+) -> Call[Maxima]:
+    x, problem, implicit = pool.x, pool.problem, pool.implicit
     with_indices = options.flag("return_indices", return_indices)
     if arrays.is_dask(x):
         dtypes = (arrays.native_dtype(x.dtype), INDEX)[: 1 + with_indices]
         job = lazy.Job(device.name, algorithm, Pass.MAX, problem, dtypes)
-        return lazy.call(job, [x], form, out)
+        return lazy.call(job, [x], implicit, out)
     result, shape = arrays.format_of(x), problem.output_shape
     results = (result, result._replace(dtype=INDEX)) if with_indices else (result,)
-    target = form.read_out(out, shape, result.dtype, [x])
+    target = implicit.read_out(out, shape, result.dtype, [x])
     step = Step(device, algorithm, Pass.MAX, problem, [x], shape, results, target)
 
-    def run() -> Any:
+    def run() -> Maxima:
         values, *indices = step.run()
-        values = form.finish(values, out)
-        return (values, form.finish(indices[0], None)) if indices else values
+        values = implicit.finish(values, out)
+        return (values, implicit.finish(indices[0], None)) if indices else values
 
     return Call([step], run)
 
 
 def _average_backward(
-    device: Device, algorithm: str, dy: ArrayLike, x: np.ndarray, form: Form, problem: PoolProblem
+    device: Device, algorithm: str, dy: ArrayLike, pool: PoolInput
 ) -> Call[np.ndarray]:
-    dy = form.read("dy", dy, problem.output_shape)
-    return _gradient(device, algorithm, Pass.AVERAGE_INPUT, [dy], x, form, problem)
+    return _gradient(device, algorithm, Pass.AVERAGE_INPUT, [pool.read_dy(dy)], pool)
 
 
 def _maximum_backward(
-    device: Device,
-    algorithm: str,
-    dy: ArrayLike,
-    indices: ArrayLike | None,
-    x: np.ndarray,
-    form: Form,
-    problem: PoolProblem,
+    device: Device, algorithm: str, dy: ArrayLike, indices: ArrayLike | None, pool: PoolInput
 ) -> Call[np.ndarray]:
-    dy = form.read("dy", dy, problem.output_shape)
+    dy = pool.read_dy(dy)
     if indices is None:
-        return _gradient(device, algorithm, Pass.MAX_INPUT, [dy, x], x, form, problem)
-    operands = [dy, read_indices(indices, form, problem)]
-    if device is not CPU and isinstance(x, np.ndarray):  # the CPU's kernels notice by themselves
-        check_windows(operands[1], problem)
-    return _gradient(device, algorithm, Pass.MAX_ROUTE, operands, x, form, problem)
+        return _gradient(device, algorithm, Pass.MAX_INPUT, [dy, pool.x], pool)
+    indices = read_indices(indices, pool)
+    if device is not CPU and isinstance(pool.x, np.ndarray):  # the CPU's kernels check them
+        check_windows(indices, pool.problem)
+    return _gradient(device, algorithm, Pass.MAX_ROUTE, [dy, indices], pool)
 
 
 def _gradient(
-    device: Device,
-    algorithm: str,
-    pass_: Pass,
-    operands: list[np.ndarray],
-    x: np.ndarray,
-    form: Form,
-    problem: PoolProblem,
+    device: Device, algorithm: str, pass_: Pass, operands: list[np.ndarray], pool: PoolInput
 ) -> Call[np.ndarray]:
-    dtype = arrays.result_dtype(operands[0].dtype, x.dtype)
-    result = Format(dtype, arrays.format_of(x).channels_last)
-    step = Step(device, algorithm, pass_, problem, operands, x.shape, (result,))
-    return Call([step], lambda: form.restore(step.run()[0]))
+    dtype = arrays.result_dtype(operands[0].dtype, pool.x.dtype)
+    result = Format(dtype, arrays.format_of(pool.x).channels_last)
+    step = Step(device, algorithm, pass_, pool.problem, operands, pool.x.shape, (result,))
+    return Call([step], lambda: pool.implicit.restore(step.run()[0]))
 
 
 def max_pool(
@@ -125,7 +139,7 @@ def max_pool(
     out: np.ndarray | None = None,
     device: str | None = None,
     algorithm: str = "auto",
-) -> Call[Any]:
+) -> Call[Maxima]:
     """{N}-D max pooling. `stride` defaults to `kernel_size`.
 
     The first of equal maxima wins, and a NaN beats every number. With `return_indices`, also
@@ -134,7 +148,7 @@ def max_pool(
     """
     place = find_device(device, x, out)
     pool = read_pool(rank, x, kernel_size, stride, padding, dilation, ceil_mode, takes_dask=True)
-    return _maximum(place, algorithm, out, return_indices, *pool)
+    return _maximum(place, algorithm, out, return_indices, pool)
 
 
 def max_pool_backward(
@@ -154,7 +168,7 @@ def max_pool_backward(
     """The input gradient of `max_pool{N}d`. The forward `indices` save a second search."""
     place = find_device(device, dy, x, indices)
     pool = read_pool(rank, x, kernel_size, stride, padding, dilation, ceil_mode)
-    return _maximum_backward(place, algorithm, dy, indices, *pool)
+    return _maximum_backward(place, algorithm, dy, indices, pool)
 
 
 def avg_pool(
@@ -177,19 +191,9 @@ def avg_pool(
     A Dask array `x` gives a lazy Dask array.
     """
     place = find_device(device, x, out)
-    pool = read_pool(
-        rank,
-        x,
-        kernel_size,
-        stride,
-        padding,
-        dilation,
-        ceil_mode,
-        count_include_pad,
-        divisor_override,
-        takes_dask=True,
-    )
-    return _average(place, algorithm, out, *pool)
+    window = kernel_size, stride, padding, dilation, ceil_mode
+    pool = read_pool(rank, x, *window, count_include_pad, divisor_override, takes_dask=True)
+    return _average(place, algorithm, out, pool)
 
 
 def avg_pool_backward(
@@ -209,18 +213,9 @@ def avg_pool_backward(
 ) -> Call[np.ndarray]:
     """The input gradient of `avg_pool{N}d`."""
     place = find_device(device, dy, x)
-    pool = read_pool(
-        rank,
-        x,
-        kernel_size,
-        stride,
-        padding,
-        dilation,
-        ceil_mode,
-        count_include_pad,
-        divisor_override,
-    )
-    return _average_backward(place, algorithm, dy, *pool)
+    window = kernel_size, stride, padding, dilation, ceil_mode
+    pool = read_pool(rank, x, *window, count_include_pad, divisor_override)
+    return _average_backward(place, algorithm, dy, pool)
 
 
 def adaptive_max_pool(
@@ -232,11 +227,11 @@ def adaptive_max_pool(
     out: np.ndarray | None = None,
     device: str | None = None,
     algorithm: str = "auto",
-) -> Call[Any]:
+) -> Call[Maxima]:
     """{N}-D max pooling to `output_size`, in which `None` keeps the length of an axis."""
     place = find_device(device, x, out)
     pool = read_adaptive_pool(rank, x, output_size)
-    return _maximum(place, algorithm, out, return_indices, *pool)
+    return _maximum(place, algorithm, out, return_indices, pool)
 
 
 def adaptive_max_pool_backward(
@@ -252,7 +247,7 @@ def adaptive_max_pool_backward(
     """The input gradient of `adaptive_max_pool{N}d`. The forward `indices` save a second search."""
     place = find_device(device, dy, x, indices)
     pool = read_adaptive_pool(rank, x, output_size)
-    return _maximum_backward(place, algorithm, dy, indices, *pool)
+    return _maximum_backward(place, algorithm, dy, indices, pool)
 
 
 def adaptive_avg_pool(
@@ -267,7 +262,7 @@ def adaptive_avg_pool(
     """{N}-D average pooling to `output_size`, in which `None` keeps the length of an axis."""
     place = find_device(device, x, out)
     pool = read_adaptive_pool(rank, x, output_size)
-    return _average(place, algorithm, out, *pool)
+    return _average(place, algorithm, out, pool)
 
 
 def adaptive_avg_pool_backward(
@@ -282,7 +277,7 @@ def adaptive_avg_pool_backward(
     """The input gradient of `adaptive_avg_pool{N}d`."""
     place = find_device(device, dy, x)
     pool = read_adaptive_pool(rank, x, output_size)
-    return _average_backward(place, algorithm, dy, *pool)
+    return _average_backward(place, algorithm, dy, pool)
 
 
 def global_max_pool(
@@ -296,7 +291,7 @@ def global_max_pool(
     """The maximum of each channel over its {N}-D extent, shaped `(batch, channels)`."""
     place = find_device(device, x, out)
     pool = read_global_pool(rank, x)
-    return _maximum(place, algorithm, out, False, *pool)
+    return _maximum(place, algorithm, out, False, pool)
 
 
 def global_max_pool_backward(
@@ -311,7 +306,7 @@ def global_max_pool_backward(
     """The input gradient of `global_max_pool{N}d`."""
     place = find_device(device, dy, x, indices)
     pool = read_global_pool(rank, x)
-    return _maximum_backward(place, algorithm, dy, indices, *pool)
+    return _maximum_backward(place, algorithm, dy, indices, pool)
 
 
 def global_avg_pool(
@@ -325,7 +320,7 @@ def global_avg_pool(
     """The mean of each channel over its {N}-D extent, shaped `(batch, channels)`."""
     place = find_device(device, x, out)
     pool = read_global_pool(rank, x)
-    return _average(place, algorithm, out, *pool)
+    return _average(place, algorithm, out, pool)
 
 
 def global_avg_pool_backward(
@@ -334,7 +329,7 @@ def global_avg_pool_backward(
     """The input gradient of `global_avg_pool{N}d`."""
     place = find_device(device, dy, x)
     pool = read_global_pool(rank, x)
-    return _average_backward(place, algorithm, dy, *pool)
+    return _average_backward(place, algorithm, dy, pool)
 
 
 max_pool1d = kernel(max_pool, 1)

@@ -7,15 +7,30 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from numbaconv.core import arguments, options
-from numbaconv.core.arguments import GRADIENTS, ConvGradients, Geometry
+from numbaconv.core.arguments import GRADIENTS, ConvGeometry, ConvGradients
 from numbaconv.core.options import Ints, Modes, Padding
 from numbaconv.core.problem import ConvProblem
 from numbaconv.core.ranks import for_rank
 from numbaconv.reference.taps import pad, padded_shape, taps, unpad
 
+__all__ = [
+    "conv1d",
+    "conv1d_backward",
+    "conv2d",
+    "conv2d_backward",
+    "conv3d",
+    "conv3d_backward",
+    "conv_transpose1d",
+    "conv_transpose1d_backward",
+    "conv_transpose2d",
+    "conv_transpose2d_backward",
+    "conv_transpose3d",
+    "conv_transpose3d_backward",
+]
+
 
 def _by_group(array: np.ndarray, groups: int) -> np.ndarray:
-    """`(batch, groups, channels, cells)`"""
+    """`(batch, groups, channels, pixels)`"""
     batch, channels, *lengths = array.shape
     return array.reshape(batch, groups, channels // groups, prod(lengths)).astype(np.float64)
 
@@ -54,13 +69,13 @@ def _weight_gradient(problem: ConvProblem, x: np.ndarray, dy: np.ndarray) -> np.
 
 @np.errstate(invalid="ignore", over="ignore")
 def _forward(
-    rank: int, x: ArrayLike, weight: ArrayLike, bias: ArrayLike | None, geometry: Geometry
+    rank: int, x: ArrayLike, weight: ArrayLike, bias: ArrayLike | None, geometry: ConvGeometry
 ) -> np.ndarray:
-    x, weight, form, problem, shape = arguments.read_conv(rank, x, weight, geometry)
-    y = (_input_gradient if geometry.transposed else _output)(problem, x, weight)
+    given = arguments.read_conv(rank, x, weight, geometry)
+    y = (_input_gradient if geometry.transposed else _output)(given.problem, given.x, given.weight)
     if bias is not None:
-        y += arguments.read_bias(bias, shape[1]).reshape(-1, *[1] * rank)
-    return form.restore(y)
+        y += arguments.read_bias(bias, y.shape[1]).reshape(-1, *[1] * rank)
+    return given.implicit.restore(y)
 
 
 @np.errstate(invalid="ignore", over="ignore")
@@ -69,20 +84,19 @@ def _backward(
     dy: ArrayLike,
     x: ArrayLike,
     weight: ArrayLike,
-    geometry: Geometry,
+    geometry: ConvGeometry,
     needs: Collection[str],
 ) -> ConvGradients:
     needs = options.subset("needs", needs, GRADIENTS)
-    x, weight, form, problem, shape = arguments.read_conv(rank, x, weight, geometry)
-    dy = form.read("dy", dy, shape)
+    given = arguments.read_conv(rank, x, weight, geometry)
+    dy = given.implicit.read("dy", dy, given.y_shape)
     dx = dweight = dbias = None
     if "input" in needs:
-        dx = form.restore(
-            (_output if geometry.transposed else _input_gradient)(problem, dy, weight)
-        )
+        adjoint = _output if geometry.transposed else _input_gradient
+        dx = given.implicit.restore(adjoint(given.problem, dy, given.weight))
     if "weight" in needs:
-        operands = (dy, x) if geometry.transposed else (x, dy)
-        dweight = form.of_weight.restore(_weight_gradient(problem, *operands))
+        operands = (dy, given.x) if geometry.transposed else (given.x, dy)
+        dweight = given.implicit.of_weight.restore(_weight_gradient(given.problem, *operands))
     if "bias" in needs:
         dbias = dy.sum(axis=(0, *range(2, rank + 2)), dtype=np.float64)
     return ConvGradients(dx, dweight, dbias)
@@ -101,7 +115,7 @@ def conv(
     padding_mode: Modes = "zeros",
 ) -> np.ndarray:
     """`numbaconv.conv{N}d` in float64 NumPy."""
-    geometry = Geometry(stride, padding, dilation, groups, padding_mode)
+    geometry = ConvGeometry(stride, padding, dilation, groups, padding_mode)
     return _forward(rank, x, weight, bias, geometry)
 
 
@@ -119,7 +133,7 @@ def conv_transpose(
     padding_mode: Modes = "zeros",
 ) -> np.ndarray:
     """`numbaconv.conv_transpose{N}d` in float64 NumPy."""
-    geometry = Geometry(stride, padding, dilation, groups, padding_mode, True, output_padding)
+    geometry = ConvGeometry(stride, padding, dilation, groups, padding_mode, True, output_padding)
     return _forward(rank, x, weight, bias, geometry)
 
 
@@ -137,7 +151,7 @@ def conv_backward(
     needs: Collection[str] = GRADIENTS,
 ) -> ConvGradients:
     """`numbaconv.conv{N}d_backward` in float64 NumPy."""
-    geometry = Geometry(stride, padding, dilation, groups, padding_mode)
+    geometry = ConvGeometry(stride, padding, dilation, groups, padding_mode)
     return _backward(rank, dy, x, weight, geometry, needs)
 
 
@@ -156,7 +170,7 @@ def conv_transpose_backward(
     needs: Collection[str] = GRADIENTS,
 ) -> ConvGradients:
     """`numbaconv.conv_transpose{N}d_backward` in float64 NumPy."""
-    geometry = Geometry(stride, padding, dilation, groups, padding_mode, True, output_padding)
+    geometry = ConvGeometry(stride, padding, dilation, groups, padding_mode, True, output_padding)
     return _backward(rank, dy, x, weight, geometry, needs)
 
 

@@ -3,22 +3,62 @@
 from collections.abc import Iterator
 from itertools import product
 from math import prod
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from numbaconv.core.arguments import (
-    Form,
+    Maxima,
+    PoolInput,
     read_adaptive_pool,
     read_global_pool,
     read_indices,
     read_pool,
 )
+from numbaconv.core.arrays import Array
 from numbaconv.core.options import Ints, OutputSize, Padding
 from numbaconv.core.problem import PoolProblem
 from numbaconv.core.ranks import for_rank
 from numbaconv.core.window import AdaptiveWindow, Window
+
+__all__ = [
+    "adaptive_avg_pool1d",
+    "adaptive_avg_pool1d_backward",
+    "adaptive_avg_pool2d",
+    "adaptive_avg_pool2d_backward",
+    "adaptive_avg_pool3d",
+    "adaptive_avg_pool3d_backward",
+    "adaptive_max_pool1d",
+    "adaptive_max_pool1d_backward",
+    "adaptive_max_pool2d",
+    "adaptive_max_pool2d_backward",
+    "adaptive_max_pool3d",
+    "adaptive_max_pool3d_backward",
+    "avg_pool1d",
+    "avg_pool1d_backward",
+    "avg_pool2d",
+    "avg_pool2d_backward",
+    "avg_pool3d",
+    "avg_pool3d_backward",
+    "global_avg_pool1d",
+    "global_avg_pool1d_backward",
+    "global_avg_pool2d",
+    "global_avg_pool2d_backward",
+    "global_avg_pool3d",
+    "global_avg_pool3d_backward",
+    "global_max_pool1d",
+    "global_max_pool1d_backward",
+    "global_max_pool2d",
+    "global_max_pool2d_backward",
+    "global_max_pool3d",
+    "global_max_pool3d_backward",
+    "max_pool1d",
+    "max_pool1d_backward",
+    "max_pool2d",
+    "max_pool2d_backward",
+    "max_pool3d",
+    "max_pool3d_backward",
+]
 
 
 def _axis_taps(window: Window | AdaptiveWindow, length: int) -> tuple[np.ndarray, ...]:
@@ -33,8 +73,8 @@ def _axis_taps(window: Window | AdaptiveWindow, length: int) -> tuple[np.ndarray
     return position, (position >= 0) & (position < length), position < length + window.after
 
 
-def _taps(problem: PoolProblem) -> Iterator[tuple[Any, Any, Any]]:
-    """For each tap, the same three over all outputs, with the position as a flat index."""
+def _taps(problem: PoolProblem) -> Iterator[tuple[Array, Array, Array]]:
+    """For each tap, what `_axis_taps` gives, over all outputs and with flat positions."""
     axes = [
         zip(*_axis_taps(*axis), strict=True)
         for axis in zip(problem.windows, problem.lengths, strict=True)
@@ -69,37 +109,35 @@ def _search(problem: PoolProblem, x: np.ndarray) -> tuple[np.ndarray, np.ndarray
 
 
 @np.errstate(invalid="ignore", over="ignore")
-def _average(x: np.ndarray, form: Form, problem: PoolProblem) -> np.ndarray:
-    total, planes = np.zeros(problem.output_shape), _planes(x)
-    for index, is_input, _ in _taps(problem):
+def _average(pool: PoolInput) -> np.ndarray:
+    total, planes = np.zeros(pool.problem.output_shape), _planes(pool.x)
+    for index, is_input, _ in _taps(pool.problem):
         total += np.where(is_input, planes[..., index], 0)
-    return form.finish(total / _divisors(problem), None)
+    return pool.implicit.finish(total / _divisors(pool.problem), None)
 
 
 @np.errstate(invalid="ignore", over="ignore")
-def _average_backward(dy: ArrayLike, x: np.ndarray, form: Form, problem: PoolProblem) -> np.ndarray:
-    shares = form.read("dy", dy, problem.output_shape).astype(np.float64) / _divisors(problem)
-    dx = np.zeros(x.shape)
-    for index, is_input, _ in _taps(problem):
+def _average_backward(dy: ArrayLike, pool: PoolInput) -> np.ndarray:
+    shares = pool.read_dy(dy).astype(np.float64) / _divisors(pool.problem)
+    dx = np.zeros(pool.x.shape)
+    for index, is_input, _ in _taps(pool.problem):
         np.add.at(_planes(dx).T, index[is_input], shares[..., is_input].T)
-    return form.restore(dx)
+    return pool.implicit.restore(dx)
 
 
-def _maximum(return_indices: bool, x: np.ndarray, form: Form, problem: PoolProblem) -> Any:
-    values, indices = (form.finish(result, None) for result in _search(problem, x))
+def _maximum(return_indices: bool, pool: PoolInput) -> Maxima:
+    values, indices = (pool.implicit.finish(each, None) for each in _search(pool.problem, pool.x))
     return (values, indices) if return_indices else values
 
 
 @np.errstate(invalid="ignore", over="ignore")
-def _maximum_backward(
-    dy: ArrayLike, indices: ArrayLike | None, x: np.ndarray, form: Form, problem: PoolProblem
-) -> np.ndarray:
-    dy = form.read("dy", dy, problem.output_shape)
-    where = _search(problem, x)[1] if indices is None else read_indices(indices, form, problem)
+def _maximum_backward(dy: ArrayLike, indices: ArrayLike | None, pool: PoolInput) -> np.ndarray:
+    dy, problem = pool.read_dy(dy), pool.problem
+    where = _search(problem, pool.x)[1] if indices is None else read_indices(indices, pool)
     image, channel = np.arange(problem.batch)[:, None, None], np.arange(problem.channels)[:, None]
-    dx = np.zeros(x.shape)
+    dx = np.zeros(pool.x.shape)
     np.add.at(_planes(dx), (image, channel, _planes(where)), _planes(dy).astype(np.float64))
-    return form.restore(dx)
+    return pool.implicit.restore(dx)
 
 
 def max_pool(
@@ -111,10 +149,10 @@ def max_pool(
     dilation: Ints = 1,
     ceil_mode: bool = False,
     return_indices: bool = False,
-) -> Any:
+) -> Maxima:
     """`numbaconv.max_pool{N}d` in float64 NumPy."""
     pool = read_pool(rank, x, kernel_size, stride, padding, dilation, ceil_mode)
-    return _maximum(return_indices, *pool)
+    return _maximum(return_indices, pool)
 
 
 def max_pool_backward(
@@ -131,7 +169,7 @@ def max_pool_backward(
 ) -> np.ndarray:
     """`numbaconv.max_pool{N}d_backward` in float64 NumPy."""
     pool = read_pool(rank, x, kernel_size, stride, padding, dilation, ceil_mode)
-    return _maximum_backward(dy, indices, *pool)
+    return _maximum_backward(dy, indices, pool)
 
 
 def avg_pool(
@@ -147,18 +185,9 @@ def avg_pool(
     dilation: Ints = 1,
 ) -> np.ndarray:
     """`numbaconv.avg_pool{N}d` in float64 NumPy."""
-    pool = read_pool(
-        rank,
-        x,
-        kernel_size,
-        stride,
-        padding,
-        dilation,
-        ceil_mode,
-        count_include_pad,
-        divisor_override,
-    )
-    return _average(*pool)
+    window = kernel_size, stride, padding, dilation, ceil_mode
+    pool = read_pool(rank, x, *window, count_include_pad, divisor_override)
+    return _average(pool)
 
 
 def avg_pool_backward(
@@ -175,26 +204,16 @@ def avg_pool_backward(
     dilation: Ints = 1,
 ) -> np.ndarray:
     """`numbaconv.avg_pool{N}d_backward` in float64 NumPy."""
-    pool = read_pool(
-        rank,
-        x,
-        kernel_size,
-        stride,
-        padding,
-        dilation,
-        ceil_mode,
-        count_include_pad,
-        divisor_override,
-    )
-    return _average_backward(dy, *pool)
+    window = kernel_size, stride, padding, dilation, ceil_mode
+    pool = read_pool(rank, x, *window, count_include_pad, divisor_override)
+    return _average_backward(dy, pool)
 
 
 def adaptive_max_pool(
     rank: int, x: ArrayLike, output_size: OutputSize, return_indices: bool = False
-) -> Any:
+) -> Maxima:
     """`numbaconv.adaptive_max_pool{N}d` in float64 NumPy."""
-    pool = read_adaptive_pool(rank, x, output_size)
-    return _maximum(return_indices, *pool)
+    return _maximum(return_indices, read_adaptive_pool(rank, x, output_size))
 
 
 def adaptive_max_pool_backward(
@@ -206,48 +225,41 @@ def adaptive_max_pool_backward(
     indices: ArrayLike | None = None,
 ) -> np.ndarray:
     """`numbaconv.adaptive_max_pool{N}d_backward` in float64 NumPy."""
-    pool = read_adaptive_pool(rank, x, output_size)
-    return _maximum_backward(dy, indices, *pool)
+    return _maximum_backward(dy, indices, read_adaptive_pool(rank, x, output_size))
 
 
 def adaptive_avg_pool(rank: int, x: ArrayLike, output_size: OutputSize) -> np.ndarray:
     """`numbaconv.adaptive_avg_pool{N}d` in float64 NumPy."""
-    pool = read_adaptive_pool(rank, x, output_size)
-    return _average(*pool)
+    return _average(read_adaptive_pool(rank, x, output_size))
 
 
 def adaptive_avg_pool_backward(
     rank: int, dy: ArrayLike, x: ArrayLike, output_size: OutputSize
 ) -> np.ndarray:
     """`numbaconv.adaptive_avg_pool{N}d_backward` in float64 NumPy."""
-    pool = read_adaptive_pool(rank, x, output_size)
-    return _average_backward(dy, *pool)
+    return _average_backward(dy, read_adaptive_pool(rank, x, output_size))
 
 
 def global_max_pool(rank: int, x: ArrayLike) -> np.ndarray:
     """`numbaconv.global_max_pool{N}d` in float64 NumPy."""
-    pool = read_global_pool(rank, x)
-    return _maximum(False, *pool)
+    return _maximum(False, read_global_pool(rank, x))
 
 
 def global_max_pool_backward(
     rank: int, dy: ArrayLike, x: ArrayLike, *, indices: ArrayLike | None = None
 ) -> np.ndarray:
     """`numbaconv.global_max_pool{N}d_backward` in float64 NumPy."""
-    pool = read_global_pool(rank, x)
-    return _maximum_backward(dy, indices, *pool)
+    return _maximum_backward(dy, indices, read_global_pool(rank, x))
 
 
 def global_avg_pool(rank: int, x: ArrayLike) -> np.ndarray:
     """`numbaconv.global_avg_pool{N}d` in float64 NumPy."""
-    pool = read_global_pool(rank, x)
-    return _average(*pool)
+    return _average(read_global_pool(rank, x))
 
 
 def global_avg_pool_backward(rank: int, dy: ArrayLike, x: ArrayLike) -> np.ndarray:
     """`numbaconv.global_avg_pool{N}d_backward` in float64 NumPy."""
-    pool = read_global_pool(rank, x)
-    return _average_backward(dy, *pool)
+    return _average_backward(dy, read_global_pool(rank, x))
 
 
 max_pool1d = for_rank(max_pool, 1)

@@ -1,4 +1,4 @@
-"""Arrays as people have them: element types, memory orders, devices, and dense copies."""
+"""Arrays: their element types, memory orders, devices, and dense copies."""
 
 from numbaconv.core.arrays.abstract import AbstractArray, Array, is_dask, on_gpu
 from numbaconv.core.arrays.dtypes import (

@@ -14,21 +14,21 @@ class AbstractArray:
     """An array with no data. The profiler sends these through a model, to see what would run."""
 
     memory: object  # shared with its views
-    duplicate: Callable[[], Any]  # a copy that takes memory, but counts as no layer's work
-    like: Callable[..., Any]  # (shape, strides, dtype): a stand-in with memory of its own
-    with_strides: Callable[..., Any]  # a view
-    dry_run: Callable[..., None]  # (step, operands, results): takes note, in place of running
+    duplicate: Callable[[], Array]  # a copy that takes memory, but counts as no layer's work
+    like: Callable[..., Array]  # (shape, strides, dtype): a new array with memory of its own
+    with_strides: Callable[..., Array]  # a view
+    dry_run: Callable[..., None]  # (step, operands, results): records the step, and runs nothing
 
 
 def on_gpu(value: Any) -> bool:
-    """Whether this is a CuPy array. Whoever has one has imported CuPy."""
+    """Whether this is a CuPy array. If CuPy was never imported, it cannot be one."""
     return type(value) is not np.ndarray and isinstance(
         value, getattr(sys.modules.get("cupy"), "ndarray", ())
     )
 
 
 def is_dask(value: Any) -> bool:
-    """Whether this is a Dask array. Whoever has one has imported Dask."""
+    """Whether this is a Dask array. If Dask was never imported, it cannot be one."""
     return type(value) is not np.ndarray and isinstance(
         value, getattr(sys.modules.get("dask.array"), "Array", ())
     )

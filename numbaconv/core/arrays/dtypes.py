@@ -6,7 +6,7 @@ import numpy as np
 
 
 def is_bfloat16(dtype: np.dtype) -> bool:
-    """Whether this is the type from `ml_dtypes`, which to NumPy is no kind of float."""
+    """Whether this is the type from `ml_dtypes`, which NumPy does not count as a float."""
     return dtype.kind == "V" and dtype.name == "bfloat16"
 
 

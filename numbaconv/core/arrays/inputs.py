@@ -1,4 +1,4 @@
-"""Take an input as people have it, or say why it cannot be used."""
+"""Read a user's input as an array, or say why it cannot be used."""
 
 from math import isnan
 from typing import Any

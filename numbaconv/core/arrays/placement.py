@@ -139,5 +139,5 @@ def _view_on_gpu(array: Array, shape: tuple[int, ...], strides: tuple[int, ...] 
 def _too_large(shape: tuple[int, ...], dtype: np.dtype, owner: str) -> ValueError:
     return ValueError(
         f"a {dtype} array of shape {shape} takes {prod(shape) * dtype.itemsize / 2**30:,.0f} GiB, "
-        f"more than this {owner} can allocate; check the options, or work in smaller pieces"
+        f"more than this {owner} can allocate; check the options, or split the input"
     )

@@ -24,7 +24,7 @@ def sgd_with_momentum(
 
 
 def approach_one(share: Value, weight: Value) -> tuple:
-    """A running average of ones."""
+    """One step of Adam's bias correction, `1 - beta ** steps`, where `weight` is `1 - beta`."""
     return (share + weight - weight * share,)
 
 
@@ -41,7 +41,7 @@ def adam(
     mean_share: Value,
     square_share: Value,
 ) -> tuple:
-    """The averages start at zero, so each is divided by the share that it has reached."""
+    """The averages start at zero, so each is divided by its bias correction, or `share`."""
     grad = grad + decay * where_positive(data, decay)
     mean = mean + mean_weight * (grad - mean)
     mean_square = mean_square + square_weight * (grad * grad - mean_square)

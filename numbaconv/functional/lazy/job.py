@@ -8,15 +8,16 @@ from typing import Any
 import numpy as np
 
 from numbaconv.core import arrays
-from numbaconv.core.arrays import Format
+from numbaconv.core.arguments import Maxima
+from numbaconv.core.arrays import Array, Format
 from numbaconv.core.problem import ConvProblem, PoolProblem
 from numbaconv.core.task import Pass
 from numbaconv.core.window import Window
 from numbaconv.dispatch import find_device
 from numbaconv.functional.call import Step
-from numbaconv.functional.lazy.halos import Stretch, cut
+from numbaconv.functional.lazy.halos import Segment, cut
 
-Block = tuple[Stretch, ...]  # of the batch, the groups of channels, and each spatial axis
+Block = tuple[Segment, ...]  # of the batch, the groups of channels, and each spatial axis
 
 
 @dataclass(frozen=True)
@@ -38,16 +39,16 @@ class Job:
         groups = self.problem.groups
         return self.problem.in_channels // groups, self.problem.out_channels // groups
 
-    def cut(self, chunks: Sequence[Sequence[int]]) -> list[list[Stretch]]:
-        """The stretches of each axis. A group is a window that steps along the channels."""
+    def cut(self, chunks: Sequence[Sequence[int]]) -> list[list[Segment]]:
+        """The segments of each axis. A group is a window that steps along the channels."""
         inputs, _ = self.group_channels
         windows = Window(), Window(size=inputs, stride=inputs), *self.problem.windows
         return [*map(cut, windows, chunks)]
 
     def step(self, block: Block, x: np.ndarray, parameters: Sequence[np.ndarray]) -> Step:
-        """The ordinary step for `x`, the block's cells, given the whole weight and bias."""
+        """The ordinary step for `x`, the block's inputs, given the whole weight and bias."""
         _, groups, *spatial = block
-        windows = tuple(stretch.window for stretch in spatial)
+        windows = tuple(segment.window for segment in spatial)
         batch, channels, *lengths = x.shape
         if isinstance(self.problem, PoolProblem):
             problem: ConvProblem | PoolProblem = replace(
@@ -74,34 +75,34 @@ class Job:
             precision=self.precision,
         )
 
-    def run(self, block: Block, pieces: Sequence[Any], parameters: Sequence[np.ndarray]) -> Any:
+    def run(self, block: Block, parts: Sequence[Array], parameters: Sequence[np.ndarray]) -> Maxima:
         """The block's values or, for a max pool that was asked for them, values and indices."""
-        kept: Any = (..., *(stretch.kept for stretch in block[2:]))
-        results = self.step(block, _join(block, pieces), parameters).run()
+        kept: tuple = (..., *(segment.kept for segment in block[2:]))
+        results = self.step(block, _join(block, parts), parameters).run()
         values, *indices = (result[kept] for result in results)
         return (values, self._in_whole_image(block, *indices)) if indices else values
 
     def _in_whole_image(self, block: Block, indices: np.ndarray) -> np.ndarray:
         whole, step = np.zeros_like(indices), 1
-        for stretch, length in zip(block[:1:-1], self.problem.lengths[::-1], strict=True):
-            indices, position = np.divmod(indices, len(stretch.cells))
-            whole += (position + stretch.cells.start) * step
+        for segment, length in zip(block[:1:-1], self.problem.lengths[::-1], strict=True):
+            indices, position = np.divmod(indices, len(segment.inputs))
+            whole += (position + segment.inputs.start) * step
             step *= length
         return whole
 
 
-def _join(block: Block, pieces: Sequence[Any]) -> np.ndarray:
-    """One array from the pieces of a block, in the memory order of the largest."""
-    pieces = [arrays.as_array("a chunk of x", piece) for piece in pieces]
-    places = [*product(*([piece.place for piece in stretch.pieces] for stretch in block))]
-    for piece, place in zip(pieces, places, strict=True):
-        # Dask takes `chunks` on trust, and NumPy would broadcast a piece that is too thin.
-        if piece.shape != tuple(cells.stop - cells.start for cells in place):
+def _join(block: Block, parts: Sequence[Array]) -> np.ndarray:
+    """One array from the parts of a block, in the memory order of the largest."""
+    parts = [arrays.as_array("a chunk of x", part) for part in parts]
+    places = [*product(*([part.target for part in segment.slices] for segment in block))]
+    for part, place in zip(parts, places, strict=True):
+        # Dask takes `chunks` on trust, and NumPy would broadcast a part that is too thin.
+        if part.shape != tuple(target.stop - target.start for target in place):
             raise ValueError("a chunk of x does not have the shape that x.chunks gives for it")
-    if len(pieces) == 1:
-        return pieces[0]
-    shape = tuple(len(stretch.cells) for stretch in block)
-    x = arrays.empty(shape, arrays.format_of(max(pieces, key=np.size)))
-    for piece, place in zip(pieces, places, strict=True):
-        x[place] = piece
+    if len(parts) == 1:
+        return parts[0]
+    shape = tuple(len(segment.inputs) for segment in block)
+    x = arrays.empty(shape, arrays.format_of(max(parts, key=np.size)))
+    for part, place in zip(parts, places, strict=True):
+        x[place] = part
     return x
