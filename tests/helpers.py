@@ -9,7 +9,7 @@ import pytest
 import numbaconv as nc
 from numbaconv import nn
 from numbaconv.profiling.ledger import Ledger
-from numbaconv.profiling.shadows import Shadow
+from numbaconv.profiling.fake_arrays import FakeArray
 
 TOLERANCES = {"bfloat16": 8e-3, "float16": 1e-3, "float32": 1e-5, "float64": 1e-12}
 ORDERS = {"contiguous": np.ascontiguousarray, "channels-last": nc.channels_last}
@@ -36,7 +36,7 @@ def dtype_named(name):
 
 def stand_in(*shape):
     """A channels-last float32 array with no memory behind it, for planning."""
-    return Shadow.new(
+    return FakeArray.new(
         Ledger(), shape, nc.core.arrays.dense_steps(shape, True, 4), np.dtype(np.float32)
     )
 

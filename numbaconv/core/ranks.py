@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
+RANKS = 1, 2, 3
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 Wrapper = TypeVar("Wrapper", bound=Callable[..., Any])
@@ -19,6 +20,12 @@ def named_for_rank(function: Wrapper, template: Callable[..., Any], rank: int) -
     bare = [parameter.replace(annotation=parameter.empty) for parameter in parameters]
     vars(function)["__signature__"] = inspect.Signature(bare)
     return function
+
+
+def for_each_rank(
+    template: Callable[Concatenate[int, Arguments], Result],
+) -> list[Callable[Arguments, Result]]:
+    return [for_rank(template, rank) for rank in RANKS]
 
 
 def for_rank(

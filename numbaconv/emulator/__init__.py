@@ -5,5 +5,3 @@ All threads of many blocks run in lock step: a register is a NumPy array with a 
 
 from numbaconv.emulator.errors import EmulatorError
 from numbaconv.emulator.program import Program
-
-__all__ = ["EmulatorError", "Program"]

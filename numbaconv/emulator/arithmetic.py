@@ -6,9 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from numbaconv.emulator.lanes import Lanes
 from numbaconv.emulator.rounding import DIRECTIONS, flushing, fused_multiply_add, toward
-
-Array = np.ndarray
 
 TYPES = {
     "pred": np.dtype(bool),
@@ -23,7 +22,7 @@ PREDICATE, U32 = TYPES["pred"], TYPES["u32"]
 
 
 class Operation(NamedTuple):
-    function: Callable[..., Array]
+    function: Callable[..., Lanes]
     operand_types: list[np.dtype]
 
 
@@ -31,63 +30,59 @@ def _wider(dtype: np.dtype) -> np.dtype:
     return np.dtype(f"{dtype.kind}{2 * dtype.itemsize}")
 
 
-def _multiply_wide(left: Array, right: Array) -> Array:
+def _multiply_wide(left: Lanes, right: Lanes) -> Lanes:
     return np.multiply(left, right, dtype=_wider(left.dtype))
 
 
-def _multiply_high(left: Array, right: Array) -> Array:
+def _multiply_high(left: Lanes, right: Lanes) -> Lanes:
     if left.itemsize < 8:
         return (_multiply_wide(left, right) >> 8 * left.itemsize).astype(left.dtype)
     return (left.astype(object) * right.astype(object) >> 64).astype(left.dtype)
 
 
-def _divide(left: Array, right: Array) -> Array:
+def _divide(left: Lanes, right: Lanes) -> Lanes:
     """Integers round toward zero."""
     return left / right if left.dtype.kind == "f" else (left - np.fmod(left, right)) // right
 
 
-def _shift(function: np.ufunc, value: Array, count: Array) -> Array:
+def _shift(function: np.ufunc, value: Lanes, count: Lanes) -> Lanes:
     """NumPy, like PTX, shifts every bit out when the count is the width."""
     return function(value, np.minimum(count, 8 * value.itemsize).astype(value.dtype))
 
 
-def _extract_field(value: Array, start: Array, length: Array) -> Array:
+def _extract_field(value: Lanes, start: Lanes, length: Lanes) -> Lanes:
     width, start, length = 8 * value.itemsize, start & 0xFF, length & 0xFF
     at_top = _shift(np.left_shift, value, width - np.minimum(start + length, width))
-    field = _shift(
-        np.right_shift,
-        at_top,
-        np.maximum(width - length.astype(np.int64), np.minimum(start, width)),
-    )
-    return np.where(length > 0, field, 0)
+    distance = np.maximum(width - length.astype(np.int64), np.minimum(start, width))
+    return np.where(length > 0, _shift(np.right_shift, at_top, distance), 0)
 
 
-def _insert_field(field: Array, value: Array, start: Array, length: Array) -> Array:
+def _insert_field(field: Lanes, value: Lanes, start: Lanes, length: Lanes) -> Lanes:
     ones = ~_shift(np.left_shift, ~np.zeros(1, value.dtype), length & 0xFF)
     mask = _shift(np.left_shift, ones, start & 0xFF)
     return value & ~mask | _shift(np.left_shift, field, start & 0xFF) & mask
 
 
-def _bit_by_bit(value: Array) -> Array:
+def _bit_by_bit(value: Lanes) -> Lanes:
     """As `[lane, bit]`, the lowest bit first."""
     as_bytes = np.ascontiguousarray(value).view(np.uint8).reshape(len(value), -1)
     return np.unpackbits(as_bytes, axis=1, bitorder="little")
 
 
-def _leading_zeros(value: Array) -> Array:
+def _leading_zeros(value: Lanes) -> Lanes:
     return (_bit_by_bit(value)[:, ::-1].cumsum(axis=1) == 0).sum(axis=1, dtype=U32)
 
 
-def _reverse_bits(value: Array) -> Array:
+def _reverse_bits(value: Lanes) -> Lanes:
     return np.packbits(_bit_by_bit(value), axis=1)[:, ::-1].copy().view(value.dtype)[:, 0]
 
 
-def _funnel(is_left: bool, low: Array, high: Array, count: Array) -> Array:
+def _funnel(is_left: bool, low: Lanes, high: Lanes, count: Lanes) -> Lanes:
     both = high.astype(np.uint64) << 32 | low
     return (both << (count & 31) >> 32 if is_left else both >> (count & 31)).astype(U32)
 
 
-def _permute_bytes(low: Array, high: Array, choices: Array) -> Array:
+def _permute_bytes(low: Lanes, high: Lanes, choices: Lanes) -> Lanes:
     both, result = high.astype(np.uint64) << 32 | low, np.zeros(1, np.uint64)
     for place in range(4):
         choice = choices >> 4 * place
@@ -96,16 +91,16 @@ def _permute_bytes(low: Array, high: Array, choices: Array) -> Array:
     return result.astype(U32)
 
 
-def _select(if_true: Array, if_false: Array, choice: Array) -> Array:
+def _select(if_true: Lanes, if_false: Lanes, choice: Lanes) -> Lanes:
     return np.where(choice, if_true, if_false)
 
 
-def _round_to_tf32(bits: Array) -> Array:
+def _round_to_tf32(bits: Lanes) -> Lanes:
     """To ten bits of mantissa: to nearest, ties away from zero."""
     return np.where(np.isnan(bits.view("f4")), 0x7FFFE000, bits + 0x1000 & 0xFFFFE000).astype(U32)
 
 
-def _convert(target: np.dtype, rounding: Callable | None, value: Array) -> Array:
+def _convert(target: np.dtype, rounding: Callable | None, value: Lanes) -> Lanes:
     value = rounding(value) if rounding else value
     if value.dtype.kind != "f" or target.kind == "f":
         return value.astype(target)
@@ -115,7 +110,7 @@ def _convert(target: np.dtype, rounding: Callable | None, value: Array) -> Array
 
 
 # An operand's type is the instruction's (t), twice as wide (w), u32 (u) or a predicate (p).
-FUNCTIONS: dict[str, tuple[str, Callable[..., Array]]] = {
+FUNCTIONS: dict[str, tuple[str, Callable[..., Lanes]]] = {
     "mov": ("t", lambda value: value),
     "add": ("tt", np.add),
     "sub": ("tt", np.subtract),
@@ -176,8 +171,8 @@ FUNCTIONS: dict[str, tuple[str, Callable[..., Array]]] = {
     "setp.num": ("tt", lambda left, right: ~(np.isnan(left) | np.isnan(right))),
 }
 ROUNDINGS = {"": None, "rni": np.rint, "rzi": np.trunc, "rmi": np.floor, "rpi": np.ceil}
-# Rounding to nearest; and leave to be inexact, which the emulator does not take.
-AS_NUMPY_DOES = "rn", "approx", "full"
+# NumPy already rounds to nearest, and the emulator is accurate where PTX allows approximation.
+IGNORED_MODIFIERS = "rn", "approx", "full"
 
 
 def find_operation(name: str, modifiers: list[str]) -> Operation | None:
@@ -195,7 +190,7 @@ def find_operation(name: str, modifiers: list[str]) -> Operation | None:
     if [name, *modifiers] == ["cvt", "rna", "tf32", "f32"]:
         return Operation(_round_to_tf32, [U32])
     types = [TYPES[modifier] for modifier in modifiers if modifier in TYPES]
-    rest = [modifier for modifier in modifiers if modifier not in (*TYPES, *AS_NUMPY_DOES)]
+    rest = [modifier for modifier in modifiers if modifier not in (*TYPES, *IGNORED_MODIFIERS)]
     if name == "cvt" and len(types) == 2 and "".join(rest) in ROUNDINGS:
         return Operation(partial(_convert, types[0], ROUNDINGS["".join(rest)]), types[1:])
     if name == "cvta":  # every state space has addresses of its own, so all are generic

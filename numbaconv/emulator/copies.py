@@ -4,34 +4,33 @@ from typing import NamedTuple
 
 import numpy as np
 
+from numbaconv.emulator.lanes import Lanes, Mask
 from numbaconv.emulator.memory import Access, Shared
-
-Array = np.ndarray
 
 
 class Copy(NamedTuple):
     region: Shared
     access: Access
-    values: Array  # [value, lane]
-    groups: Array  # how many groups each lane had committed before
+    values: Lanes  # [value, lane]
+    groups: Lanes  # how many groups each lane had committed before
 
 
 class Copies:
-    """Those that a wave has under way."""
+    """The copies that a wave has started and not yet waited for."""
 
-    def __init__(self, lanes: Array) -> None:
+    def __init__(self, lanes: Lanes) -> None:
         self.first_lane, self.committed = lanes[0], np.zeros(len(lanes), np.int64)
         self.pending: list[Copy] = []
 
-    def start(self, region: Shared, access: Access, values: Array) -> None:
+    def start(self, region: Shared, access: Access, values: Lanes) -> None:
         region.reserve(access, values.itemsize)
         groups = self.committed[access.lanes - self.first_lane]
         self.pending.append(Copy(region, access, values, groups))
 
-    def commit(self, mask: Array) -> None:
+    def commit(self, mask: Mask) -> None:
         self.committed += mask
 
-    def wait(self, mask: Array, allowed: int) -> None:
+    def wait(self, mask: Mask, allowed: int) -> None:
         """For these lanes, finish all groups but the last `allowed`."""
         copies, self.pending = self.pending, []
         for copy in copies:
@@ -44,7 +43,7 @@ class Copies:
                 self.pending.append(_part(copy, ~is_due))
 
 
-def _part(copy: Copy, chosen: Array) -> Copy:
-    addresses, lanes, size, *_ = copy.access
-    access = Access.of(addresses[chosen], lanes[chosen], size)
+def _part(copy: Copy, chosen: np.ndarray) -> Copy:
+    whole = copy.access
+    access = Access.of(whole.addresses[chosen], whole.lanes[chosen], whole.size)
     return Copy(copy.region, access, copy.values[:, chosen], copy.groups[chosen])

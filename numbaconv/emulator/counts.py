@@ -7,11 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from numbaconv.emulator.kernel import Instruction, Location
+from numbaconv.emulator.lanes import WARP, Lanes, Mask
 from numbaconv.emulator.memory import Access, Region
-from numbaconv.emulator.races import WARP
 from numbaconv.emulator.wave import Observer
 
-Array = np.ndarray
 BANKS, SECTOR = 32, 32
 
 # The floating-point operations of each thread. Comparisons and changes of sign are not counted.
@@ -68,7 +67,7 @@ class Counts(Observer):
     def total(self) -> Tally:
         return sum(self.lines.values(), Tally())
 
-    def executed(self, instruction: Instruction, mask: Array) -> None:
+    def executed(self, instruction: Instruction, mask: Mask) -> None:
         if mask is not self._mask:
             self._mask, self._lanes = mask, int(np.count_nonzero(mask))
             self._warps = int(np.count_nonzero(_in_each_warp(mask)))
@@ -80,7 +79,7 @@ class Counts(Observer):
         self._tally.flops += flops * self._lanes
         self._tally.float64_operations += is_float64 * self._lanes
 
-    def branched(self, taken: Array | None, passed: Array | None) -> None:
+    def branched(self, taken: Mask | None, passed: Mask | None) -> None:
         self._tally.branches += self._warps
         if taken is not None and passed is not None:
             is_divided = _in_each_warp(taken) & _in_each_warp(passed)
@@ -112,7 +111,7 @@ class Counts(Observer):
         return Cost(self.lines[line], flops, "f64" in modifiers and name not in MOVES)
 
 
-def _in_each_warp(mask: Array) -> Array:
+def _in_each_warp(mask: Mask) -> Lanes:
     return mask.reshape(-1, WARP).sum(axis=1) > 0
 
 
@@ -121,7 +120,7 @@ def bank_conflicts(access: Access) -> int:
 
     A pass serves one 4-byte word from each bank. Wide accesses go by half or quarter warps.
     """
-    addresses, lanes, size, *_ = access
+    addresses, lanes, size = access.addresses, access.lanes, access.size
     words_each = max(size // 4, 1)
     words = (addresses // 4 + np.arange(words_each)[:, None]) % 2**32
     requests = np.unique((lanes - lanes[0] // WARP * WARP) // (BANKS // words_each) << 32 | words)
@@ -132,7 +131,7 @@ def bank_conflicts(access: Access) -> int:
 
 def traffic(access: Access) -> tuple[int, int]:
     """The bytes of global memory that each warp uses, and the sectors that hold them."""
-    addresses, lanes, size, start, _ = access
+    lanes, size = access.lanes, access.size
     warps = lanes // WARP - lanes[0] // WARP
-    places = np.unique(warps << 44 | addresses - start // SECTOR * SECTOR)
+    places = np.unique(warps << 44 | access.addresses - access.start // SECTOR * SECTOR)
     return len(places) * size, 1 + int(np.count_nonzero(np.diff(places // SECTOR)))

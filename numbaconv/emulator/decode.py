@@ -12,13 +12,13 @@ from numbaconv.emulator.kernel import Instruction, Kernel
 from numbaconv.emulator.operands import Action, addresser, listed, reader, writer
 from numbaconv.emulator.wave import Wave
 
-# These say where an address points or how to cache it. Addresses here speak for themselves.
+# These say where an address points or how to cache it. The emulator needs only the address.
 HINTS = r"(\.(global|shared|local|const|param|nc|volatile|v2|v4))*"
 TYPE = rf"\.({'|'.join(TYPES)})"
 
 
 def decode(instruction: Instruction, kernel: Kernel) -> Action:
-    name, modifiers, operands, *_ = instruction
+    name, modifiers, operands = instruction.name, instruction.modifiers, instruction.operands
     for pattern, decoder in DECODERS.items():
         if re.fullmatch(pattern, str(instruction)):
             return decoder(instruction, kernel)
@@ -53,7 +53,8 @@ def _split_or_join(instruction: Instruction, kernel: Kernel) -> Action:
 
 def _with_carry(instruction: Instruction, kernel: Kernel) -> Action:
     """Arithmetic on numbers of several words, with which `math.sin` reduces a huge angle."""
-    name, modifiers, (target, *sources), *_ = instruction
+    name, modifiers = instruction.name, instruction.modifiers
+    target, *sources = instruction.operands
     readers, write = [reader(source, U32) for source in sources], writer(target, kernel)
     sign = -1 if name.startswith("sub") else 1
 

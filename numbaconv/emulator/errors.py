@@ -15,5 +15,5 @@ class Fault(Exception):
         self.lane, self.other_lane = lane, other_lane
 
 
-# What text that no compiler wrote can cause, when it is read or run.
-NONSENSE = ArithmeticError, AttributeError, LookupError, MemoryError, TypeError, ValueError
+# What Python raises while it reads or runs PTX that is damaged.
+BAD_PTX_ERRORS = ArithmeticError, AttributeError, LookupError, MemoryError, TypeError, ValueError

@@ -10,7 +10,7 @@ from math import inf
 from numbaconv.emulator.kernel import Kernel
 
 EXITS = "ret", "exit"
-Graph = dict[int, list[int]]  # a straight run of instructions is named by where it starts
+Graph = dict[int, list[int]]  # a run is a basic block, and is named by where it starts
 
 
 def lay_out(kernel: Kernel) -> None:

@@ -9,19 +9,18 @@ from collections.abc import Callable
 import numpy as np
 
 from numbaconv.emulator.errors import Fault
-from numbaconv.emulator.races import WARP
+from numbaconv.emulator.lanes import WARP, Lanes
 from numbaconv.emulator.wave import Wave
 
-Array = np.ndarray
 GROUP, MEMBER = np.divmod(np.arange(WARP)[:, None], 4)
 
 
-def _layout(elements: int, place: Callable[[Array], tuple[Array, Array]]) -> tuple:
+def _layout(elements: int, place: Callable[[np.ndarray], tuple[Lanes, Lanes]]) -> tuple:
     return (slice(None), *np.broadcast_arrays(*place(np.arange(elements))))
 
 
 SUMS = _layout(4, lambda i: (GROUP + 8 * (i // 2), 2 * MEMBER + i % 2))
-# By the depth of the product: the left factor's layout, and the right's.
+# By K, the length of the sums: the left factor's layout, and the right's.
 FACTORS = {
     16: (
         _layout(8, lambda i: (GROUP + 8 * (i // 2 % 2), 2 * MEMBER + i % 2 + 8 * (i // 4))),
@@ -32,8 +31,8 @@ FACTORS = {
         _layout(2, lambda i: (MEMBER + 4 * i, GROUP)),
     ),
 }
-# For each instruction: the depth, and how 32-bit registers become float32 values.
-PRODUCTS: dict[str, tuple[int, Callable[[Array], Array]]] = {
+# For each instruction: K, and how 32-bit registers become float32 values.
+PRODUCTS: dict[str, tuple[int, Callable[[Lanes], Lanes]]] = {
     "m16n8k16.row.col.f32.f16.f16.f32": (16, lambda bits: bits.view("f2").astype("f4")),
     "m16n8k16.row.col.f32.bf16.bf16.f32": (
         16,
@@ -51,18 +50,18 @@ def check_whole_warps(wave: Wave) -> None:
         raise Fault(message, wave.every_lane[missing[0]])
 
 
-def multiply_add(kind: str, left: Array, right: Array, sums: Array) -> Array:
+def multiply_add(kind: str, left: Lanes, right: Lanes, sums: Lanes) -> Lanes:
     """Each argument, and the result, is `[lane, register]`."""
-    depth, values_of = PRODUCTS[kind]
+    k, values_of = PRODUCTS[kind]
     warps = len(sums) // WARP
-    a, b = np.empty((warps, 16, depth), "f4"), np.empty((warps, depth, 8), "f4")
-    for matrix, layout, bits in zip((a, b), FACTORS[depth], (left, right), strict=True):
+    a, b = np.empty((warps, 16, k), "f4"), np.empty((warps, k, 8), "f4")
+    for matrix, layout, bits in zip((a, b), FACTORS[k], (left, right), strict=True):
         matrix[layout] = values_of(bits).reshape(warps, WARP, -1)
     products = np.einsum("wrk,wkc->wrc", a, b)
     return products[SUMS].reshape(sums.shape) + sums
 
 
-def distribute(rows: Array, is_transposed: bool) -> Array:
+def distribute(rows: Lanes, is_transposed: bool) -> Lanes:
     """`ldmatrix.x4`: from `[lane, 4 words]`, the row that each lane named, to `[lane, register]`.
 
     Lanes `8 * m` to `8 * m + 7` name the rows of matrix `m`, which is 8x8 values of 16 bits. Its

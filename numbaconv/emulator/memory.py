@@ -2,18 +2,18 @@
 
 from collections.abc import Callable
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from numbaconv.emulator.errors import Fault
+from numbaconv.emulator.lanes import Lanes
 from numbaconv.emulator.races import Clock, History
 
-Array = np.ndarray
-
+Order = Literal["C", "F"]
 MOST_RECENT_READS = 128
 COUNTING = np.arange(4)[:, None]
-# What may not come after what, from another thread, with no barrier between.
+# By the kind of an access, then of an earlier one by another thread with no barrier between.
 RACES = {
     "read": {
         "write": "read of {} with no barrier since its write",
@@ -34,14 +34,14 @@ RACES = {
 class Access(NamedTuple):
     """What the lanes of one instruction read or write: `size` bytes each, all within a range."""
 
-    addresses: Array
-    lanes: Array
+    addresses: Lanes
+    lanes: Lanes
     size: int
     start: int
     stop: int
 
     @classmethod
-    def of(cls, addresses: Array, lanes: Array, size: int) -> "Access":
+    def of(cls, addresses: Lanes, lanes: Lanes, size: int) -> "Access":
         return cls(addresses, lanes, size, int(addresses.min()), int(addresses.max()) + size)
 
 
@@ -51,7 +51,7 @@ class Label(NamedTuple):
     name: str
     shape: tuple[int, ...] = ()
     itemsize: int = 1
-    order: Any = "C"
+    order: Order = "C"
 
     def place(self, byte: int) -> str:
         if not self.shape:
@@ -71,7 +71,7 @@ class Region:
         space: str,
         label: Label,
         address: int,
-        copies: Array,
+        copies: np.ndarray,
         size: int,
         sharers: int | None = None,
         first_lane: int = 0,
@@ -80,31 +80,31 @@ class Region:
         self.bytes, self.pitch = copies.ravel(), copies.shape[1]
         self.sharers, self.first_lane = sharers, first_lane
 
-    def load(self, access: Access, dtype: np.dtype, kind: str = "read") -> Array:
+    def load(self, access: Access, dtype: np.dtype, kind: str = "read") -> Lanes:
         """The values of each lane, as `[value, lane]`."""
         indices = self._indices("read", access, dtype.itemsize)
         self._note(kind, indices, access, dtype.itemsize)
         return self._view(dtype).take(indices)
 
-    def store(self, access: Access, values: Array) -> None:
+    def store(self, access: Access, values: Lanes) -> None:
         indices = self._indices("write", access, values.itemsize)
         self._note("write", indices, access, values.itemsize)
         self._view(values.dtype)[indices] = values
 
-    def update(self, access: Access, function: Callable, *operands: Array) -> Array:
+    def update(self, access: Access, function: Callable, *operands: Lanes) -> Lanes:
         """An atomic operation, lane after lane. Returns the value that each one found."""
         (indices,) = self._indices("write", access, access.size)
         self._note("atomic", indices[None], access, access.size)
-        cells, found = self._view(operands[0].dtype), np.empty_like(operands[0])
+        elements, found = self._view(operands[0].dtype), np.empty_like(operands[0])
         for lane, (index, *own) in enumerate(zip(indices.tolist(), *operands, strict=True)):
-            found[lane] = old = cells[index]
-            cells[index] = function(old, *own)
+            found[lane] = old = elements[index]
+            elements[index] = function(old, *own)
         return found
 
-    def _view(self, dtype: np.dtype) -> Array:
+    def _view(self, dtype: np.dtype) -> np.ndarray:
         return self.bytes[: len(self.bytes) - len(self.bytes) % dtype.itemsize].view(dtype)
 
-    def _indices(self, verb: str, access: Access, itemsize: int) -> Array:
+    def _indices(self, verb: str, access: Access, itemsize: int) -> Lanes:
         addresses, lanes, size, start, stop = access
         offsets, label = addresses - self.address, self.label
         if start < self.address or stop > self.address + self.size:
@@ -123,85 +123,87 @@ class Region:
         where = f"{label.place(offsets[first])}, which has {extent}"
         raise Fault(f"{problem} {verb} of {size} bytes at {where}", lanes[first])
 
-    def _note(self, kind: str, indices: Array, access: Access, size: int) -> None:
+    def _note(self, kind: str, indices: Lanes, access: Access, size: int) -> None:
         """Local and constant arrays have no races."""
 
 
-class Contested(Region):
-    """An array that several threads can write. Its cells are as small as the smallest access."""
+class RaceChecked(Region):
+    """An array that several threads can write. Races are tracked for each element of the
+    smallest size that has been accessed.
+    """
 
     def __init__(self, clock: Clock, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self.clock, self.cell_size = clock, 0
+        self.clock, self.element_size = clock, 0
         self.histories: dict[str, History] = {}
 
-    def _cells(self, indices: Array, size: int) -> Array:
-        """The cells under values of this size, as `[cell, lane]`."""
-        if size < self.cell_size:
-            self._split_cells(self.cell_size // size)
-        self.cell_size = min(self.cell_size or size, size)
-        parts = size // self.cell_size
+    def _elements(self, indices: Lanes, size: int) -> Lanes:
+        """The elements under values of this size, as `[element, lane]`."""
+        if size < self.element_size:
+            self._split_elements(self.element_size // size)
+        self.element_size = min(self.element_size or size, size)
+        parts = size // self.element_size
         if parts == 1:
             return indices
         return np.concatenate([indices * parts + part for part in range(parts)])
 
-    def _split_cells(self, parts: int) -> None:
+    def _split_elements(self, parts: int) -> None:
         for history in self.histories.values():
-            history.split_cells(parts)
+            history.split_elements(parts)
 
-    def _place(self, cell: int) -> str:
-        return self.label.place(cell * self.cell_size % self.pitch)
+    def _place(self, element: int) -> str:
+        return self.label.place(element * self.element_size % self.pitch)
 
-    def _check(self, kind: str, cells: Array, lanes: Array, *earlier_kinds: str) -> None:
+    def _check(self, kind: str, elements: Lanes, lanes: Lanes, *earlier_kinds: str) -> None:
         for earlier in earlier_kinds or RACES[kind]:
             history = self.histories.get(earlier)
-            if history and not (is_over := history.is_over(cells, lanes, self.clock)).all():
-                row, column = np.argwhere(~is_over)[0]
-                cell, lane = cells[row, column], lanes[column]
-                message = RACES[kind][earlier].format(self._place(cell))
-                raise Fault(f"race: {message}", lane, history.rival(cell, lane, self.clock))
+            if history and not (is_safe := history.is_ordered(elements, lanes, self.clock)).all():
+                row, column = np.argwhere(~is_safe)[0]
+                element, lane = elements[row, column], lanes[column]
+                message = RACES[kind][earlier].format(self._place(element))
+                raise Fault(f"race: {message}", lane, history.other_lane(element, lane, self.clock))
 
-    def _enter(self, kind: str, cells: Array, lanes: Array) -> None:
+    def _enter(self, kind: str, elements: Lanes, lanes: Lanes) -> None:
         if kind not in self.histories:
-            self.histories[kind] = History(len(self.bytes) // self.cell_size + 1)
-        self.histories[kind].enter(cells, lanes, self.clock)
+            self.histories[kind] = History(len(self.bytes) // self.element_size + 1)
+        self.histories[kind].enter(elements, lanes, self.clock)
         if kind == "write":  # a second look finds the lanes that wrote just now
-            self._check(kind, cells, lanes, kind)
+            self._check(kind, elements, lanes, kind)
 
 
-class Global(Contested):
-    """Remembering every read is slow. Without that, a write after another's read goes unnoticed."""
+class Global(RaceChecked):
+    """Global memory. `remembers_reads` is slow, but notices a write after another's read."""
 
     def __init__(
-        self, clock: Clock, label: Label, address: int, array: Array, remembers_reads: bool
+        self, clock: Clock, label: Label, address: int, array: np.ndarray, remembers_reads: bool
     ) -> None:
         memory = array.reshape(1, -1).view(np.uint8)
         super().__init__(clock, "global", label, address, memory, array.nbytes)
         self.remembers_reads = remembers_reads and array.flags.writeable
 
-    def _note(self, kind: str, indices: Array, access: Access, size: int) -> None:
+    def _note(self, kind: str, indices: Lanes, access: Access, size: int) -> None:
         is_remembered = kind != "read" or self.remembers_reads
         if is_remembered or self.histories:
-            cells = self._cells(indices, size)
-            self._check(kind, cells, access.lanes)
+            elements = self._elements(indices, size)
+            self._check(kind, elements, access.lanes)
             if is_remembered:
-                self._enter(kind, cells, access.lanes)
+                self._enter(kind, elements, access.lanes)
 
 
-class Shared(Contested):
-    """It holds nothing until it is written, and a barrier settles all that went before."""
+class Shared(RaceChecked):
+    """Shared memory: uninitialised until written. A barrier orders all earlier accesses."""
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.is_written = np.zeros(0, bool)
         # Most reads never meet a write, so they enter the history only when one comes near.
-        self.recent_reads: list[tuple[Array, Access, int]] = []
+        self.recent_reads: list[tuple[Lanes, Access, int]] = []
 
     def reserve(self, access: Access, itemsize: int) -> None:
-        """A copy may land on these cells at any time from now: until it has, they hold nothing."""
+        """A copy may arrive here at any time. Until it has, these count as uninitialised."""
         indices = self._indices("write", access, itemsize)
         self._note("write", indices, access, itemsize)
-        self.is_written[self._cells(indices, itemsize)] = False
+        self.is_written[self._elements(indices, itemsize)] = False
 
     def pass_barrier(self) -> None:
         self.recent_reads.clear()
@@ -210,28 +212,29 @@ class Shared(Contested):
     def enter_reads(self) -> None:
         while self.recent_reads:
             indices, access, size = self.recent_reads.pop()
-            self._enter("read", self._cells(indices, size), access.lanes)
+            self._enter("read", self._elements(indices, size), access.lanes)
 
-    def _split_cells(self, parts: int) -> None:
-        super()._split_cells(parts)
+    def _split_elements(self, parts: int) -> None:
+        super()._split_elements(parts)
         self.is_written = self.is_written.repeat(parts)
 
-    def _note(self, kind: str, indices: Array, access: Access, size: int) -> None:
-        cells, lanes = self._cells(indices, size), access.lanes
+    def _note(self, kind: str, indices: Lanes, access: Access, size: int) -> None:
+        elements, lanes = self._elements(indices, size), access.lanes
         if not len(self.is_written):
-            self.is_written = np.zeros(len(self.bytes) // self.cell_size, bool)
+            self.is_written = np.zeros(len(self.bytes) // self.element_size, bool)
         if kind != "read":
             earlier = (read for _, read, _ in self.recent_reads)
             if any(read.start < access.stop and access.start < read.stop for read in earlier):
                 self.enter_reads()
-        self._check(kind, cells, lanes)
+        self._check(kind, elements, lanes)
         if kind == "write":
-            self.is_written[cells] = True
-        elif not (is_written := self.is_written.take(cells)).all():
+            self.is_written[elements] = True
+        elif not (is_written := self.is_written.take(elements)).all():
             row, column = np.argwhere(~is_written)[0]
-            raise Fault(f"uninitialised read at {self._place(cells[row, column])}", lanes[column])
+            place = self._place(elements[row, column])
+            raise Fault(f"uninitialised read at {place}", lanes[column])
         if kind != "read":
-            self._enter(kind, cells, lanes)
+            self._enter(kind, elements, lanes)
         else:
             self.recent_reads.append((indices, access, size))
             if len(self.recent_reads) > MOST_RECENT_READS:

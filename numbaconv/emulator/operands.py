@@ -7,11 +7,11 @@ import numpy as np
 
 from numbaconv.emulator.errors import Fault
 from numbaconv.emulator.kernel import Kernel
+from numbaconv.emulator.lanes import Lanes
 from numbaconv.emulator.wave import Wave
 
-Array = np.ndarray
 Action = Callable[[Wave], None]
-Reader = Callable[[Wave], Array]
+Reader = Callable[[Wave], Lanes]
 
 
 def reader(operand: str, dtype: np.dtype) -> Reader:
@@ -25,7 +25,7 @@ def reader(operand: str, dtype: np.dtype) -> Reader:
     unsigned = np.dtype(f"u{dtype.itemsize}")
     unset = np.zeros(1, dtype)  # the compiler does read such registers, for results that it drops
 
-    def read(wave: Wave) -> Array:
+    def read(wave: Wave) -> Lanes:
         value = wave.registers.get(operand)
         if value is None:
             if not re.fullmatch(r"%r[\d_]+", operand):
@@ -40,7 +40,7 @@ def reader(operand: str, dtype: np.dtype) -> Reader:
     return read
 
 
-def _constant(text: str, dtype: np.dtype) -> Array:
+def _constant(text: str, dtype: np.dtype) -> Lanes:
     """`0f` and `0d` are followed by the bits of a float."""
     number = int(text[2:], 16) if text[:2].lower() in ("0f", "0d") else int(text.rstrip("U"), 0)
     if dtype.kind == "b":
@@ -48,10 +48,10 @@ def _constant(text: str, dtype: np.dtype) -> Array:
     return np.array([number % 256**dtype.itemsize], f"u{dtype.itemsize}").view(dtype)
 
 
-def writer(operand: str, kernel: Kernel) -> Callable[[Wave, Array], None]:
+def writer(operand: str, kernel: Kernel) -> Callable[[Wave, Lanes], None]:
     size, is_temporary = kernel.register_bits.get(operand, 0) // 8, operand in kernel.temporaries
 
-    def write(wave: Wave, value: Array) -> None:
+    def write(wave: Wave, value: Lanes) -> None:
         if value.itemsize < size:
             value = value.astype(f"{value.dtype.kind}{size}")
         if is_temporary:  # no waiting lane will miss what it held
@@ -72,7 +72,7 @@ def addresser(operand: str) -> Reader:
     base, _, offset = operand.strip("[]").partition("+")
     read, shift = reader(base, np.dtype(np.uint64)), np.int64(offset or 0)
 
-    def addresses(wave: Wave) -> Array:
+    def addresses(wave: Wave) -> Lanes:
         if base in wave.registers and wave.registers[base].itemsize == 4:  # wraps in 32 bits
             return wave.active(read(wave).view(np.int64) + shift & 2**32 - 1)
         return wave.active(read(wave).view(np.int64) + shift)

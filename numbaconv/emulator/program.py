@@ -2,26 +2,24 @@
 
 from collections.abc import Mapping, Sequence
 from math import prod
-from typing import Any
 
 import numpy as np
 
 from numbaconv.emulator import ptx
-from numbaconv.emulator.errors import NONSENSE, EmulatorError
+from numbaconv.emulator.errors import BAD_PTX_ERRORS, EmulatorError
+from numbaconv.emulator.lanes import Lanes
 from numbaconv.emulator.memory import Global, Label
 from numbaconv.emulator.operands import Action
 from numbaconv.emulator.races import Clock
 from numbaconv.emulator.scheduler import Scheduler
 from numbaconv.emulator.wave import (
     Dimensions,
+    LaunchState,
     Observer,
-    Setting,
     Wave,
     global_address,
     lanes_per_block,
 )
-
-Array = np.ndarray
 
 # Enough lanes to hide the interpreter's overhead, and few enough to keep registers in cache.
 WAVE_LANES = 2**13
@@ -37,7 +35,7 @@ class Program:
     def __init__(self, text: str) -> None:
         try:
             self.text, self.kernel = text, ptx.parse(text)
-        except NONSENSE as error:
+        except BAD_PTX_ERRORS as error:
             raise EmulatorError(f"the PTX is damaged: {error!r}") from error
         self._actions: dict[int, Action | None] = {}  # decoded when first reached
 
@@ -45,7 +43,7 @@ class Program:
         self,
         grid: int | Sequence[int],
         block: int | Sequence[int],
-        arguments: Sequence[Any],
+        arguments: Sequence[np.ndarray | np.generic],
         observer: Observer | None = None,
         *,
         dynamic_bytes: int = 0,
@@ -62,19 +60,19 @@ class Program:
         clock = Clock(lanes_per_block(threads))
         values, arrays = self._bind(arguments, labels or {}, clock, observer is not None)
         observer = observer or Observer()
-        setting = Setting(blocks, threads, dynamic_bytes, values, arrays, clock, observer)
+        launch = LaunchState(blocks, threads, dynamic_bytes, values, arrays, clock, observer)
         numbers, together = only or range(prod(blocks)), max(WAVE_LANES // clock.block_lanes, 1)
         with np.errstate(all="ignore"):
             for start in range(0, len(numbers), together):
-                wave = Wave(self.kernel, setting, numbers[start : start + together])
+                wave = Wave(self.kernel, launch, numbers[start : start + together])
                 Scheduler(self.kernel, self._actions, wave).run()
 
     def _bind(
         self, arguments: Sequence, labels: Mapping[int, Label], clock: Clock, remembers_reads: bool
-    ) -> tuple[dict[str, Array], list[Global]]:
+    ) -> tuple[dict[str, Lanes], list[Global]]:
         parameters = self.kernel.parameters
-        values: dict[str, Array] = {}
-        arrays: list[tuple[Global, Array]] = []
+        values: dict[str, Lanes] = {}
+        arrays: list[tuple[Global, np.ndarray]] = []
         if len(arguments) != len(parameters):
             raise EmulatorError(
                 f"the kernel has {len(parameters)} parameters, got {len(arguments)}"
@@ -103,14 +101,11 @@ class Program:
 
     def _check_launch(self, grid: Dimensions, block: Dimensions, dynamic_bytes: int) -> None:
         shared = self.kernel.shared_bytes + dynamic_bytes
+        most_threads = self.kernel.most_threads or MOST_THREADS
         for what, sizes, limits in (
             ("the grid", grid, LARGEST_GRID),
             ("the block", block, LARGEST_BLOCK),
-            (
-                "the number of threads in a block",
-                [prod(block)],
-                [self.kernel.most_threads or MOST_THREADS],
-            ),
+            ("the number of threads in a block", [prod(block)], [most_threads]),
             ("the number of bytes of shared memory", [shared or 1], [MOST_SHARED_BYTES]),
         ):
             if not all(1 <= size <= limit for size, limit in zip(sizes, limits, strict=True)):

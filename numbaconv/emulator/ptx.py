@@ -1,4 +1,4 @@
-"""Read the text of a PTX kernel. The functions that it calls are pasted in at each call."""
+"""Read the text of a PTX kernel. The functions that it calls are inlined at each call."""
 
 import re
 from collections import ChainMap
@@ -47,7 +47,7 @@ def parse(text: str) -> Kernel:
     if kernel is None:
         raise EmulatorError("the PTX holds no complete kernel")
     files = dict(re.findall(r'\.file\s+(\d+)\s+"([^"]*)"', text))
-    _Reader(kernel, functions, files).paste([kernel.name], {}, ())
+    _Reader(kernel, functions, files).inline([kernel.name], {}, ())
     kernel.instructions.append(kernel.instructions[-1].replaced_by("ret"))
     flow.lay_out(kernel)
     return kernel
@@ -76,7 +76,7 @@ class _Reader:
         self.kernel, self.functions, self.files = kernel, functions, files
         self.numbers = count()
 
-    def paste(self, calls: list[str], given: dict[str, str], caller: tuple[Location, ...]) -> None:
+    def inline(self, calls: list[str], given: dict[str, str], caller: tuple[Location, ...]) -> None:
         """Append the last function of `calls`, whose parameters have the `given` names."""
         statements, labels = self.functions[calls[-1]].statements, self.kernel.labels
         end, source = f"end_{next(self.numbers)}", caller
@@ -116,7 +116,7 @@ class _Reader:
             function, given = call[2], _NAME.findall(f"{call[1] or ''} {call[3] or ''}")
             if function in self.functions and function not in calls and not guard:
                 names = dict(zip(self.functions[function].parameters, given, strict=True))
-                self.paste([*calls, function], names, source)
+                self.inline([*calls, function], names, source)
             else:
                 add(instruction._replace(operands=[function, *(f"{each}_0" for each in given)]))
         elif name == "ret" and len(calls) > 1:

@@ -4,11 +4,12 @@ from collections.abc import Callable
 
 import numpy as np
 
-Array = np.ndarray
+from numbaconv.emulator.lanes import Lanes
+
 DIRECTIONS = {"rz": 0.0, "rm": -np.inf, "rp": np.inf}
 
 
-def fused_multiply_add(left: Array, right: Array, addend: Array) -> Array:
+def fused_multiply_add(left: Lanes, right: Lanes, addend: Lanes) -> Lanes:
     """A float32 product is exact in float64. A float64 one gets back what its rounding lost."""
     product = left.astype(np.float64, copy=False) * right
     total = product + addend
@@ -20,19 +21,19 @@ def fused_multiply_add(left: Array, right: Array, addend: Array) -> Array:
     return np.where(np.isfinite(lost) & (lost != 0), total + lost, total)
 
 
-def _halves(value: Array) -> tuple[Array, Array]:
+def _halves(value: Lanes) -> tuple[Lanes, Lanes]:
     """Two parts of 26 bits, whose products are exact (Dekker)."""
     scaled = value * (2**27 + 1)
     high = scaled - (scaled - value)
     return high, value - high
 
 
-def _lost_in_sum(left: Array, right: Array, total: Array) -> Array:
+def _lost_in_sum(left: Lanes, right: Lanes, total: Lanes) -> Lanes:
     arrived = total - left
     return (left - (total - arrived)) + (right - arrived)
 
 
-def toward(direction: float, function: Callable[..., Array], *operands: Array) -> Array:
+def toward(direction: float, function: Callable[..., Lanes], *operands: Lanes) -> Lanes:
     """The function's float32 result, rounded toward `direction` instead of to the nearest."""
     exact = function(*(operand.astype(np.float64) for operand in operands))
     nearest = exact.astype(np.float32)
@@ -40,10 +41,10 @@ def toward(direction: float, function: Callable[..., Array], *operands: Array) -
     return np.where(has_overshot, np.nextafter(nearest, np.float32(direction)), nearest)
 
 
-def flushing(function: Callable[..., Array], *operands: Array) -> Array:
+def flushing(function: Callable[..., Lanes], *operands: Lanes) -> Lanes:
     """`ftz`: subnormal float32 operands and results become zero."""
 
-    def flush(value: Array) -> Array:
+    def flush(value: Lanes) -> Lanes:
         if value.dtype != np.float32:
             return value
         return np.where(abs(value) < np.finfo(np.float32).tiny, value * 0, value)

@@ -6,15 +6,15 @@ import numpy as np
 
 from numbaconv.emulator.arithmetic import PREDICATE
 from numbaconv.emulator.decode import decode
-from numbaconv.emulator.errors import NONSENSE, EmulatorError, Fault
+from numbaconv.emulator.errors import BAD_PTX_ERRORS, EmulatorError, Fault
 from numbaconv.emulator.flow import EXITS
 from numbaconv.emulator.kernel import Instruction, Kernel
+from numbaconv.emulator.lanes import Mask
 from numbaconv.emulator.operands import Action, reader
-from numbaconv.emulator.warps import MEETINGS, Meeting, Meetings
+from numbaconv.emulator.warps import COLLECTIVES, Collective, PendingCollectives
 from numbaconv.emulator.wave import Wave
 
-Array = np.ndarray
-Paths = dict[int, Array]  # where some lanes are, and which
+Paths = dict[int, Mask]  # the lanes that are at each position in the kernel
 
 # A wave that executes more instructions than this is taken never to end.
 MOST_INSTRUCTIONS = 20_000_000
@@ -29,19 +29,19 @@ class Scheduler:
         self.kernel, self.actions, self.wave = kernel, actions, wave
         self.ready: Paths = {0: wave.alive}
         self.at_barriers: Paths = {}
-        self.meetings = Meetings(wave)
+        self.collectives = PendingCollectives(wave)
         self.position = self.executed = 0
 
     def run(self) -> None:
         wave = self.wave
         try:
-            while self.ready or self.at_barriers or self.meetings.waiting:
+            while self.ready or self.at_barriers or self.collectives.waiting:
                 if not self.ready:
                     self._release_barriers()
                 self._run_straight()
                 self._jump()
-                while self.meetings.waiting and (held := list(self.meetings.hold())):
-                    for position, mask in held:
+                while self.collectives.waiting and (done := [*self.collectives.complete()]):
+                    for position, mask in done:
                         self._go_to(position + 1, mask)
         except Fault as fault:
             threads = wave.name_of(wave.lanes[0] if fault.lane is None else fault.lane)
@@ -51,7 +51,7 @@ class Scheduler:
                     threads += " (no barrier can order two blocks)"
             lines = self.kernel.instructions[self.position].traceback
             raise EmulatorError(f"{fault}\n  in {threads}{lines}") from None
-        except NONSENSE as error:
+        except BAD_PTX_ERRORS as error:
             instruction = self.kernel.instructions[self.position]
             message = f"the emulator cannot make sense of {instruction} ({error!r})"
             raise EmulatorError(message + instruction.traceback) from error
@@ -76,7 +76,7 @@ class Scheduler:
         if self.position not in self.actions:
             instruction, action = self.kernel.instructions[self.position], None
             is_barrier = str(instruction) in BARRIERS and instruction.operands == ["0"]
-            waits = is_barrier or str(instruction) in MEETINGS
+            waits = is_barrier or str(instruction) in COLLECTIVES
             if instruction.name not in ("bra", *EXITS) and not waits:
                 action = decode(instruction, self.kernel)
                 action = _guarded(action, instruction) if instruction.guard else action
@@ -97,14 +97,14 @@ class Scheduler:
             self._go_to(self.kernel.labels[instruction.operands[0]], taken)
         elif instruction.name in EXITS:
             self.wave.alive = self.wave.alive & ~taken
-        elif str(instruction) in MEETINGS:
+        elif str(instruction) in COLLECTIVES:
             self.wave.activate(taken)
             self.wave.observer.executed(instruction, taken)
-            self.meetings.arrive(self.position, Meeting.of(instruction, self.kernel))
+            self.collectives.arrive(self.position, Collective.of(instruction, self.kernel))
         else:
             self.at_barriers[self.position] = taken | self.at_barriers.get(self.position, False)
 
-    def _go_to(self, position: int, mask: Array) -> None:
+    def _go_to(self, position: int, mask: Mask) -> None:
         instruction = self.kernel.instructions[position]
         if instruction.name in EXITS and not instruction.guard:
             # Lanes that leave at once need not have their registers kept meanwhile.
@@ -113,9 +113,9 @@ class Scheduler:
             self.ready[position] = mask | self.ready.get(position, False)
 
     def _release_barriers(self) -> None:
-        if self.meetings.waiting:
-            self.position = min(self.meetings.waiting)
-            raise self.meetings.deadlock(self.position)
+        if self.collectives.waiting:
+            self.position = min(self.collectives.waiting)
+            raise self.collectives.deadlock(self.position)
         while self.at_barriers:
             self.position = min(self.at_barriers)
             mask = self.at_barriers.pop(self.position)
@@ -135,7 +135,7 @@ def _guarded(action: Action, instruction: Instruction) -> Action:
     return run
 
 
-def _split(wave: Wave, instruction: Instruction) -> tuple[Array | None, Array | None]:
+def _split(wave: Wave, instruction: Instruction) -> tuple[Mask | None, Mask | None]:
     """The active lanes whose guard holds, and the rest; `None` for no lanes."""
     if instruction.guard is None:
         return wave.mask, None
@@ -149,7 +149,7 @@ def _split(wave: Wave, instruction: Instruction) -> tuple[Array | None, Array | 
     return (wave.mask, None) if holds else (None, wave.mask)
 
 
-def _check_arrival(wave: Wave, mask: Array) -> None:
+def _check_arrival(wave: Wave, mask: Mask) -> None:
     """If any thread of a block is at this barrier, all must be."""
     arrived = mask.reshape(-1, wave.block_lanes)[:, : prod(wave.block)]
     missing = np.argwhere(arrived.any(axis=1, keepdims=True) & ~arrived)

@@ -8,11 +8,10 @@ import numpy as np
 from numbaconv.emulator.arithmetic import TYPES, U32
 from numbaconv.emulator.errors import Fault
 from numbaconv.emulator.kernel import Instruction, Kernel
+from numbaconv.emulator.lanes import Lanes
 from numbaconv.emulator.memory import Shared
 from numbaconv.emulator.operands import Action, addresser, listed, reader, writer
 from numbaconv.emulator.wave import Wave
-
-Array = np.ndarray
 
 ATOMICS: dict[str, Callable] = {
     "add": lambda old, value: old + value,
@@ -29,8 +28,8 @@ ATOMICS: dict[str, Callable] = {
 
 
 def read_memory(
-    wave: Wave, addresses: Array, count: int, dtype: np.dtype, kind: str = "read"
-) -> Array:
+    wave: Wave, addresses: Lanes, count: int, dtype: np.dtype, kind: str = "read"
+) -> Lanes:
     """So many values at each active lane's address, as `[value, lane]`."""
     values = np.empty((count, len(addresses)), dtype)
     for region, access, chosen in wave.accesses(addresses, count * dtype.itemsize, "read"):

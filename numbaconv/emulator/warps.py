@@ -1,4 +1,4 @@
-"""The instructions at which a warp's threads meet: shuffles, votes and the warp's barrier.
+"""A warp's collective instructions: shuffles, votes and the warp's barrier.
 
 A thread waits until all that its mask names have left, or have come to an instruction of the same
 kind. That need not be the same one: the compiler copies them into both sides of a branch.
@@ -12,16 +12,15 @@ import numpy as np
 from numbaconv.emulator.arithmetic import PREDICATE, TYPES, U32
 from numbaconv.emulator.errors import Fault
 from numbaconv.emulator.kernel import Instruction, Kernel
+from numbaconv.emulator.lanes import WARP, Lanes, Mask
 from numbaconv.emulator.operands import Action, Reader, listed, reader, writer
-from numbaconv.emulator.races import WARP
 from numbaconv.emulator.wave import Wave
 
-Array = np.ndarray
 LANES = np.arange(WARP)
 UNDEFINED = 0xFFFFFFFF  # a NaN as a float, and -1 as an integer
 
 
-def _shuffle(mode: str, members: Array, values: Array, distance: Array, limits: Array) -> tuple:
+def _shuffle(mode: str, members: Lanes, values: Lanes, distance: Lanes, limits: Lanes) -> tuple:
     """As the PTX manual defines it. A lane whose source is out of range keeps its own value."""
     distance, segment = distance & 31, limits >> 8 & 31
     first = LANES & segment
@@ -38,18 +37,18 @@ def _shuffle(mode: str, members: Array, values: Array, distance: Array, limits: 
     return found.astype(U32), is_in_range
 
 
-def _vote(mode: str, members: Array, opinions: Array) -> tuple:
-    ballot = _bits(opinions != 0)[:, None] & members
+def _vote(mode: str, members: Lanes, predicates: Lanes) -> tuple:
+    ballot = _bits(predicates != 0)[:, None] & members
     results = {"ballot": ballot, "any": ballot != 0, "all": ballot == members}
     return ((results | {"uni": results["all"] | ~results["any"]})[mode],)
 
 
-def _match(mode: str, members: Array, values: Array) -> tuple:
+def _match(mode: str, members: Lanes, values: Lanes) -> tuple:
     return (_alike(values) & members,)
 
 
-# Each takes the lanes that meet and the operands, all as `[warp, lane]`.
-MEETINGS: dict[str, Callable[..., tuple]] = {
+# Each takes the lanes that take part and the operands, all as `[warp, lane]`.
+COLLECTIVES: dict[str, Callable[..., tuple]] = {
     **{f"shfl.sync.{mode}.b32": _shuffle for mode in ("up", "down", "bfly", "idx")},
     **{f"vote.sync.{mode}": _vote for mode in ("ballot.b32", "any.pred", "all.pred", "uni.pred")},
     **{f"match.any.sync.{kind}": _match for kind in ("b32", "b64")},
@@ -57,13 +56,13 @@ MEETINGS: dict[str, Callable[..., tuple]] = {
 }
 
 
-class Meeting(NamedTuple):
+class Collective(NamedTuple):
     kind: str
     readers: list[Reader]  # the mask first
-    writers: list[Callable[[Wave, Array], None]]
+    writers: list[Callable[[Wave, Lanes], None]]
 
     @classmethod
-    def of(cls, instruction: Instruction, kernel: Kernel) -> "Meeting":
+    def of(cls, instruction: Instruction, kernel: Kernel) -> "Collective":
         *others, mask = instruction.operands
         dtype = TYPES.get("pred" if instruction.name == "vote" else instruction.modifiers[-1], U32)
         readers = [reader(mask, U32), *(reader(source, dtype) for source in others[1:])]
@@ -71,48 +70,51 @@ class Meeting(NamedTuple):
         return cls(str(instruction), readers, writers)
 
 
-class Meetings:
-    """Those at which some of a wave's lanes are waiting, by position."""
+class PendingCollectives:
+    """The collectives at which some of a wave's lanes are waiting, by position."""
 
     def __init__(self, wave: Wave) -> None:
         self.wave = wave
-        self.waiting: dict[int, tuple[Meeting, Array]] = {}
+        self.waiting: dict[int, tuple[Collective, Mask]] = {}
         self.operands = np.zeros((4, len(wave.mask) // WARP, WARP), np.int64)
 
-    def arrive(self, position: int, meeting: Meeting) -> None:
+    def arrive(self, position: int, collective: Collective) -> None:
         wave = self.wave
-        for brought, read in zip(self.operands, meeting.readers, strict=False):
+        for brought, read in zip(self.operands, collective.readers, strict=False):
             brought.ravel()[wave.mask] = wave.active(read(wave))
-        self.waiting[position] = meeting, wave.mask | self.waiting.get(position, (None, False))[1]
+        _, earlier = self.waiting.get(position, (None, False))
+        self.waiting[position] = collective, wave.mask | earlier
 
-    def hold(self) -> Iterator[tuple[int, Array]]:
-        """Carry out those that are complete. Yields where they were, and for which lanes."""
-        attendance = {each.kind: self._attendance(each.kind) for each, _ in self.waiting.values()}
-        for position, (meeting, mask) in list(self.waiting.items()):
-            members, missing = attendance[meeting.kind]
+    def complete(self) -> Iterator[tuple[int, Mask]]:
+        """Run those at which all have arrived. Yield each one's position and its lanes."""
+        arrivals = {each.kind: self._arrivals(each.kind) for each, _ in self.waiting.values()}
+        for position, (collective, mask) in list(self.waiting.items()):
+            members, missing = arrivals[collective.kind]
             done = mask & (missing == 0).ravel()
             if not done.any():
                 continue
             self.wave.activate(done)
-            mode, operands = meeting.kind.split(".")[2], self.operands[1 : len(meeting.readers)]
-            results = MEETINGS[meeting.kind](mode, members, *operands)
-            for write, result in zip(meeting.writers, results, strict=False):
+            operands = self.operands[1 : len(collective.readers)]
+            results = COLLECTIVES[collective.kind](
+                collective.kind.split(".")[2], members, *operands
+            )
+            for write, result in zip(collective.writers, results, strict=False):
                 write(self.wave, result.ravel())
-            if meeting.kind == "bar.warp.sync":
+            if collective.kind == "bar.warp.sync":
                 self.wave.pass_warp_barrier()
-            self.waiting[position] = meeting, mask & ~done
+            self.waiting[position] = collective, mask & ~done
             if (mask == done).all():
                 del self.waiting[position]
             yield position, done
 
     def deadlock(self, position: int) -> Fault:
-        meeting, mask = self.waiting[position]
+        collective, mask = self.waiting[position]
         lane = np.flatnonzero(mask)[0]
-        absent = np.flatnonzero(self._attendance(meeting.kind)[1].ravel()[lane] >> LANES & 1)[0]
+        absent = np.flatnonzero(self._arrivals(collective.kind)[1].ravel()[lane] >> LANES & 1)[0]
         message = "divergent warp: this thread skips an instruction whose mask names it"
         return Fault(message, self.wave.every_lane[lane // WARP * WARP + absent])
 
-    def _attendance(self, kind: str) -> tuple[Array, Array]:
+    def _arrivals(self, kind: str) -> tuple[Lanes, Lanes]:
         """For each lane, those that it names and that have come, and those that it waits for."""
         here = np.any([mask for each, mask in self.waiting.values() if each.kind == kind], axis=0)
         come, alive = (_bits(each.reshape(-1, WARP))[:, None] for each in (here, self.wave.alive))
@@ -121,12 +123,12 @@ class Meetings:
         return members, named & alive & ~members
 
 
-def _bits(flags: Array) -> Array:
+def _bits(flags: Lanes) -> Lanes:
     """The last axis, of 32 flags, as one word."""
     return np.ascontiguousarray(np.packbits(flags, axis=-1, bitorder="little")).view(U32)[..., 0]
 
 
-def _alike(values: Array) -> Array:
+def _alike(values: Lanes) -> Lanes:
     """For each lane, those of its warp that hold the same value."""
     return _bits(values[:, :, None] == values[:, None, :])
 
@@ -138,15 +140,15 @@ def active_mask(instruction: Instruction, kernel: Kernel) -> Action:
 
 def vote_in_block(instruction: Instruction, kernel: Kernel) -> Action:
     """The part of `bar.red` that follows its barrier."""
-    mode, (target, *_, opinion) = instruction.modifiers[1], instruction.operands
-    read, write = reader(opinion, PREDICATE), writer(target, kernel)
+    mode, (target, *_, predicate) = instruction.modifiers[1], instruction.operands
+    read, write = reader(predicate, PREDICATE), writer(target, kernel)
 
     def run(wave: Wave) -> None:
-        ayes, voters = (
+        votes, voters = (
             each.reshape(-1, wave.block_lanes).sum(axis=1, dtype=U32)
             for each in (wave.mask & read(wave), wave.mask)
         )
-        result = {"popc": ayes, "or": ayes > 0, "and": ayes == voters}[mode]
+        result = {"popc": votes, "or": votes > 0, "and": votes == voters}[mode]
         write(wave, result.repeat(wave.block_lanes))
 
     return run

@@ -10,20 +10,20 @@ from numbaconv.core.window import ceil_div
 from numbaconv.emulator.copies import Copies
 from numbaconv.emulator.errors import Fault
 from numbaconv.emulator.kernel import Instruction, Kernel, Variable
+from numbaconv.emulator.lanes import WARP, Lanes, Mask
 from numbaconv.emulator.memory import Access, Global, Label, Region, Shared
-from numbaconv.emulator.races import WARP, Clock
+from numbaconv.emulator.races import Clock
 
-Array = np.ndarray
 Dimensions = tuple[int, int, int]
 
-# Every array sits alone in the middle of a window of addresses, so that a stray index cannot land
-# in a neighbour. Shared and local addresses must fit 32 bits.
-SMALL_WINDOW, GLOBAL_WINDOW = 2**24, 2**44
+# Every array sits alone in the middle of a segment of addresses, so that a stray index cannot
+# land in a neighbour. Shared and local addresses must fit 32 bits.
+SMALL_SEGMENT, GLOBAL_SEGMENT = 2**24, 2**44
 
 
-def global_address(number: int, array: Array) -> int:
+def global_address(number: int, array: np.ndarray) -> int:
     """As aligned as the array really is, up to the 16 bytes of the widest access."""
-    return (2 * number + 3) * GLOBAL_WINDOW // 2 + array.ctypes.data % 16
+    return (2 * number + 3) * GLOBAL_SEGMENT // 2 + array.ctypes.data % 16
 
 
 def lanes_per_block(block: Dimensions) -> int:
@@ -31,11 +31,11 @@ def lanes_per_block(block: Dimensions) -> int:
 
 
 class Observer:
-    """Hears of each instruction, and then of what it does."""
+    """Is called for each instruction, and then for what that does."""
 
-    def executed(self, instruction: Instruction, mask: Array) -> None: ...
+    def executed(self, instruction: Instruction, mask: Mask) -> None: ...
 
-    def branched(self, taken: Array | None, passed: Array | None) -> None: ...
+    def branched(self, taken: Mask | None, passed: Mask | None) -> None: ...
 
     def accessed(self, region: Region, access: Access, kind: str) -> None: ...
 
@@ -43,13 +43,13 @@ class Observer:
         print(text, end="")
 
 
-class Setting(NamedTuple):
+class LaunchState(NamedTuple):
     """What the waves of a launch have in common."""
 
     grid: Dimensions
     block: Dimensions
     dynamic_bytes: int
-    arguments: dict[str, Array]
+    arguments: dict[str, Lanes]
     arrays: list[Global]
     clock: Clock
     observer: Observer
@@ -58,15 +58,16 @@ class Setting(NamedTuple):
 class Wave:
     """A value that all threads have in common is kept as an array of length one."""
 
-    def __init__(self, kernel: Kernel, setting: Setting, blocks: range) -> None:
-        self.grid, self.block, dynamic_bytes, arguments, arrays, self.clock, self.observer = setting
+    def __init__(self, kernel: Kernel, launch: LaunchState, blocks: range) -> None:
+        self.grid, self.block, dynamic_bytes = launch.grid, launch.block, launch.dynamic_bytes
+        self.clock, self.observer = launch.clock, launch.observer
         self.block_lanes = lanes_per_block(self.block)
         self.every_lane = np.arange(blocks.start * self.block_lanes, blocks.stop * self.block_lanes)
         self.alive = self.every_lane % self.block_lanes < prod(self.block)
         self.activate(self.alive)
         self.clock.start_wave(self.every_lane)
         self.copies = Copies(self.every_lane)
-        self.registers = arguments | self._special_registers(dynamic_bytes)
+        self.registers = launch.arguments | self._special_registers(dynamic_bytes)
 
         variables: dict[str, Region] = {}
         for variable in kernel.variables:
@@ -75,9 +76,10 @@ class Wave:
                 variables[key] = self._allocate(variable, len(variables), dynamic_bytes)
             self.registers[variable.name] = np.array([variables[key].address], np.uint64)
         self.shared = [each for each in variables.values() if isinstance(each, Shared)]
-        self.by_window = {_window(each.address): each for each in (*arrays, *variables.values())}
+        regions = *launch.arrays, *variables.values()
+        self.by_segment = {_segment(each.address): each for each in regions}
 
-    def _special_registers(self, dynamic_bytes: int) -> dict[str, Array]:
+    def _special_registers(self, dynamic_bytes: int) -> dict[str, Lanes]:
         lane = self.every_lane % WARP
         values = {"%laneid": lane, "%lanemask_lt": (1 << lane) - 1}
         values |= {"WARP_SZ": np.array([WARP]), "%dynamic_smem_size": np.array([dynamic_bytes])}
@@ -94,7 +96,7 @@ class Wave:
         space, size = variable.space, variable.size or dynamic_bytes
         # No better aligned than it was declared, which is all that a GPU guarantees.
         alignment = variable.alignment if variable.size else 16
-        place = space, _label(variable, size), (2 * number + 1) * SMALL_WINDOW // 2 + alignment
+        place = space, _label(variable, size), (2 * number + 1) * SMALL_SEGMENT // 2 + alignment
         if space == "constant":
             contents = np.frombuffer(variable.contents.ljust(size, b"\0"), np.uint8)
             return Region(*place, contents[None], size)
@@ -103,23 +105,23 @@ class Wave:
         memory: tuple = np.full(shape, 0xFF, np.uint8), size, sharers, self.every_lane[0]
         return Shared(self.clock, *place, *memory) if space == "shared" else Region(*place, *memory)
 
-    def activate(self, mask: Array) -> None:
+    def activate(self, mask: Mask) -> None:
         self.mask, self.lanes = mask, self.every_lane[mask]
         self.others_wait = len(self.lanes) < np.count_nonzero(self.alive)
 
-    def write(self, name: str, value: Array) -> None:
+    def write(self, name: str, value: Lanes) -> None:
         """Set a register in the active lanes."""
         if self.others_wait and name in self.registers:
             value = np.where(self.mask, value, self.registers[name].view(value.dtype))
         self.registers[name] = value
 
-    def active(self, value: Array) -> Array:
+    def active(self, value: Lanes) -> Lanes:
         """The value of each active lane."""
         if len(value) == 1:
             return value.repeat(len(self.lanes))
         return value if len(value) == len(self.lanes) else value[self.mask]
 
-    def in_every_lane(self, value: Array) -> Array:
+    def in_every_lane(self, value: Lanes) -> Lanes:
         """The inverse of `active`."""
         if len(value) == len(self.mask):
             return value
@@ -138,14 +140,14 @@ class Wave:
         self.clock.pass_warp_barrier(self.mask)
 
     def accesses(
-        self, addresses: Array, size: int, kind: str
-    ) -> list[tuple[Region, Access, Array | slice]]:
+        self, addresses: Lanes, size: int, kind: str
+    ) -> list[tuple[Region, Access, Lanes | slice]]:
         """Each array that the active lanes address, their access to it, and which they are."""
         whole = Access.of(addresses, self.lanes, size)
-        parts: list[tuple[Access, Array | slice]] = [(whole, slice(None))]
-        if _window(whole.start) != _window(whole.stop):
-            windows = np.array([*map(_window, addresses.tolist())])
-            choices = [np.flatnonzero(windows == window) for window in np.unique(windows)]
+        parts: list[tuple[Access, Lanes | slice]] = [(whole, slice(None))]
+        if _segment(whole.start) != _segment(whole.stop):
+            segments = np.array([*map(_segment, addresses.tolist())])
+            choices = [np.flatnonzero(segments == segment) for segment in np.unique(segments)]
             parts = [(Access.of(addresses[own], self.lanes[own], size), own) for own in choices]
         found = [(self._region(access), access, chosen) for access, chosen in parts]
         for region, access, _ in found:
@@ -154,15 +156,15 @@ class Wave:
 
     def bytes_from(self, address: int, lane: int) -> bytes:
         """The rest of the array at this address, as one lane sees it."""
-        region = self.by_window[_window(address)]
+        region = self.by_segment[_segment(address)]
         copy = (lane - region.first_lane) // region.sharers if region.sharers else 0
         return region.bytes.reshape(-1, region.pitch)[copy, address - region.address :].tobytes()
 
     def _region(self, access: Access) -> Region:
-        if _window(access.start) not in self.by_window:
+        if _segment(access.start) not in self.by_segment:
             message = f"out-of-bounds access at {access.start:#x}, which is in no array"
             raise Fault(message, access.lanes[access.addresses.argmin()])
-        return self.by_window[_window(access.start)]
+        return self.by_segment[_segment(access.start)]
 
     def name_of(self, lane: int) -> str:
         block, thread = divmod(lane, self.block_lanes)
@@ -183,5 +185,5 @@ def _coordinates(number: int, sizes: Dimensions) -> tuple[int, ...]:
     return tuple(int(each) for each in np.unravel_index(number, sizes, order="F"))
 
 
-def _window(address: int) -> int:
-    return address & -(GLOBAL_WINDOW if address >= GLOBAL_WINDOW else SMALL_WINDOW)
+def _segment(address: int) -> int:
+    return address & -(GLOBAL_SEGMENT if address >= GLOBAL_SEGMENT else SMALL_SEGMENT)

@@ -12,7 +12,7 @@ from numbaconv.core import arrays
 from numbaconv.core.arrays import AbstractArray, Array, Format, Layout
 from numbaconv.core.device import Device
 from numbaconv.core.problem import ConvProblem, Problem, Shape
-from numbaconv.core.ranks import Arguments, Result, for_rank, named_for_rank
+from numbaconv.core.ranks import RANKS, Arguments, Result, for_rank, named_for_rank
 from numbaconv.core.task import NO_EXTRAS, Epilogue, Pass, Task
 
 
@@ -118,7 +118,14 @@ class Call(NamedTuple, Generic[Result]):
     run: Callable[[], Result]
 
 
-def kernel(
+def kernels(
+    prepare: Callable[Concatenate[int, Arguments], Call[Result]],
+) -> list[Callable[Arguments, Result]]:
+    """The public `1d`, `2d` and `3d` functions."""
+    return [_kernel(prepare, rank) for rank in RANKS]
+
+
+def _kernel(
     prepare: Callable[Concatenate[int, Arguments], Call[Result]], rank: int
 ) -> Callable[Arguments, Result]:
     """The public function, which prepares a call and runs it. `explain` only prepares it."""

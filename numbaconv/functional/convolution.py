@@ -14,7 +14,7 @@ from numbaconv.core.problem import ElementwiseProblem
 from numbaconv.core.task import Extras, Pass
 from numbaconv.dispatch import find_device
 from numbaconv.functional import lazy
-from numbaconv.functional.call import Call, Step, kernel
+from numbaconv.functional.call import Call, Step, kernels
 
 __all__ = [
     "conv1d",
@@ -218,15 +218,9 @@ def _backward(
     return Call(list(steps.values()), run)
 
 
-conv1d = kernel(conv, 1)
-conv2d = kernel(conv, 2)
-conv3d = kernel(conv, 3)
-conv1d_backward = kernel(conv_backward, 1)
-conv2d_backward = kernel(conv_backward, 2)
-conv3d_backward = kernel(conv_backward, 3)
-conv_transpose1d = kernel(conv_transpose, 1)
-conv_transpose2d = kernel(conv_transpose, 2)
-conv_transpose3d = kernel(conv_transpose, 3)
-conv_transpose1d_backward = kernel(conv_transpose_backward, 1)
-conv_transpose2d_backward = kernel(conv_transpose_backward, 2)
-conv_transpose3d_backward = kernel(conv_transpose_backward, 3)
+conv1d, conv2d, conv3d = kernels(conv)
+conv1d_backward, conv2d_backward, conv3d_backward = kernels(conv_backward)
+conv_transpose1d, conv_transpose2d, conv_transpose3d = kernels(conv_transpose)
+conv_transpose1d_backward, conv_transpose2d_backward, conv_transpose3d_backward = kernels(
+    conv_transpose_backward
+)

@@ -19,7 +19,7 @@ from numbaconv.core.options import Ints, OutputSize, Padding
 from numbaconv.core.task import Pass
 from numbaconv.dispatch import CPU, find_device
 from numbaconv.functional import lazy
-from numbaconv.functional.call import Call, Step, kernel
+from numbaconv.functional.call import Call, Step, kernels
 
 __all__ = [
     "adaptive_avg_pool1d",
@@ -332,39 +332,23 @@ def global_avg_pool_backward(
     return _average_backward(place, algorithm, dy, pool)
 
 
-max_pool1d = kernel(max_pool, 1)
-max_pool2d = kernel(max_pool, 2)
-max_pool3d = kernel(max_pool, 3)
-max_pool1d_backward = kernel(max_pool_backward, 1)
-max_pool2d_backward = kernel(max_pool_backward, 2)
-max_pool3d_backward = kernel(max_pool_backward, 3)
-avg_pool1d = kernel(avg_pool, 1)
-avg_pool2d = kernel(avg_pool, 2)
-avg_pool3d = kernel(avg_pool, 3)
-avg_pool1d_backward = kernel(avg_pool_backward, 1)
-avg_pool2d_backward = kernel(avg_pool_backward, 2)
-avg_pool3d_backward = kernel(avg_pool_backward, 3)
-adaptive_max_pool1d = kernel(adaptive_max_pool, 1)
-adaptive_max_pool2d = kernel(adaptive_max_pool, 2)
-adaptive_max_pool3d = kernel(adaptive_max_pool, 3)
-adaptive_max_pool1d_backward = kernel(adaptive_max_pool_backward, 1)
-adaptive_max_pool2d_backward = kernel(adaptive_max_pool_backward, 2)
-adaptive_max_pool3d_backward = kernel(adaptive_max_pool_backward, 3)
-adaptive_avg_pool1d = kernel(adaptive_avg_pool, 1)
-adaptive_avg_pool2d = kernel(adaptive_avg_pool, 2)
-adaptive_avg_pool3d = kernel(adaptive_avg_pool, 3)
-adaptive_avg_pool1d_backward = kernel(adaptive_avg_pool_backward, 1)
-adaptive_avg_pool2d_backward = kernel(adaptive_avg_pool_backward, 2)
-adaptive_avg_pool3d_backward = kernel(adaptive_avg_pool_backward, 3)
-global_max_pool1d = kernel(global_max_pool, 1)
-global_max_pool2d = kernel(global_max_pool, 2)
-global_max_pool3d = kernel(global_max_pool, 3)
-global_max_pool1d_backward = kernel(global_max_pool_backward, 1)
-global_max_pool2d_backward = kernel(global_max_pool_backward, 2)
-global_max_pool3d_backward = kernel(global_max_pool_backward, 3)
-global_avg_pool1d = kernel(global_avg_pool, 1)
-global_avg_pool2d = kernel(global_avg_pool, 2)
-global_avg_pool3d = kernel(global_avg_pool, 3)
-global_avg_pool1d_backward = kernel(global_avg_pool_backward, 1)
-global_avg_pool2d_backward = kernel(global_avg_pool_backward, 2)
-global_avg_pool3d_backward = kernel(global_avg_pool_backward, 3)
+max_pool1d, max_pool2d, max_pool3d = kernels(max_pool)
+max_pool1d_backward, max_pool2d_backward, max_pool3d_backward = kernels(max_pool_backward)
+avg_pool1d, avg_pool2d, avg_pool3d = kernels(avg_pool)
+avg_pool1d_backward, avg_pool2d_backward, avg_pool3d_backward = kernels(avg_pool_backward)
+adaptive_max_pool1d, adaptive_max_pool2d, adaptive_max_pool3d = kernels(adaptive_max_pool)
+adaptive_max_pool1d_backward, adaptive_max_pool2d_backward, adaptive_max_pool3d_backward = kernels(
+    adaptive_max_pool_backward
+)
+adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d = kernels(adaptive_avg_pool)
+adaptive_avg_pool1d_backward, adaptive_avg_pool2d_backward, adaptive_avg_pool3d_backward = kernels(
+    adaptive_avg_pool_backward
+)
+global_max_pool1d, global_max_pool2d, global_max_pool3d = kernels(global_max_pool)
+global_max_pool1d_backward, global_max_pool2d_backward, global_max_pool3d_backward = kernels(
+    global_max_pool_backward
+)
+global_avg_pool1d, global_avg_pool2d, global_avg_pool3d = kernels(global_avg_pool)
+global_avg_pool1d_backward, global_avg_pool2d_backward, global_avg_pool3d_backward = kernels(
+    global_avg_pool_backward
+)

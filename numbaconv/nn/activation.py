@@ -1,30 +1,31 @@
-"""Layers with no weights that treat each cell alone."""
+"""Layers with no weights that treat each element on its own."""
 
 from math import prod
-from typing import Any
 
 import numpy as np
 
 from numbaconv.core import arrays, options
+from numbaconv.core.arrays import Array
 from numbaconv.core.formulas import activations, arithmetic
 from numbaconv.core.options import Seed
 from numbaconv.core.task import RELU, Epilogue
-from numbaconv.nn.stock import StockLayer
+from numbaconv.nn.fusible import FusibleLayer
+from numbaconv.nn.layer import Kept
 
 
-class Identity(StockLayer):
+class Identity(FusibleLayer):
     """Passes its input on."""
 
     kind = "identity"
 
-    def _forward(self, x: Any, then: Epilogue) -> tuple[Any, Any]:
+    def _forward(self, x: Array, then: Epilogue) -> tuple[Array, Kept]:
         return self.kernels.finish(x, then), None
 
-    def _backward(self, kept: Any, dy: Any, needs_input: bool, then: Epilogue) -> Any:
+    def _backward(self, kept: Kept, dy: Array, needs_input: bool, then: Epilogue) -> Array:
         return self.kernels.finish(dy, then)
 
 
-class ReLU(StockLayer):
+class ReLU(FusibleLayer):
     """`max(x, 0)`. `inplace` is accepted and has no effect: inputs are never written."""
 
     kind = "relu"
@@ -32,39 +33,39 @@ class ReLU(StockLayer):
     def __init__(self, inplace: bool = False) -> None:
         pass
 
-    def _forward(self, x: Any, then: Epilogue) -> tuple[Any, Any]:
+    def _forward(self, x: Array, then: Epilogue) -> tuple[Array, Kept]:
         y = self.kernels.finish(x, RELU)
         return self.kernels.finish(y, then), y
 
-    def _backward(self, kept: Any, dy: Any, needs_input: bool, then: Epilogue) -> Any:
+    def _backward(self, kept: Kept, dy: Array, needs_input: bool, then: Epilogue) -> Array:
         return self.kernels.finish(self.kernels.finish(dy, Epilogue(gate=kept)), then)
 
 
-class Tanh(StockLayer):
+class Tanh(FusibleLayer):
     """The hyperbolic tangent."""
 
     kind = "tanh"
 
-    def _forward(self, x: Any, then: Epilogue) -> tuple[Any, Any]:
+    def _forward(self, x: Array, then: Epilogue) -> tuple[Array, Kept]:
         y = arrays.empty_like(x, arrays.result_dtype(x.dtype))
         np.tanh(x, out=y, dtype=y.dtype)
         return self.kernels.finish(y, then), y
 
-    def _backward(self, kept: Any, dy: Any, needs_input: bool, then: Epilogue) -> Any:
+    def _backward(self, kept: Kept, dy: Array, needs_input: bool, then: Epilogue) -> Array:
         return self.kernels.finish(self.kernels.apply(activations.tanh_gradient, [dy, kept]), then)
 
 
-class Dropout(StockLayer):
-    """In training, zeroes each cell with probability `p`, and scales the rest to keep the mean."""
+class Dropout(FusibleLayer):
+    """In training, zeroes each element with probability `p`, and scales the rest to match."""
 
     kind = "dropout"
 
     def __init__(self, p: float = 0.5, inplace: bool = False, *, seed: Seed = None) -> None:
         self.p = options.number("p", p, 1)
         start = np.random.default_rng(seed).spawn(1)[0].integers(2**64, size=1, dtype=np.uint64)
-        self._counter: Any = start  # it follows the inputs to their device
+        self._counter: Array = start  # it follows the inputs to their device
 
-    def _forward(self, x: Any, then: Epilogue) -> tuple[Any, Any]:
+    def _forward(self, x: Array, then: Epilogue) -> tuple[Array, Kept]:
         if not self.is_training or self.p == 0:
             return self.kernels.finish(x, then), None
         factors = arrays.empty_like(x, arrays.result_dtype(x.dtype))
@@ -73,8 +74,8 @@ class Dropout(StockLayer):
         y = self.kernels.apply(arithmetic.multiply, [x, factors])
         return self.kernels.finish(y, then), factors
 
-    def _draw(self, x: Any) -> Any:
-        """32 random bits for each cell, by SplitMix64: the same on every device, and made there."""
+    def _draw(self, x: Array) -> Array:
+        """32 random bits for each element, by SplitMix64, which gives the same on every device."""
         self._counter = arrays.beside(x, self._counter)
         bits = arrays.arange_beside(x, x.size, np.uint64)
         bits += self._counter
@@ -86,12 +87,12 @@ class Dropout(StockLayer):
         bits >>= np.uint64(32)
         return bits
 
-    def _backward(self, kept: Any, dy: Any, needs_input: bool, then: Epilogue) -> Any:
+    def _backward(self, kept: Kept, dy: Array, needs_input: bool, then: Epilogue) -> Array:
         dx = dy if kept is None else self.kernels.apply(arithmetic.multiply, [dy, kept])
         return self.kernels.finish(dx, then)
 
 
-class Flatten(StockLayer):
+class Flatten(FusibleLayer):
     """Joins the axes from `start_dim` to `end_dim`, in C order whatever the memory order."""
 
     kind = "flatten"
@@ -100,7 +101,7 @@ class Flatten(StockLayer):
         self.start_dim = options.integer("start_dim", start_dim, -options.LARGEST)
         self.end_dim = options.integer("end_dim", end_dim, -options.LARGEST)
 
-    def _forward(self, x: Any, then: Epilogue) -> tuple[Any, Any]:
+    def _forward(self, x: Array, then: Epilogue) -> tuple[Array, Kept]:
         start, end = (axis + x.ndim * (axis < 0) for axis in (self.start_dim, self.end_dim))
         if not 0 <= start <= end < x.ndim:
             raise ValueError(
@@ -109,5 +110,5 @@ class Flatten(StockLayer):
         shape = (*x.shape[:start], prod(x.shape[start : end + 1]), *x.shape[end + 1 :])
         return self.kernels.finish(x.reshape(shape), then), x.shape
 
-    def _backward(self, kept: Any, dy: Any, needs_input: bool, then: Epilogue) -> Any:
+    def _backward(self, kept: Kept, dy: Array, needs_input: bool, then: Epilogue) -> Array:
         return self.kernels.finish(dy.reshape(kept), then)

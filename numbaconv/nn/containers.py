@@ -2,25 +2,42 @@
 
 from collections.abc import Iterator, Mapping
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from numbaconv.core import arrays
-from numbaconv.core.arrays import Format
+from numbaconv.core.arrays import Array, Format
 from numbaconv.core.task import NO_EPILOGUE, RELU, Epilogue
 from numbaconv.nn.activation import Identity, ReLU
 from numbaconv.nn.convolution import Convolution
-from numbaconv.nn.layer import Layer, check_member, inferring
+from numbaconv.nn.fusible import FusibleLayer, backward_then, forward_then, is_fusible, is_plain
+from numbaconv.nn.layer import Kept, Layer, check_member, inferring
 from numbaconv.nn.normalization import BatchNorm
 from numbaconv.nn.pooling import Pool
-from numbaconv.nn.saved import Private
-from numbaconv.nn.stock import StockLayer, backward_then, forward_then, has_stock_passes, is_stock
+from numbaconv.nn.saved import Opaque
 
 
-class Sequential(StockLayer):
+class Stage(NamedTuple):
+    """A layer of a `Sequential`, and whether it also applies a ReLU that follows it."""
+
+    layer: Layer
+    relu: bool
+
+
+class InnerPass(NamedTuple):
+    """A layer that ran inside a container, and what it saved."""
+
+    layer: Layer
+    saved: Kept
+
+    def backward(self, dy: Array, needs_input: bool, then: Epilogue) -> Array:
+        return backward_then(self.layer, self.saved, dy, needs_input, then)
+
+
+class Sequential(FusibleLayer):
     """Layers that run one after another. Give them as arguments, or by name in one dictionary.
 
-    A ReLU has no pass of its own here. The layer before it relu its own result, and the layer
-    after it masks its own input gradient.
+    A ReLU has no pass of its own here. The layer before it applies it to its own result, and the
+    layer after it masks its own input gradient.
     """
 
     kind = "sequential"
@@ -96,22 +113,21 @@ class Sequential(StockLayer):
 
     def _unnested(self) -> Iterator[Layer]:
         for layer in self.layers.values():
-            if is_stock(layer, Sequential):
+            if is_plain(layer, Sequential):
                 yield from layer._unnested()
-            elif not is_stock(layer, Identity):
+            elif not is_plain(layer, Identity):
                 yield layer
 
-    def _stages(self) -> list[tuple[Layer, bool]]:
-        """Each layer that runs, and whether it takes over a ReLU that follows it."""
-        stages: list[tuple[Layer, bool]] = []
+    def _stages(self) -> list[Stage]:
+        stages: list[Stage] = []
         for layer in self._unnested():
-            if stages and is_stock(layer, ReLU):
-                stages[-1] = stages[-1][0], True
+            if stages and is_plain(layer, ReLU):
+                stages[-1] = Stage(stages[-1].layer, relu=True)
             else:
-                stages.append((layer, False))
+                stages.append(Stage(layer, relu=False))
         return stages
 
-    def _forward(self, x: Any, then: Epilogue) -> tuple[Any, Any]:
+    def _forward(self, x: Array, then: Epilogue) -> tuple[Array, Kept]:
         stages = self._frozen_stages.content if self._is_frozen else self._stages()
         kept, keeps = [], not inferring.get()
         for number, (layer, relu) in enumerate(stages, 1):
@@ -120,35 +136,35 @@ class Sequential(StockLayer):
                 epilogue, then = then, NO_EPILOGUE
             x, saved = forward_then(layer, x, epilogue)
             if keeps:
-                kept.append((layer, saved, Epilogue(gate=x) if relu else NO_EPILOGUE))
+                kept.append((InnerPass(layer, saved), Epilogue(gate=x) if relu else NO_EPILOGUE))
             del saved
         return self.kernels.finish(x, then), kept
 
-    def _backward(self, kept: Any, dy: Any, needs_input: bool, then: Epilogue) -> Any:
-        epilogues = [then, *(mask for _, _, mask in kept)]
+    def _backward(self, kept: Kept, dy: Array, needs_input: bool, then: Epilogue) -> Array:
+        epilogues = [then, *(mask for _, mask in kept)]
         dy = self.kernels.finish(dy, epilogues.pop())
-        for layer, saved, _ in reversed(kept):
+        for inner, _ in reversed(kept):
             epilogue = epilogues.pop()
-            dy = backward_then(layer, saved, dy, needs_input or bool(epilogues), epilogue)
+            dy = inner.backward(dy, needs_input or bool(epilogues), epilogue)
         return dy
 
     def prepare_frozen(self) -> None:
         super().prepare_frozen()
-        self._is_frozen = has_stock_passes(self)
+        self._is_frozen = is_fusible(self)
 
     @cached_property
-    def _frozen_stages(self) -> Private[list[tuple[Layer, bool]]]:
-        """Batch norms are folded here alone: other code may still call a layer on its own."""
-        stages: list[tuple[Layer, bool]] = []
+    def _frozen_stages(self) -> Opaque[list[Stage]]:
+        """Batch norms are folded only in this list, since other code may call a layer itself."""
+        stages: list[Stage] = []
         for layer, relu in self._stages():
-            before, is_rectified = stages[-1] if stages else (layer, True)
-            if is_stock(before, Convolution) and is_stock(layer, BatchNorm) and not is_rectified:
+            before, has_relu = stages[-1] if stages else (layer, True)
+            if is_plain(before, Convolution) and is_plain(layer, BatchNorm) and not has_relu:
                 fits = layer.num_features == before.out_channels and before.rank + 2 in layer.ndims
                 if fits and layer.buffers:
-                    stages[-1] = Folded(before, layer), relu
+                    stages[-1] = Stage(Folded(before, layer), relu)
                     continue
-            stages.append((layer, relu))
-        return Private(stages)
+            stages.append(Stage(layer, relu))
+        return Opaque(stages)
 
 
 class Folded(Sequential):
@@ -159,13 +175,13 @@ class Folded(Sequential):
         self._both = conv.followed_by(*norm.as_scale_and_shift())
         self._both.prepare_frozen()
 
-    def _forward(self, x: Any, then: Epilogue) -> tuple[Any, Any]:
+    def _forward(self, x: Array, then: Epilogue) -> tuple[Array, Kept]:
         # Without a batch axis, the two layers disagree on which axis has the channels.
         is_batch = x.ndim == self._both.rank + 2
         return self._both._forward(x, then) if is_batch else super()._forward(x, then)
 
 
-class Residual(StockLayer):
+class Residual(FusibleLayer):
     """`body(x) + shortcut(x)`. By default the shortcut is `x` itself."""
 
     kind = "add"
@@ -174,26 +190,27 @@ class Residual(StockLayer):
     def __init__(self, body: Layer, shortcut: Layer | None = None) -> None:
         self.body, self.shortcut = body, shortcut
 
-    def _forward(self, x: Any, then: Epilogue) -> tuple[Any, Any]:
+    def _forward(self, x: Array, then: Epilogue) -> tuple[Array, Kept]:
         outer = Epilogue(then.addend)
         if self.shortcut is None:
-            skip, shortcut_saved = self.kernels.finish(x, outer), None
+            skip, shortcut = self.kernels.finish(x, outer), None
         else:
-            skip, shortcut_saved = forward_then(self.shortcut, x, outer)
+            skip, saved = forward_then(self.shortcut, x, outer)
+            shortcut = InnerPass(self.shortcut, saved)
         y, body_saved = forward_then(self.body, x, then._replace(addend=skip))
-        return y, (self.body, body_saved, self.shortcut, shortcut_saved)
+        return y, (InnerPass(self.body, body_saved), shortcut)
 
-    def _backward(self, kept: Any, dy: Any, needs_input: bool, then: Epilogue) -> Any:
-        (body, body_saved, shortcut, shortcut_saved), outer = kept, Epilogue(then.addend)
+    def _backward(self, kept: Kept, dy: Array, needs_input: bool, then: Epilogue) -> Array:
+        (body, shortcut), outer = kept, Epilogue(then.addend)
         if shortcut is None:
             skip = self.kernels.finish(dy, outer)
         else:
-            skip = backward_then(shortcut, shortcut_saved, dy, needs_input, outer)
+            skip = shortcut.backward(dy, needs_input, outer)
         then = then._replace(addend=skip) if needs_input else NO_EPILOGUE
-        return backward_then(body, body_saved, dy, needs_input, then)
+        return body.backward(dy, needs_input, then)
 
 
-class SkipConcat(StockLayer):
+class SkipConcat(FusibleLayer):
     """The channels of `x`, then those of `body(x)`. If that is smaller, `x` is cropped about its
     centre, as in U-Net.
     """
@@ -207,7 +224,7 @@ class SkipConcat(StockLayer):
     def children(self) -> Iterator[tuple[str, Layer]]:
         return (("" if name == "body" else name, child) for name, child in super().children())
 
-    def _forward(self, x: Any, then: Epilogue) -> tuple[Any, Any]:
+    def _forward(self, x: Array, then: Epilogue) -> tuple[Array, Kept]:
         ranks = (layer.rank for _, layer in self.walk() if isinstance(layer, Convolution | Pool))
         if x.ndim < next(ranks, 0) + 2:
             raise ValueError(f"SkipConcat needs a batch, (batch, channels, ...), got {x.shape}")
@@ -223,16 +240,16 @@ class SkipConcat(StockLayer):
         shape = (len(x), channels + inner.shape[1], *inner.shape[2:])
         y = arrays.empty_beside(x, shape, Format(arrays.result_dtype(x.dtype, inner.dtype), True))
         y[:, :channels], y[:, channels:] = x[crop], inner
-        return self.kernels.finish(y, then, in_place=True), (self.body, saved, x.shape, crop)
+        kept = InnerPass(self.body, saved), x.shape, crop
+        return self.kernels.finish(y, then, in_place=True), kept
 
-    def _backward(self, kept: Any, dy: Any, needs_input: bool, then: Epilogue) -> Any:
-        body, saved, shape, crop = kept
-        inner = backward_then(body, saved, dy[:, shape[1] :], needs_input, NO_EPILOGUE)
+    def _backward(self, kept: Kept, dy: Array, needs_input: bool, then: Epilogue) -> Array:
+        body, shape, crop = kept
+        inner = body.backward(dy[:, shape[1] :], needs_input, NO_EPILOGUE)
         if not needs_input:
             return None
-        dx = arrays.empty_beside(
-            dy, shape, Format(arrays.result_dtype(dy.dtype, inner.dtype), True)
-        )
+        dtype = arrays.result_dtype(dy.dtype, inner.dtype)
+        dx = arrays.empty_beside(dy, shape, Format(dtype, channels_last=True))
         dx[...] = inner
         dx[crop] += dy[:, : shape[1]]
         return self.kernels.finish(dx, then, in_place=True)

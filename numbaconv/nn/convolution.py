@@ -2,43 +2,51 @@
 
 from copy import copy
 from math import prod, sqrt
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
 from numbaconv.core import arrays, options
-from numbaconv.core.arrays import Format
+from numbaconv.core.arrays import Array, Format
 from numbaconv.core.options import Ints, Modes, Padding, Seed
 from numbaconv.core.problem import Shape
 from numbaconv.core.task import NO_EPILOGUE, Epilogue
 from numbaconv.core.window import ceil_div
+from numbaconv.nn.fusible import FusibleLayer, is_plain
 from numbaconv.nn.kernels import FrozenKernels
-from numbaconv.nn.layer import inferring
+from numbaconv.nn.layer import Kept, inferring
 from numbaconv.nn.parameter import Parameter
-from numbaconv.nn.saved import Private, copy_of_options
-from numbaconv.nn.stock import StockLayer, is_stock
+from numbaconv.nn.saved import Opaque, copy_of_options
 
 
-class Weighted(StockLayer):
+class Snapshot(NamedTuple):
+    """A layer as `forward` found it. A user may edit the layer before `backward`."""
+
+    weight: Parameter
+    bias: Parameter | None
+    filters: Array  # a copy of the weight's values
+    options: dict[str, Any]
+
+
+class Weighted(FusibleLayer):
     """He-initialised float32 weights and a bias of zeros, applied by a convolution kernel."""
 
     rank: int
     _members: ClassVar = {"weight": Parameter, "bias": Parameter | None}
 
-    def __init__(self, shape: Shape, fan_in: int, biases: int, seed: Seed, **geometry: Any) -> None:
+    def __init__(self, shape: Shape, fan_in: int, biases: int, seed: Seed) -> None:
         noise = arrays.empty(shape, Format(np.dtype(np.float32)))
         np.random.default_rng(seed).standard_normal(dtype=np.float32, out=noise)
         noise *= sqrt(2 / fan_in)
         self.weight = Parameter(noise)
         self.bias = Parameter(np.zeros(biases, np.float32)) if biases else None
-        self._keep(**geometry)
 
     @property
     def _function(self) -> str:
         return f"{self.kind}{self.rank}d"
 
     @property
-    def _filters(self) -> Any:
+    def _filters(self) -> Array:
         return self.weight.data
 
     @property
@@ -47,23 +55,23 @@ class Weighted(StockLayer):
 
     def prepare_frozen(self) -> None:
         super().prepare_frozen()
-        if is_stock(self, Weighted):  # a subclass might make its weights anew for each call
+        if is_plain(self, Weighted):  # a subclass might make its weights anew for each call
             self.kernels = FrozenKernels(self.kernels.device)
 
-    def _forward(self, x: Any, then: Epilogue) -> tuple[Any, Any]:
+    def _forward(self, x: Array, then: Epilogue) -> tuple[Array, Kept]:
         x = arrays.channels_last(x) if x.ndim == self.rank + 2 else x
         filters, settings = self._filters, self._options
         operands = x, filters, self.bias and self.bias.data
         y = self.kernels.call_then(then, self._function, *operands, **settings)
         if inferring.get():
             return y, None
-        snapshot = self.weight, self.bias, arrays.copy_of(filters), copy_of_options(settings)
-        return y, (x, Private(snapshot))
+        copies = arrays.copy_of(filters), copy_of_options(settings)
+        return y, (x, Opaque(Snapshot(self.weight, self.bias, *copies)))
 
-    def _backward(self, kept: Any, dy: Any, needs_input: bool, then: Epilogue) -> Any:
-        x, snapshot = kept
-        weight, bias, filters, settings = snapshot.content
-        call = f"{self._function}_backward", dy, x, filters
+    def _backward(self, kept: Kept, dy: Array, needs_input: bool, then: Epilogue) -> Array:
+        x, snapshot = kept[0], kept[1].content
+        weight, bias, settings = snapshot.weight, snapshot.bias, snapshot.options
+        call = f"{self._function}_backward", dy, x, snapshot.filters
         needs = ("weight", "bias") if bias else ("weight",)
         _, dweight, dbias = self.kernels.call(*call, **settings, needs=needs)
         weight.add_gradient(dweight.reshape(dweight.shape[: weight.data.ndim]))
@@ -78,7 +86,7 @@ class Weighted(StockLayer):
 class Convolution(Weighted):
     """What plain and transposed convolutions share."""
 
-    def _set_up(
+    def __init__(
         self, channels: tuple[int, int], kernel_size: Ints, bias: bool, seed: Seed, **geometry: Any
     ) -> None:
         groups = options.integer("groups", geometry["groups"], 1)
@@ -97,7 +105,8 @@ class Convolution(Weighted):
         else:  # an output meets only every `stride`-th tap
             shape, fan_in = (inputs, outputs // groups, *taps), prod(map(ceil_div, taps, strides))
         biases = outputs * options.flag("bias", bias)
-        Weighted.__init__(self, shape, fan_in * inputs // groups, biases, seed, **geometry)
+        super().__init__(shape, fan_in * inputs // groups, biases, seed)
+        self._set_geometry(**geometry)
 
     def followed_by(self, scale: np.ndarray, shift: np.ndarray) -> Self:
         """A new layer that also scales and shifts each output channel."""
@@ -130,17 +139,9 @@ class Conv(Convolution):
         *,
         seed: Seed = None,
     ) -> None:
-        self._set_up(
-            (in_channels, out_channels),
-            kernel_size,
-            bias,
-            seed,
-            stride=stride,
-            padding=padding,
-            dilation=dilation,
-            groups=groups,
-            padding_mode=padding_mode,
-        )
+        geometry = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+        channels = in_channels, out_channels
+        super().__init__(channels, kernel_size, bias, seed, **geometry, padding_mode=padding_mode)
 
 
 class ConvTranspose(Convolution):
@@ -161,18 +162,10 @@ class ConvTranspose(Convolution):
         *,
         seed: Seed = None,
     ) -> None:
-        self._set_up(
-            (in_channels, out_channels),
-            kernel_size,
-            bias,
-            seed,
-            stride=stride,
-            padding=padding,
-            output_padding=output_padding,
-            dilation=dilation,
-            groups=groups,
-            padding_mode=padding_mode,
-        )
+        geometry = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+        geometry |= {"output_padding": output_padding}
+        channels = in_channels, out_channels
+        super().__init__(channels, kernel_size, bias, seed, **geometry, padding_mode=padding_mode)
 
 
 class Conv1d(Conv):
@@ -224,10 +217,10 @@ class Linear(Weighted):
         super().__init__((outputs, inputs), inputs, outputs * options.flag("bias", bias), seed)
 
     @property
-    def _filters(self) -> Any:
+    def _filters(self) -> Array:
         return self.weight.data[..., None, None]
 
-    def _forward(self, x: Any, then: Epilogue) -> tuple[Any, Any]:
+    def _forward(self, x: Array, then: Epilogue) -> tuple[Array, Kept]:
         features = self.weight.data.shape[1]
         if x.shape[-1:] != (features,):
             raise ValueError(f"x must have {features} features in its last axis, got {x.shape}")
@@ -235,11 +228,11 @@ class Linear(Weighted):
         y = y.reshape((*x.shape[:-1], y.shape[1]))
         return self.kernels.finish(y, then, in_place=True), (kept, x.shape)
 
-    def _backward(self, kept: Any, dy: Any, needs_input: bool, then: Epilogue) -> Any:
+    def _backward(self, kept: Kept, dy: Array, needs_input: bool, then: Epilogue) -> Array:
         as_convolution, shape = kept
         dx = super()._backward(as_convolution, _as_images(dy), needs_input, NO_EPILOGUE)
         return self.kernels.finish(dx.reshape(shape), then, in_place=True) if needs_input else None
 
 
-def _as_images(rows: Any) -> Any:
+def _as_images(rows: Array) -> Array:
     return rows.reshape((prod(rows.shape[:-1]), rows.shape[-1], 1, 1))

@@ -101,6 +101,6 @@ def _opened(path: str | os.PathLike) -> Iterator[Any]:
         raise ValueError(f"{path} is truncated, damaged or no safetensors file: {error}") from None
 
 
-def _check_model(model: Any) -> None:
+def _check_model(model: object) -> None:
     if not isinstance(model, Layer):
         raise TypeError(f"model must be a numbaconv.nn layer, got {type(model).__name__}")

@@ -1,15 +1,16 @@
-"""A layer's way to the kernels."""
+"""How a layer calls the kernels: on its own device, and with an epilogue."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from numbaconv import functional
 from numbaconv.core import arrays
 from numbaconv.core.arguments import ConvGradients
+from numbaconv.core.arrays import Array
 from numbaconv.core.formulas import Formula
 from numbaconv.core.task import NO_EPILOGUE, Epilogue
 from numbaconv.functional import elementwise
 from numbaconv.functional.call import Step
+from numbaconv.functional.elementwise import Arrays
 
 
 class Kernels:
@@ -19,18 +20,18 @@ class Kernels:
         self.device = device
         self.gpu = int(device.removeprefix("cuda:")) if device and "cuda:" in device else None
 
-    def read(self, name: str, value: Any) -> Any:
+    def read(self, name: str, value: Any) -> Array:
         """`value` as an array. For a GPU, a NumPy array is copied there."""
         array = arrays.as_array(name, value)
         return array if self.gpu is None or arrays.on_gpu(array) else arrays.to_gpu(array, self.gpu)
 
-    def move(self, array: Any) -> Any:
+    def move(self, array: Array) -> Array:
         return arrays.to_host(array) if self.gpu is None else arrays.to_gpu(array, self.gpu)
 
     def call(self, name: str, *args: Any, **options: Any) -> Any:
         return getattr(functional, name)(*args, **options, device=self.device)
 
-    def call_then(self, then: Epilogue, name: str, *args: Any, **options: Any) -> Any:
+    def call_then(self, then: Epilogue, name: str, *args: Any, **options: Any) -> Array:
         """A kernel's one result, after an epilogue: inside the kernel, if it can do that."""
         call = getattr(functional, name).prepare(*args, **options, device=self.device)
         if then and call.steps[0].fuse(then):
@@ -38,24 +39,16 @@ class Kernels:
         return self.finish(only_result(call.run()), then, in_place=True)
 
     def apply(
-        self,
-        formula: Formula,
-        operands: Sequence[Any],
-        coefficients: Sequence[Any] = (),
-        out: Sequence[Any] = (),
-    ) -> Any:
+        self, formula: Formula, operands: Arrays, coefficients: Arrays = (), out: Arrays = ()
+    ) -> Array:
         return elementwise.apply(formula, operands, coefficients, self.device, out)
 
     def channel_sums(
-        self,
-        formula: Formula,
-        count: int,
-        operands: Sequence[Any],
-        coefficients: Sequence[Any] = (),
-    ) -> list[Any]:
+        self, formula: Formula, count: int, operands: Arrays, coefficients: Arrays = ()
+    ) -> list[Array]:
         return elementwise.channel_sums(formula, count, operands, coefficients, self.device)
 
-    def finish(self, y: Any, then: Epilogue, in_place: bool = False) -> Any:
+    def finish(self, y: Array, then: Epilogue, in_place: bool = False) -> Array:
         """Apply an epilogue in a pass of its own."""
         if not then:
             return y
@@ -65,18 +58,18 @@ class Kernels:
 
 
 class FrozenKernels(Kernels):
-    """Those of one convolution whose weights and options never change."""
+    """For one convolution whose weights and options never change, so that it packs them once."""
 
     def __init__(self, device: str | None) -> None:
         super().__init__(device)
         self._packed: dict = {}
-        self._last: tuple[Any, Step] | None = None
+        self._last: tuple[tuple, Step] | None = None  # the last input's layout, and its step
 
     def __reduce__(self) -> tuple[type, tuple[str | None]]:
         """Plans and packed weights suit only this process. A copy makes its own."""
         return FrozenKernels, (self.device,)
 
-    def call_then(self, then: Epilogue, name: str, *args: Any, **options: Any) -> Any:
+    def call_then(self, then: Epilogue, name: str, *args: Any, **options: Any) -> Array:
         """While inputs keep their layout, the last call's checks and plan still hold."""
         x, last = args[0], self._last
         layout = x.shape, x.strides, x.dtype, arrays.on_gpu(x) and x.device
@@ -92,5 +85,5 @@ class FrozenKernels(Kernels):
         return self.finish(y[(0,) * missing] if missing else y, then, in_place=True)
 
 
-def only_result(result: Any) -> Any:
+def only_result(result: Array | ConvGradients) -> Array:
     return result.input if isinstance(result, ConvGradients) else result

@@ -6,12 +6,13 @@ from contextvars import ContextVar
 from copy import deepcopy
 from functools import wraps
 from types import FunctionType, UnionType
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 
 from numbaconv import dispatch
 from numbaconv.core import arrays, options
+from numbaconv.core.arrays import Array
 from numbaconv.nn import members, state
 from numbaconv.nn.kernels import Kernels
 from numbaconv.nn.parameter import Parameter, in_backward
@@ -19,6 +20,7 @@ from numbaconv.nn.parameter import Parameter, in_backward
 # True inside `model(x)`, so that one `forward` serves both training and inference.
 inferring = ContextVar("inferring", default=False)
 DTYPES = "bfloat16", "float16", "float32", "float64"
+Kept: TypeAlias = Any  # what a layer's `forward` keeps for its `backward`, in any form
 
 
 class Layer(ABC):
@@ -40,14 +42,14 @@ class Layer(ABC):
         super().__setattr__(name, value)
 
     @abstractmethod
-    def forward(self, x: Any) -> tuple[Any, Any]:
+    def forward(self, x: Array) -> tuple[Array, Kept]:
         """The result, and what `backward` will need."""
 
     @abstractmethod
-    def backward(self, saved: Any, dy: Any, needs_input: bool = True) -> Any:
+    def backward(self, saved: Kept, dy: Array, needs_input: bool = True) -> Array:
         """Add to each parameter's `grad`. Return the input's gradient, if that is needed."""
 
-    def __call__(self, x: Any) -> Any:
+    def __call__(self, x: Array) -> Array:
         """Inference: batch norm uses its running statistics, and dropout does nothing."""
         previous = inferring.set(True)
         try:
@@ -111,14 +113,14 @@ class Layer(ABC):
         if not isinstance(target, str | type | np.dtype) or np.dtype(target).name not in DTYPES:
             raise TypeError(f"to() takes a device's name or one of {DTYPES}, got {target!r}")
 
-        def cast(array: Any) -> Any:
+        def cast(array: Array) -> Array:
             with arrays.device_of(array):
                 return array.astype(target, copy=False) if arrays.is_float(array.dtype) else array
 
         self.convert(cast)
         return self
 
-    def convert(self, function: Callable[[Any], Any]) -> None:
+    def convert(self, function: Callable[[Array], Array]) -> None:
         """Replace every array that the model holds by `function` of it."""
         for parameter in self.parameters():
             parameter.convert(function)
@@ -127,9 +129,9 @@ class Layer(ABC):
                 # Not an assignment, which a batch norm would copy.
                 object.__setattr__(layer, name, function(getattr(layer, name)))
 
-    def stored_arrays(self) -> dict[str, Any]:
+    def stored_arrays(self) -> dict[str, Array]:
         """The model's own parameters and buffers, not copies, by their keys."""
-        stored: dict[str, Any] = {}
+        stored: dict[str, Array] = {}
         for prefix, layer in self.walk():
             for name, array in (
                 *((name, parameter.data) for name, parameter in layer.own_parameters()),
@@ -160,11 +162,11 @@ class Layer(ABC):
         stored = self.stored_arrays().items()
         return {key: np.array(arrays.to_host(array), order="C") for key, array in stored}
 
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state_dict: Mapping[str, Array]) -> None:
         """Copy the values in. If any does not fit, raise and change nothing."""
         state.load(self.stored_arrays(), state_dict)
 
-    def freeze(self) -> Callable[[Any], Any]:
+    def freeze(self) -> Callable[[Array], Array]:
         """A snapshot for fast inference. Later changes to the model do not reach it."""
         gradients = {id(parameter._grad): None for parameter in self.parameters()}
         snapshot = deepcopy(self, gradients)  # the memo leaves the gradients out
@@ -172,11 +174,11 @@ class Layer(ABC):
         return snapshot.__call__  # which can be pickled
 
     def prepare_frozen(self) -> None:  # noqa: B027
-        """Make use of weights and layers that never change. A user's code may change them."""
+        """A hook for `freeze`. A user's layer may edit its weights, so it is left as it is."""
 
 
 def check_member(name: str, value: object, kind: type | UnionType) -> None:
-    """Refuse what would read back as set, but never be run, trained or saved."""
+    """Refuse a value that could be assigned, but would never be run, trained or saved."""
     if isinstance(value, kind):
         return
     got = "None" if value is None else type(value).__name__

@@ -1,20 +1,20 @@
-"""Losses. Each returns its mean, and the gradient of that.
+"""Losses. Each returns its mean, and the gradient of that."""
 
-The mean is a float or, so that nothing waits for a GPU, a CuPy array with no axes.
-"""
-
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from numbaconv.core import arrays
+from numbaconv.core.arrays import Array
+
+Loss: TypeAlias = Any  # a float or, so that nothing waits for a GPU, a CuPy array with no axes
 
 
 @np.errstate(invalid="ignore", over="ignore")
-def cross_entropy(logits: Any, labels: Any) -> tuple[Any, Any]:
+def cross_entropy(logits: Array, labels: Array) -> tuple[Loss, Array]:
     """The mean of `-log(softmax(logits)[label])`.
 
-    `logits` is `(batch, classes, *spatial)`, and `labels` has an integer for each image or cell.
+    `logits` is `(batch, classes, *spatial)`, and `labels` has an integer for each image or pixel.
     """
     logits, labels = _read("logits", logits), arrays.as_array("labels", labels)
     expected = logits.shape[:1] + logits.shape[2:]
@@ -40,13 +40,13 @@ def cross_entropy(logits: Any, labels: Any) -> tuple[Any, Any]:
         weights = np.exp(shifted)
         total = weights.sum(axis=1, keepdims=True)
         losses = np.where(is_label, np.log(total) - shifted, 0).sum(axis=1)
-        # A GPU's labels were not looked at: one that names no class makes this 0 / 0.
+        # Labels on a GPU were not checked. One that names no class makes this 0 / 0.
         loss = _mean(losses / is_label.sum(axis=1))
         return loss, _like(logits, (weights / total - is_label) / labels.size)
 
 
 @np.errstate(invalid="ignore", over="ignore")
-def mse_loss(prediction: Any, target: Any) -> tuple[Any, Any]:
+def mse_loss(prediction: Array, target: Array) -> tuple[Loss, Array]:
     """The mean of `(prediction - target) ** 2`. The two must have one shape."""
     prediction, target = _read("prediction", prediction), arrays.as_array("target", target)
     if target.shape != prediction.shape:
@@ -56,23 +56,23 @@ def mse_loss(prediction: Any, target: Any) -> tuple[Any, Any]:
         return _mean(error * error), _like(prediction, error * (2 / target.size))
 
 
-def _read(name: str, value: Any) -> Any:
+def _read(name: str, value: Any) -> Array:
     array = arrays.as_array(name, value)
     if array.size == 0:
         raise ValueError(f"{name} has shape {array.shape}, and an empty array has no mean loss")
     return array
 
 
-def _widened(array: Any) -> Any:
+def _widened(array: Array) -> Array:
     return array.astype(arrays.sum_dtype(arrays.result_dtype(array.dtype)), copy=False)
 
 
-def _mean(losses: Any) -> Any:
+def _mean(losses: Array) -> Loss:
     mean = losses.mean(dtype=np.float64)
     return mean if arrays.on_gpu(mean) else float(mean)
 
 
-def _like(output: Any, values: Any) -> Any:
+def _like(output: Array, values: Array) -> Array:
     gradient = arrays.empty_like(output, arrays.result_dtype(output.dtype))
     gradient[...] = values
     return gradient

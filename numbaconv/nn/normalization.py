@@ -1,19 +1,31 @@
 """Batch normalisation."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from numbaconv.core import arrays, options
+from numbaconv.core.arrays import Array
 from numbaconv.core.formulas import arithmetic, batch_norm
 from numbaconv.core.task import Epilogue
+from numbaconv.nn.fusible import FusibleLayer
+from numbaconv.nn.layer import Kept
 from numbaconv.nn.parameter import Parameter
-from numbaconv.nn.stock import StockLayer
 
 STATISTICS = "running_mean", "running_var", "num_batches_tracked"
 
 
-class BatchNorm(StockLayer):
+class BatchNormKept(NamedTuple):
+    x: Array
+    mean: Array  # of each channel, as are the next two
+    inverse: Array  # of the standard deviation
+    scale: Array  # `inverse` times the weight
+    uses_batch: bool  # whether the statistics are those of `x`
+    weight: Parameter | None
+    bias: Parameter | None
+
+
+class BatchNorm(FusibleLayer):
     """Gives each channel a mean of `bias` and a standard deviation of `weight`.
 
     Training uses the batch's statistics and keeps running averages of them, which inference uses.
@@ -21,7 +33,7 @@ class BatchNorm(StockLayer):
 
     kind = "batch_norm"
     ndims: tuple[int, ...]
-    fewest_values = 2  # a single value is its own mean: nothing would pass, and nothing be learnt
+    fewest_values = 2  # a single value is its own mean, so every input would give the same result
     _members: ClassVar = {"weight": Parameter | None, "bias": Parameter | None}
 
     def __init__(
@@ -40,9 +52,9 @@ class BatchNorm(StockLayer):
         self.bias = Parameter(np.zeros(channels, np.float32)) if affine else None
         if options.flag("track_running_stats", track_running_stats):
             self.buffers = STATISTICS
-            self.running_mean: Any = np.zeros(channels, np.float32)
-            self.running_var: Any = np.ones(channels, np.float32)
-            self.num_batches_tracked: Any = np.zeros((), np.int64)
+            self.running_mean: Array = np.zeros(channels, np.float32)
+            self.running_var: Array = np.ones(channels, np.float32)
+            self.num_batches_tracked: Array = np.zeros((), np.int64)
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Statistics are copied, since training writes to them. `+=` assigns the same array."""
@@ -53,7 +65,7 @@ class BatchNorm(StockLayer):
                 value = arrays.copy_of(self.kernels.read(name, value))
         super().__setattr__(name, value)
 
-    def _forward(self, x: Any, then: Epilogue) -> tuple[Any, Any]:
+    def _forward(self, x: Array, then: Epilogue) -> tuple[Array, Kept]:
         if x.ndim not in self.ndims or x.shape[1] != self.num_features:
             raise ValueError(
                 f"{type(self).__name__} needs x to have {' or '.join(map(str, self.ndims))} axes, "
@@ -69,7 +81,7 @@ class BatchNorm(StockLayer):
         inverse = 1 / np.sqrt(variance + self.eps)
         scale = inverse * self.weight.data if self.weight else inverse
         shift = self.bias.data if self.bias else arrays.zeros_like(mean, mean.dtype)
-        kept = x, mean, inverse, scale, uses_batch, self.weight, self.bias
+        kept = BatchNormKept(x, mean, inverse, scale, uses_batch, self.weight, self.bias)
         coefficients = mean, scale, shift
         if not then.relu:
             y = self.kernels.apply(batch_norm.normalise, [x], coefficients)
@@ -79,8 +91,8 @@ class BatchNorm(StockLayer):
         operands = x, then.addend
         return self.kernels.apply(batch_norm.normalise_add_relu, operands, coefficients), kept
 
-    def _measure(self, x: Any) -> tuple[Any, Any]:
-        """Two passes, so that a large mean does not swamp the variance."""
+    def _measure(self, x: Array) -> tuple[Array, Array]:
+        """Mean and variance, in two passes so that a large mean does not swamp the variance."""
         count = x.size // self.num_features
         if count < self.fewest_values:
             raise ValueError(
@@ -95,16 +107,16 @@ class BatchNorm(StockLayer):
             self.running_var += share * (squares / max(count - 1, 1) - self.running_var)
         return mean, squares / count
 
-    def _backward(self, kept: Any, dy: Any, needs_input: bool, then: Epilogue) -> Any:
-        x, mean, inverse, scale, uses_batch, weight, bias = kept
+    def _backward(self, kept: BatchNormKept, dy: Array, needs_input: bool, then: Epilogue) -> Array:
+        x, mean, inverse, scale = kept.x, kept.mean, kept.inverse, kept.scale
         total, product = self.kernels.channel_sums(batch_norm.normalise_sums, 2, [dy, x], [mean])
-        if weight:
-            weight.add_gradient(product * inverse)
-        if bias:
-            bias.add_gradient(total)
+        if kept.weight:
+            kept.weight.add_gradient(product * inverse)
+        if kept.bias:
+            kept.bias.add_gradient(total)
         if not needs_input:
             return None
-        if uses_batch:  # through the statistics, each cell also moves all the others
+        if kept.uses_batch:  # through the statistics, each element also moves all the others
             count = x.size // x.shape[1]
             coefficients = mean, scale, total / count, product * inverse * inverse / count
             dx = self.kernels.apply(batch_norm.normalise_gradient, [dy, x], coefficients)

@@ -3,16 +3,23 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from numbaconv.core import arrays, options
+from numbaconv.core.arrays import Array
 from numbaconv.core.formulas import Formula, updates
 from numbaconv.functional import elementwise
 from numbaconv.nn.parameter import Parameter
 
 SETTING_LENGTH = 256  # kernels read a setting as a row of equal values
+
+
+class UpdateRule(NamedTuple):
+    formula: Formula  # takes the data, the gradient, the states, and then the settings
+    states: int  # how many arrays it keeps for each parameter, such as a momentum
+    settings: tuple[float, ...]
 
 
 @dataclass
@@ -21,7 +28,7 @@ class Cohort:
 
     params: list[Parameter]
     steps: int = 0
-    rows: dict[tuple, list[Any]] = field(default_factory=dict)  # by dtype and device
+    rows: dict[tuple, list[Array]] = field(default_factory=dict)  # by dtype and device
     written: tuple[float, ...] = ()  # the settings in the rows
 
     def keep_only(self, params: set[Parameter]) -> "Cohort":
@@ -46,18 +53,18 @@ class Optimizer(ABC):
         self.params = list(dict.fromkeys(given))
         self._lr = options.number("lr", lr)
         self.weight_decay = options.number("weight_decay", weight_decay)
-        self._states: dict[Parameter, list[Any]] = {}
+        self._states: dict[Parameter, list[Array]] = {}
         self._cohorts: list[Cohort] = []
 
     @abstractmethod
-    def _rule(self, steps: int) -> tuple[Formula, int, tuple[float, ...]]:
-        """After so many steps: the formula, the arrays it keeps for a parameter, its settings."""
+    def _rule(self, steps: int) -> UpdateRule:
+        """The rule for a parameter that has taken so many steps."""
 
     def _counters(self, steps: int) -> tuple[float, ...]:
         """More settings, which `_advance` updates on the device before each step."""
         return ()
 
-    def _advance(self, rows: list[Any], device: str | None) -> None:  # noqa: B027
+    def _advance(self, rows: list[Array], device: str | None) -> None:  # noqa: B027
         pass
 
     @property
@@ -89,7 +96,7 @@ class Optimizer(ABC):
 
     def _step(self, cohort: Cohort) -> None:
         self._write_settings(cohort)
-        formula, kept, settings = self._rule(cohort.steps)
+        rule = self._rule(cohort.steps)
         earlier, cohort.rows = cohort.rows, {}
         for parameter in cohort.params:
             data, device = parameter.data, parameter.kernels.device
@@ -98,20 +105,21 @@ class Optimizer(ABC):
             if place not in cohort.rows:
                 cohort.rows[place] = earlier.get(place) or [
                     arrays.beside(data, np.full(SETTING_LENGTH, value, dtype))
-                    for value in settings + self._counters(cohort.steps)
+                    for value in rule.settings + self._counters(cohort.steps)
                 ]
                 self._advance(cohort.rows[place], device)
             # The model may have moved since the last step.
             state = [arrays.beside(data, each) for each in self._states.get(parameter, ())]
-            state += [arrays.zeros_like(data, dtype) for _ in range(kept - len(state))]
+            state += [arrays.zeros_like(data, dtype) for _ in range(rule.states - len(state))]
             self._states[parameter] = state
-            operands, results = [data, parameter.grad, *state[:kept]], [data, *state[:kept]]
-            elementwise.update(formula, operands, cohort.rows[place], results, device)
+            used = state[: rule.states]
+            operands, results = [data, parameter.grad, *used], [data, *used]
+            elementwise.update(rule.formula, operands, cohort.rows[place], results, device)
         cohort.steps += 1
         self._write_settings(cohort)
 
     def _write_settings(self, cohort: Cohort) -> None:
-        *_, settings = self._rule(cohort.steps)
+        settings = self._rule(cohort.steps).settings
         if len(settings) != len(cohort.written):
             cohort.rows = {}
         for rows in cohort.rows.values():
@@ -141,13 +149,13 @@ class SGD(Optimizer):
         if nesterov and (dampening or not momentum):
             raise ValueError("nesterov needs a momentum and no dampening")
 
-    def _rule(self, steps: int) -> tuple[Formula, int, tuple[float, ...]]:
+    def _rule(self, steps: int) -> UpdateRule:
         if not self.momentum:
-            return updates.sgd, 0, (self.weight_decay, self.lr)
+            return UpdateRule(updates.sgd, 0, (self.weight_decay, self.lr))
         undamped = 1 - self.dampening if steps else 1
         rates = (self.lr * self.momentum, self.lr) if self.nesterov else (self.lr, 0)
         settings = self.weight_decay, self.momentum, undamped, *rates
-        return updates.sgd_with_momentum, 1, settings
+        return UpdateRule(updates.sgd_with_momentum, 1, settings)
 
 
 class Adam(Optimizer):
@@ -166,14 +174,14 @@ class Adam(Optimizer):
             raise ValueError(f"betas must be two numbers below 1, got {betas!r}")
         self.betas, self.eps = tuple(map(float, betas)), options.number("eps", eps)
 
-    def _rule(self, steps: int) -> tuple[Formula, int, tuple[float, ...]]:
+    def _rule(self, steps: int) -> UpdateRule:
         weights = (1 - beta for beta in self.betas)
-        return updates.adam, 2, (self.weight_decay, self.lr, self.eps, *weights)
+        return UpdateRule(updates.adam, 2, (self.weight_decay, self.lr, self.eps, *weights))
 
     def _counters(self, steps: int) -> tuple[float, ...]:
         return tuple(1 - beta**steps for beta in self.betas)
 
-    def _advance(self, rows: list[Any], device: str | None) -> None:
+    def _advance(self, rows: list[Array], device: str | None) -> None:
         for weight, share in zip(rows[-4:-2], rows[-2:], strict=True):
             elementwise.update(updates.approach_one, [share], [weight], [share], device)
 

@@ -6,6 +6,7 @@ from enum import Enum, auto
 from typing import Any
 
 from numbaconv.core import arrays
+from numbaconv.core.arrays import Array
 from numbaconv.nn.kernels import Kernels
 
 # True inside any layer's `backward`, where a use of `grad` is a gradient, even one of zeros.
@@ -24,9 +25,9 @@ class Parameter:
     kernels = Kernels()
     _status = Gradient.NONE
 
-    def __init__(self, data: Any) -> None:
-        self.data: Any = data
-        self._grad: Any = None  # made on first use: inference needs none
+    def __init__(self, data: Array) -> None:
+        self.data: Array = data
+        self._grad: Array = None  # made on first use: inference needs none
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "requires_grad" and not value:
@@ -36,7 +37,7 @@ class Parameter:
         super().__setattr__(name, arrays.as_array(name, value) if name == "data" else value)
 
     @property
-    def grad(self) -> Any:
+    def grad(self) -> Array:
         """Zeros, until there is a gradient. An array that is assigned is copied."""
         if self._is_empty:
             self._grad = arrays.zeros_like(self.data, arrays.result_dtype(self.data.dtype))
@@ -46,7 +47,7 @@ class Parameter:
         return self._grad
 
     @grad.setter
-    def grad(self, value: Any) -> None:
+    def grad(self, value: Array | None) -> None:
         if value is None:
             self._grad, self._status = None, Gradient.NONE
             return
@@ -58,7 +59,7 @@ class Parameter:
         if self._status is not Gradient.UNSURE or in_backward.get():
             self._status = Gradient.GIVEN
 
-    def add_gradient(self, gradient: Any) -> None:
+    def add_gradient(self, gradient: Array) -> None:
         """The first one becomes `grad` with no copy, so the caller must not keep it."""
         if gradient.shape != self.data.shape:
             raise ValueError(
@@ -83,7 +84,7 @@ class Parameter:
         with arrays.device_of(self._grad):
             return self._status is Gradient.GIVEN or float((self._grad != 0).sum()) > 0
 
-    def convert(self, function: Callable[[Any], Any]) -> None:
+    def convert(self, function: Callable[[Array], Array]) -> None:
         self.data = function(self.data)
         self._grad = None if self._is_empty else function(self._grad)
 

@@ -1,16 +1,15 @@
 """Pooling layers. Each is the kernel of the same name, with PyTorch's constructor arguments."""
 
-from typing import Any
-
 from numbaconv.core import options
+from numbaconv.core.arrays import Array
 from numbaconv.core.options import Ints, OutputSize, Padding
 from numbaconv.core.task import Epilogue
-from numbaconv.nn.layer import inferring
+from numbaconv.nn.fusible import FusibleLayer
+from numbaconv.nn.layer import Kept, inferring
 from numbaconv.nn.saved import copy_of_options
-from numbaconv.nn.stock import StockLayer
 
 
-class Pool(StockLayer):
+class Pool(FusibleLayer):
     """It saves its input. A max pool searches that again, which costs less than keeping indices."""
 
     rank: int
@@ -20,20 +19,23 @@ class Pool(StockLayer):
     def _function(self) -> str:
         return f"{self.family}{self.kind}{self.rank}d"
 
-    def _forward(self, x: Any, then: Epilogue) -> tuple[Any, Any]:
+    def _forward(self, x: Array, then: Epilogue) -> tuple[Array, Kept]:
         y = self.kernels.call_then(then, self._function, x, **self.geometry)
         return y, None if inferring.get() else (x, copy_of_options(self.geometry))
 
-    def _backward(self, kept: Any, dy: Any, needs_input: bool, then: Epilogue) -> Any:
+    def _backward(self, kept: Kept, dy: Array, needs_input: bool, then: Epilogue) -> Array:
         x, geometry = kept
         return self.kernels.call_then(then, f"{self._function}_backward", dy, x, **geometry)
 
-    def _check_window(self, kernel_size: Ints, stride: Ints | None, padding: Padding) -> None:
+    def _set_window(
+        self, kernel_size: Ints, stride: Ints | None, padding: Padding, **more: object
+    ) -> None:
         options.pool_strides(stride, options.integers("kernel_size", kernel_size, self.rank))
         options.padding(padding, self.rank)
+        self._set_geometry(kernel_size=kernel_size, stride=stride, padding=padding, **more)
 
 
-def _refuse(return_indices: bool) -> None:
+def _refuse_indices(return_indices: bool) -> None:
     if return_indices:
         raise ValueError("a layer has one result; for indices, call a kernel such as max_pool2d")
 
@@ -50,15 +52,8 @@ class MaxPool(Pool):
         return_indices: bool = False,
         ceil_mode: bool = False,
     ) -> None:
-        _refuse(return_indices)
-        self._check_window(kernel_size, stride, padding)
-        self._keep(
-            kernel_size=kernel_size,
-            stride=stride,
-            padding=padding,
-            dilation=dilation,
-            ceil_mode=ceil_mode,
-        )
+        _refuse_indices(return_indices)
+        self._set_window(kernel_size, stride, padding, dilation=dilation, ceil_mode=ceil_mode)
 
 
 class AvgPool(Pool):
@@ -73,30 +68,23 @@ class AvgPool(Pool):
         count_include_pad: bool = True,
         divisor_override: int | None = None,
     ) -> None:
-        self._check_window(kernel_size, stride, padding)
-        self._keep(
-            kernel_size=kernel_size,
-            stride=stride,
-            padding=padding,
-            ceil_mode=ceil_mode,
-            count_include_pad=count_include_pad,
-            divisor_override=divisor_override,
-        )
+        counting = {"count_include_pad": count_include_pad, "divisor_override": divisor_override}
+        self._set_window(kernel_size, stride, padding, ceil_mode=ceil_mode, **counting)
 
 
 class AdaptiveMaxPool(Pool):
     family, kind = "adaptive_", "max_pool"
 
     def __init__(self, output_size: OutputSize, return_indices: bool = False) -> None:
-        _refuse(return_indices)
-        self._keep(output_size=output_size)
+        _refuse_indices(return_indices)
+        self._set_geometry(output_size=output_size)
 
 
 class AdaptiveAvgPool(Pool):
     family, kind = "adaptive_", "avg_pool"
 
     def __init__(self, output_size: OutputSize) -> None:
-        self._keep(output_size=output_size)
+        self._set_geometry(output_size=output_size)
 
 
 class GlobalMaxPool(Pool):

@@ -7,7 +7,8 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from numbaconv.core import arrays
-from numbaconv.nn.layer import Layer
+from numbaconv.core.arrays import Array
+from numbaconv.nn.layer import Kept, Layer
 
 Content = TypeVar("Content")
 
@@ -16,12 +17,12 @@ Content = TypeVar("Content")
 class Saved:
     layer: Layer
     output_shape: tuple[int, ...]
-    kept: Any
+    kept: Kept
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Private(Generic[Content]):
-    """A box that no search opens: neither for the caller's arrays, nor for parameters."""
+class Opaque(Generic[Content]):
+    """Hides its content from `detached`, and from the search for a layer's parameters."""
 
     content: Content
 
@@ -34,7 +35,7 @@ def copy_of_options(options: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def detached(kept: Any, x: Any, y: Any) -> Any:
+def detached(kept: Kept, x: Array, y: Array) -> Kept:
     """`kept`, with a copy in place of each array that shares memory with `x` or `y`."""
     if isinstance(kept, Saved):
         return Saved(kept.layer, kept.output_shape, detached(kept.kept, x, y))

@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 
 from numbaconv.core import arrays
+from numbaconv.core.arrays import Array
 
 NAMED_KEYS = 4
 OPTIONAL = "num_batches_tracked"  # many published files lack it, and PyTorch loads them
 
 
-def load(targets: dict[str, Any], given: Mapping[str, Any]) -> None:
+def load(targets: dict[str, Array], given: Mapping[str, Array]) -> None:
     if not isinstance(given, Mapping):
         raise TypeError(f"state_dict must map keys to arrays, got {type(given).__name__}")
     targets = {
@@ -35,7 +36,7 @@ def load(targets: dict[str, Any], given: Mapping[str, Any]) -> None:
             target[...] = arrays.beside(target, values[key])
 
 
-def _fitted(key: str, value: Any, target: Any) -> np.ndarray:
+def _fitted(key: str, value: Any, target: Array) -> np.ndarray:
     array = arrays.to_host(arrays.as_array(repr(key), value))
     if array.shape != target.shape:
         raise ValueError(f"{key!r} has shape {array.shape}, but the model's is {target.shape}")

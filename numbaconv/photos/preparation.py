@@ -68,7 +68,7 @@ class Preparation:
         return self.normalise(square[None])
 
     def is_foreign(self, pixels: np.ndarray) -> bool:
-        """Whether the pixels are so much brighter or darker that their units must be others."""
+        """Whether the pixels are so much brighter or darker that they must be on another scale."""
         mean, std = 255 * np.mean(self.mean), 255 * np.max(self.std)
         is_far = abs(pixels.mean(dtype=np.float64) - mean) > FAR * std
         return bool(is_far or np.abs(pixels).max() < DARK * mean)
@@ -80,7 +80,7 @@ class Preparation:
 
 
 def to_pixels(picture: Picture, known: Scales, channels: int, note: Note) -> np.ndarray:
-    """`(height, width, channels)` with black at 0, and white at 255 and behind the transparent."""
+    """`(height, width, channels)` with black at 0, and white at 255. Transparency is white."""
     for remark in picture.remarks:
         note(remark)
     pixels = _on_scale(picture, known, note) if known else _as_bytes(picture.values)

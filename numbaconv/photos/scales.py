@@ -51,7 +51,7 @@ def measure(type_name: str, extremes: Sequence[tuple[float, float]]) -> Scale:
     """The scale of images of one type, from the least and greatest value of each."""
     if type_name == "uint8":
         return BYTES
-    # The most extreme image in a hundred has no say, so that a stray value decides nothing.
+    # Leave out the most extreme 1% of the images, so that a stray value decides nothing.
     lows, highs = np.transpose(extremes)
     low = float(np.quantile(lows, 0.01, method="higher"))
     high = float(np.quantile(highs, 0.99, method="lower"))

@@ -6,14 +6,14 @@ import numpy as np
 
 from numbaconv import dispatch
 from numbaconv.core import arrays, options
-from numbaconv.core.arrays import Format
+from numbaconv.core.arrays import Array, Format, Layout
 from numbaconv.nn import Layer
 from numbaconv.profiling.checking import Checker
-from numbaconv.profiling.counting import Counter, Rehearsal
+from numbaconv.profiling.counting import DryRun, WorkCounter
+from numbaconv.profiling.hooks import runnable_clone
 from numbaconv.profiling.report import Report
 from numbaconv.profiling.roofline import roof_of
 from numbaconv.profiling.timing import Timer
-from numbaconv.profiling.watching import running_twin
 
 FLOAT32 = np.dtype(np.float32)
 
@@ -36,7 +36,7 @@ def profile(
         raise TypeError(f"model must be a numbaconv.nn layer, got {type(model).__name__}")
     layout, x = _read_input(x_or_shape)
     device = dispatch.find_device(model.kernels.device if device is None else device).name
-    counter = Counter(Rehearsal(model, layout, device))
+    counter = WorkCounter(DryRun(model, layout, device))
     report = Report(list(counter.rows.values()), _totals(model, layout, device, counter))
     # The emulator's times say nothing about a GPU, so none are taken.
     measure = measure and device != "emulator"
@@ -44,24 +44,24 @@ def profile(
         x = arrays.empty(layout[0], Format(FLOAT32))
         np.random.default_rng(0).standard_normal(dtype=FLOAT32, out=x)
     if measure:
-        twin = running_twin(model, device)
-        timer = Timer(twin, twin.kernels.move(x))
+        clone = runnable_clone(model, device)
+        timer = Timer(clone, clone.kernels.move(x))
         dtypes = (parameter.data.dtype for parameter in model.parameters())
         report.roof = roof_of(device, arrays.result_dtype(x.dtype, *dtypes))
         for visit, row in counter.rows.items():
             row.forward_seconds = timer.forward_seconds[visit]
             row.backward_seconds = timer.backward_seconds.get(visit, 0.0)
     if check:  # after all timing, because the reference leaves BLAS threads spinning
-        twin = running_twin(model, device)
-        checker = Checker(twin, twin.kernels.move(x), counter.rows)
+        clone = runnable_clone(model, device)
+        checker = Checker(clone, clone.kernels.move(x), counter.rows)
         for visit, row in counter.rows.items():
             row.error = checker.errors[visit]
     return report
 
 
-def _totals(model: Layer, layout: arrays.Layout, device: str, counter: Counter) -> dict[str, int]:
+def _totals(model: Layer, layout: Layout, device: str, counter: WorkCounter) -> dict[str, int]:
     weights = [parameter.data for parameter in model.parameters()]
-    inference, training = Rehearsal(model, layout, device).peaks()
+    inference, training = DryRun(model, layout, device).peaks()
     return {
         "parameters": sum(array.size for array in weights),
         "parameter_bytes": sum(array.nbytes for array in weights),
@@ -71,7 +71,7 @@ def _totals(model: Layer, layout: arrays.Layout, device: str, counter: Counter) 
     }
 
 
-def _read_input(x_or_shape: Any) -> tuple[arrays.Layout, Any]:
+def _read_input(x_or_shape: Any) -> tuple[Layout, Array]:
     if isinstance(x_or_shape, tuple | list) and not any(map(np.ndim, x_or_shape)):
         shape = tuple(options.integer("x_or_shape", size, 1) for size in x_or_shape)
         x, form = None, Format(FLOAT32)
@@ -80,8 +80,5 @@ def _read_input(x_or_shape: Any) -> tuple[arrays.Layout, Any]:
         shape, form = x.shape, arrays.format_of(x)
     if len(shape) < 2 or 0 in shape:
         raise ValueError(f"x_or_shape must be a batch, (batch, channels, *spatial), got {shape}")
-    return (
-        shape,
-        arrays.dense_steps(shape, form.channels_last, form.dtype.itemsize),
-        form.dtype,
-    ), x
+    strides = arrays.dense_steps(shape, form.channels_last, form.dtype.itemsize)
+    return (shape, strides, form.dtype), x

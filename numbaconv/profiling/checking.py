@@ -1,22 +1,24 @@
-"""Compare each layer with a float64 twin that runs on `numbaconv.reference`."""
+"""Compare each layer with a float64 clone that runs on `numbaconv.reference`."""
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
 
 from numbaconv import reference
 from numbaconv.core import arrays
+from numbaconv.core.arrays import Array
 from numbaconv.core.formulas import Formula
 from numbaconv.core.task import Epilogue
+from numbaconv.functional.elementwise import Arrays
 from numbaconv.nn import Layer
 from numbaconv.nn.kernels import Kernels, only_result
-from numbaconv.nn.layer import inferring
-from numbaconv.profiling.watching import PASSES, Visit, Watcher, own_parameters, twin_of
+from numbaconv.nn.layer import Kept, inferring
+from numbaconv.profiling.hooks import PASSES, LayerHooks, Visit, clone_model, own_parameters
 
 
-def relative_error(result: Any, expected: np.ndarray) -> float:
+def relative_error(result: Array, expected: np.ndarray) -> float:
     """`norm(result - expected) / norm(expected)`. A NaN anywhere makes it infinite."""
     difference = np.sqrt(np.square(np.subtract(_precise(result), expected)).sum())
     if not np.isfinite(difference):
@@ -24,7 +26,7 @@ def relative_error(result: Any, expected: np.ndarray) -> float:
     return float(difference / (np.sqrt(np.square(expected, dtype=np.float64).sum()) or 1))
 
 
-def _precise(array: Any) -> Any:
+def _precise(array: Array) -> Array:
     array = arrays.to_host(array)
     return array.astype(np.float64 if arrays.is_float(array.dtype) else array.dtype)
 
@@ -34,83 +36,75 @@ class ReferenceKernels(Kernels):
         options.pop("precision", None)
         return getattr(reference, name)(*args, **options)
 
-    def call_then(self, then: Epilogue, name: str, *args: Any, **options: Any) -> Any:
+    def call_then(self, then: Epilogue, name: str, *args: Any, **options: Any) -> Array:
         return self.finish(only_result(self.call(name, *args, **options)), then)
 
     def apply(
-        self,
-        formula: Formula,
-        operands: Sequence[Any],
-        coefficients: Sequence[Any] = (),
-        out: Sequence[Any] = (),
-    ) -> Any:
+        self, formula: Formula, operands: Arrays, coefficients: Arrays = (), out: Arrays = ()
+    ) -> Array:
         return self._evaluate(formula, operands, coefficients)[0]
 
     def channel_sums(
-        self,
-        formula: Formula,
-        count: int,
-        operands: Sequence[Any],
-        coefficients: Sequence[Any] = (),
-    ) -> list[Any]:
+        self, formula: Formula, count: int, operands: Arrays, coefficients: Arrays = ()
+    ) -> list[Array]:
         results = self._evaluate(formula, operands, coefficients)
         return [terms.sum(axis=(0, *range(2, terms.ndim))) for terms in results]
 
     @np.errstate(invalid="ignore", over="ignore")
-    def _evaluate(self, formula: Formula, operands: Sequence, coefficients: Sequence) -> tuple:
+    def _evaluate(self, formula: Formula, operands: Arrays, coefficients: Arrays) -> tuple:
         by_channel = [each.reshape(-1, *[1] * (operands[0].ndim - 2)) for each in coefficients]
         return formula(*(array.astype(np.float64) for array in operands), *by_channel)
 
 
 class Replay(Layer):
-    """Takes the place of a layer inside a twin, and returns what the real one returned."""
+    """Takes the place of a layer inside a clone, and returns what the real one returned."""
 
     kernels = ReferenceKernels()
 
     def __init__(self, results: deque) -> None:
         self.results = results
 
-    def forward(self, x: Any) -> tuple[Any, Any]:
+    def forward(self, x: Array) -> tuple[Array, Kept]:
         return self.results.popleft(), None
 
-    def backward(self, saved: Any, dy: Any, needs_input: bool = True) -> Any:
+    def backward(self, saved: Kept, dy: Array, needs_input: bool = True) -> Array:
         return self.results.popleft()
 
 
-class Checker(Watcher):
+class Checker(LayerHooks):
     """Finds the worst error of each layer's own work, on the input that it really gets."""
 
-    def __init__(self, model: Layer, x: Any, visits: Collection[Visit]) -> None:
+    def __init__(self, model: Layer, x: Array, visits: Collection[Visit]) -> None:
         super().__init__(model)
         self.errors: dict[Visit, float] = defaultdict(float)
         self._checked, self._random = visits, np.random.default_rng(1)
-        self._twins: dict[Visit, tuple[Layer, Any, deque]] = {}
+        self._clones: dict[Visit, tuple[Layer, Kept, deque]] = {}
         self._inner_results: deque = deque(maxlen=0)
         self.infer(x)
         self.train(x)
 
-    def forward(self, visit: Visit, layer: Layer, run: Callable, x: Any) -> tuple[Any, Any]:
+    def forward(self, visit: Visit, layer: Layer, run: Callable, x: Array) -> tuple[Array, Kept]:
         if visit not in self._checked:
             return self._run(lambda: run(x), deque(maxlen=0))
         inner: deque = deque()
-        stubs: dict[int, Any] = {id(child): Replay(inner) for _, child in layer.children()}
+        stubs: dict[int, Layer | None] = {id(child): Replay(inner) for _, child in layer.children()}
         wrappers = {name: vars(layer)[name] for name in PASSES if name in vars(layer)}
-        twin = twin_of(layer, _precise, stubs | dict.fromkeys(map(id, wrappers.values())))
+        clone = clone_model(layer, _precise, stubs | dict.fromkeys(map(id, wrappers.values())))
         for name in wrappers:
-            del vars(twin)[name]
-        twin.kernels = ReferenceKernels()
+            del vars(clone)[name]
+        clone.kernels = ReferenceKernels()
         precise_x = _precise(x)  # now, since a user's layer may write to `x`
         y, saved = self._run(lambda: run(x), inner)
-        expected, twin_saved = twin.forward(precise_x)
+        expected, clone_saved = clone.forward(precise_x)
         self._note(visit, y, expected)
         if not inferring.get():
-            self._twins[visit] = twin, twin_saved, inner
+            self._clones[visit] = clone, clone_saved, inner
         return y, saved
 
-    def backward(self, visit: Visit, layer: Layer, run: Callable, dy: Any) -> Any:
+    def backward(self, visit: Visit, layer: Layer, run: Callable, dy: Array) -> Array:
         if visit not in self._checked:
             return self._run(lambda: (run(dy),), deque(maxlen=0))[0]
-        twin, twin_saved, inner = self._twins.pop(visit)
+        clone, clone_saved, inner = self._clones.pop(visit)
         # A real gradient can cancel to nothing, and then has no relative error to speak of.
         noise = self._random.standard_normal(dy.shape).astype(arrays.result_dtype(dy.dtype))
         dy = arrays.as_dense(noise, arrays.format_of(dy)._replace(dtype=noise.dtype))
@@ -118,10 +112,10 @@ class Checker(Watcher):
             parameter.grad = None
         precise_dy = _precise(dy)
         (dx,) = self._run(lambda: (run(layer.kernels.read("dy", dy)),), inner)
-        expected = twin.backward(twin_saved, precise_dy, True)
+        expected = clone.backward(clone_saved, precise_dy, True)
         if dx is not None:
             self._note(visit, dx, expected)
-        for real, precise in zip(own_parameters(layer), own_parameters(twin), strict=True):
+        for real, precise in zip(own_parameters(layer), own_parameters(clone), strict=True):
             self._note(visit, real.grad, precise.grad)
         return dx
 
@@ -133,5 +127,5 @@ class Checker(Watcher):
         self._inner_results = outer
         return results
 
-    def _note(self, visit: Visit, result: Any, expected: np.ndarray) -> None:
+    def _note(self, visit: Visit, result: Array, expected: np.ndarray) -> None:
         self.errors[visit] = max(self.errors[visit], relative_error(result, expected))

@@ -1,38 +1,36 @@
-"""Count a model's work and memory by rehearsing it on shadows."""
+"""Count a model's work and memory in a dry run on fake arrays."""
 
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from numbaconv.core import arrays
+from numbaconv.core.arrays import Array
 from numbaconv.nn import Layer
 from numbaconv.nn.convolution import Convolution
-from numbaconv.nn.layer import inferring
+from numbaconv.nn.layer import Kept, inferring
 from numbaconv.nn.pooling import Pool
 from numbaconv.nn.saved import Saved
-from numbaconv.profiling.fields import Field
+from numbaconv.profiling.fake_arrays import FakeArray
+from numbaconv.profiling.hooks import LayerHooks, SavedVisit, Visit, clone_model, own_parameters
 from numbaconv.profiling.ledger import Allocation, Ledger, Work
+from numbaconv.profiling.receptive_fields import ReceptiveField
 from numbaconv.profiling.report import LayerReport
-from numbaconv.profiling.shadows import Shadow
-from numbaconv.profiling.watching import Ticket, Visit, Watcher, own_parameters, twin_of
 
 
-class Rehearsal:
-    """A model and its input, as shadows."""
+class DryRun:
+    """A copy of a model, and its input, in which every array is fake."""
 
-    def __init__(self, model: Layer, layout: arrays.Layout, device: str | None) -> None:
+    def __init__(self, model: Layer, layout: arrays.Layout, device: str) -> None:
         self.ledger = Ledger()
-        self.model = twin_of(model, self._resident)
-        if device is not None:
-            self.model.to(device)
-        self.x = Shadow.new(self.ledger, *layout)
-        self.x.fields = (Field.of_input(),) * (self.x.ndim - 2) or None
+        self.model = clone_model(model, self._resident).to(device)
+        self.x = FakeArray.new(self.ledger, *layout)
+        self.x.fields = (ReceptiveField.of_input(),) * (self.x.ndim - 2) or None
 
-    def _resident(self, array: Any) -> Shadow:
-        shadow = Shadow.new(self.ledger, array.shape, array.strides, array.dtype)
-        shadow.memory.is_resident = True
-        return shadow
+    def _resident(self, array: Array) -> FakeArray:
+        fake = FakeArray.new(self.ledger, array.shape, array.strides, array.dtype)
+        fake.memory.is_resident = True
+        return fake
 
     def add_gradients(self) -> None:
         for parameter in self.model.parameters():
@@ -48,25 +46,25 @@ class Rehearsal:
         return inference, self.ledger.peak_bytes
 
 
-class Counter(Watcher):
+class WorkCounter(LayerHooks):
     """Fills `rows`: one for each use of a layer that does any work of its own."""
 
-    def __init__(self, rehearsal: Rehearsal) -> None:
-        super().__init__(rehearsal.model)
-        self.ledger = rehearsal.ledger
+    def __init__(self, dry_run: DryRun) -> None:
+        super().__init__(dry_run.model)
+        self.ledger = dry_run.ledger
         self.rows: dict[Visit, LayerReport] = {}
         self.saved: set[Allocation] = set()
-        self._blamed = False
-        self.infer(rehearsal.x)
-        rehearsal.add_gradients()
-        self.train(rehearsal.x)
+        self._has_named_layer = False
+        self.infer(dry_run.x)
+        dry_run.add_gradients()
+        self.train(dry_run.x)
 
-    def forward(self, visit: Visit, layer: Layer, run: Callable, x: Any) -> tuple[Any, Any]:
+    def forward(self, visit: Visit, layer: Layer, run: Callable, x: Array) -> tuple[Array, Kept]:
         with self._counting(visit, layer, x) as work:
             if isinstance(layer, Convolution | Pool) and x.ndim < layer.rank + 2:
                 raise ValueError("it is profiled on batches, (batch, channels, *spatial)")
             y, saved = run(x)
-            if not isinstance(y, Shadow):
+            if not isinstance(y, FakeArray):
                 raise TypeError("its result must be one array that is computed from its input")
         parameters = [parameter.data for parameter in own_parameters(layer)]
         if not inferring.get():
@@ -87,7 +85,7 @@ class Counter(Watcher):
             )
         return y, saved
 
-    def backward(self, visit: Visit, layer: Layer, run: Callable, dy: Any) -> Any:
+    def backward(self, visit: Visit, layer: Layer, run: Callable, dy: Array) -> Array:
         with self._counting(visit, layer, dy) as work:
             dx = run(dy)
         if visit in self.rows:
@@ -95,14 +93,14 @@ class Counter(Watcher):
         return dx
 
     @contextmanager
-    def _counting(self, visit: Visit, layer: Layer, array: Any) -> Iterator[Work]:
+    def _counting(self, visit: Visit, layer: Layer, array: Array) -> Iterator[Work]:
         outer, self.ledger.work = self.ledger.work, Work()
         try:
             yield self.ledger.work
         except Exception as error:  # a user's layer can raise anything
-            if self._blamed:  # a layer further inside is already named
+            if self._has_named_layer:  # a layer further inside is already named
                 raise
-            self._blamed, kind = True, type(layer).__name__
+            self._has_named_layer, kind = True, type(layer).__name__
             where = f"layer {visit.name} ({kind})" if visit.name else kind
             cause = str(error) or type(error).__name__
             raise ValueError(f"{where} cannot take shape {array.shape}: {cause}") from error
@@ -110,14 +108,14 @@ class Counter(Watcher):
             self.ledger.work = outer
 
 
-def _allocations(saved: Any) -> Iterator[Allocation]:
+def _allocations(saved: Kept) -> Iterator[Allocation]:
     """The activations that a layer keeps for itself, not those of the layers inside it."""
-    if isinstance(saved, Shadow):
+    if isinstance(saved, FakeArray):
         if not saved.memory.is_resident:
             yield saved.memory
     elif isinstance(saved, Saved):
         yield from _allocations(saved.kept)
-    elif isinstance(saved, tuple | list | dict) and not isinstance(saved, Ticket):
+    elif isinstance(saved, tuple | list | dict) and not isinstance(saved, SavedVisit):
         for member in saved.values() if isinstance(saved, dict) else saved:
             yield from _allocations(member)
 

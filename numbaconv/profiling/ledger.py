@@ -1,4 +1,4 @@
-"""The arithmetic and memory that a rehearsal adds up."""
+"""The arithmetic and memory that a dry run adds up."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,9 +9,11 @@ from typing import Any
 
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
+from numbaconv.core.arrays import Array
 from numbaconv.core.formulas import Formula
 from numbaconv.core.problem import ConvProblem
 from numbaconv.core.task import Pass, Task
+from numbaconv.functional.call import Step
 
 
 @dataclass
@@ -31,12 +33,12 @@ class Ledger:
         self.live_bytes = self.peak_bytes = 0
         self.work = Work()  # of the layer that is running
 
-    def add_operation(self, flops: int, arrays: Sequence[Any]) -> None:
+    def add_operation(self, flops: int, arrays: Sequence[Array]) -> None:
         self.work.flops += flops
         self.work.executed_flops += flops
         self.work.moved_bytes += sum(getattr(array, "nbytes", 0) for array in arrays)
 
-    def add_step(self, step: Any, arrays: Sequence[Any]) -> None:
+    def add_step(self, step: Step, arrays: Sequence[Array]) -> None:
         work, task, plan = self.work, step.task, step.choice.plan
         self.add_operation(_flops(task), arrays)
         if step.extras.dbias is not None:
@@ -81,21 +83,21 @@ def _flops(task: Task) -> int:
     return problem.reads
 
 
-class _Tally(NDArrayOperatorsMixin):
+class _OperationCounter(NDArrayOperatorsMixin):
     """A value that counts the arithmetic and comparisons done with it."""
 
     operations = 0
 
-    def __array_ufunc__(self, *_: Any, **__: Any) -> "_Tally":
+    def __array_ufunc__(self, *_: Any, **__: Any) -> "_OperationCounter":
         self.operations += 1
         return self
 
-    def __array_function__(self, *_: Any) -> "_Tally":
+    def __array_function__(self, *_: Any) -> "_OperationCounter":
         return self
 
 
 @cache
 def _operations(formula: Formula) -> int:
-    tally = _Tally()
-    formula(*[tally] * len(signature(formula).parameters))
-    return tally.operations
+    counter = _OperationCounter()
+    formula(*[counter] * len(signature(formula).parameters))
+    return counter.operations

@@ -1,14 +1,12 @@
 """A report's dictionary as a figure."""
 
-from typing import Any
-
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import EngFormatter
 
 from numbaconv.core.figures import Figure
 from numbaconv.core.window import ceil_div
-from numbaconv.profiling.tables import Row, label, shortened
+from numbaconv.profiling.tables import ReportDict, Row, label, shortened
 
 MOST_LABELS = 45
 # A panel's unit, and its bars: stacked, from the bottom up.
@@ -24,7 +22,7 @@ PANELS = {
 TITLES = "Arithmetic", "Memory", "Time"
 
 
-def draw(report: dict[str, Any]) -> Figure:
+def draw(report: ReportDict) -> Figure:
     layers, roof = report["layers"], report["roofline"]
     figure = Figure(figsize=(14, 8) if roof else (9, 6), layout="constrained")
     mosaic = [[title, "Roofline"] for title in TITLES] if roof else [["Arithmetic"], ["Memory"]]

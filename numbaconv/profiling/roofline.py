@@ -1,19 +1,19 @@
 """The most that a device can do: multiply-adds a second, and bytes a second."""
 
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from numbaconv import dispatch
 from numbaconv.core import arrays
-from numbaconv.core.arrays import Format
+from numbaconv.core.arrays import Array, Format
 from numbaconv.core.formulas import Formula, arithmetic
 from numbaconv.nn.kernels import Kernels
 from numbaconv.profiling import timing
 
 COPIED_BYTES = [2**power for power in range(20, 29, 2)]  # read plus written: 1 MiB to 256 MiB
-CELLS_PER_WORKER = 2**17
+ELEMENTS_PER_WORKER = 2**17
 
 
 class Roof(NamedTuple):
@@ -30,25 +30,25 @@ class Roof(NamedTuple):
 
 
 def roof_of(device: str, dtype: np.dtype) -> Roof:
-    return _remembered(device, arrays.sum_dtype(dtype), dispatch.find_device(device).workers())
+    return _measure_once(device, arrays.sum_dtype(dtype), dispatch.find_device(device).workers())
 
 
 def measure(device: str, dtype: np.dtype, workers: int) -> Roof:
-    cells = CELLS_PER_WORKER * workers
-    flops = cells * arithmetic.BUSY_FLOPS / _seconds(device, dtype, arithmetic.keep_busy, cells)
+    elements = ELEMENTS_PER_WORKER * workers
+    busy_seconds = _seconds(device, dtype, arithmetic.keep_busy, elements)
     rates = (
         size / _seconds(device, dtype, arithmetic.identity, size // 2 // dtype.itemsize)
         for size in COPIED_BYTES
     )
-    return Roof(flops, tuple(rates))
+    return Roof(elements * arithmetic.BUSY_FLOPS / busy_seconds, tuple(rates))
 
 
-_remembered = lru_cache(maxsize=16)(measure)
+_measure_once = lru_cache(maxsize=16)(measure)
 
 
-def _seconds(device: str, dtype: np.dtype, formula: Formula, cells: int) -> float:
+def _seconds(device: str, dtype: np.dtype, formula: Formula, elements: int) -> float:
     kernels, times = Kernels(device), []
-    source: Any = arrays.empty((cells,), Format(dtype))
+    source: Array = arrays.empty((elements,), Format(dtype))
     source[:] = 0.25
     source = kernels.move(source)
     target = arrays.empty_like(source, dtype)

@@ -11,7 +11,8 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.table import Table
 
-Row = dict[str, Any]
+Row = dict[str, Any]  # a layer's figures, or the total's
+ReportDict = dict[str, Any]  # as `Report.to_dict` gives it
 Columns = dict[str, Callable[[Row], str]]
 WIDTH, SHORTEST_NAME = 80, 12
 
@@ -65,7 +66,7 @@ TIMES: Columns = {
 ERRORS: Columns = {"error": lambda row: f"{row['error']:.1e}"}
 
 
-def _sections(report: dict[str, Any]) -> Iterator[tuple[list[str], list[list[str]], str]]:
+def _sections(report: ReportDict) -> Iterator[tuple[list[str], list[list[str]], str]]:
     """Each table's headings, its rows with the total last, and a note to go below it."""
     total, roof = report["total"], report["roofline"]
     peaks = (
@@ -101,14 +102,14 @@ def label(row: Row) -> str:
 
 
 def shortened(name: str, width: int) -> str:
-    """The end of a name tells most, so the start gives way."""
+    """Cut off the start of a long name, since its end says the most."""
     name = "".join(each if each.isprintable() else "?" for each in name)
     while cell_len(name) > width:
         name = "…" + name[2:]
     return name
 
 
-def as_text(report: dict[str, Any]) -> str:
+def as_text(report: ReportDict) -> str:
     text = StringIO()
     # Wide enough that no number is ever cut short; a table takes only the room that it needs.
     plain: dict[str, Any] = {"markup": False, "emoji": False, "color_system": None}
@@ -129,7 +130,7 @@ def as_text(report: dict[str, Any]) -> str:
     return "\n".join(line.rstrip() for line in text.getvalue().rstrip().splitlines())
 
 
-def as_html(report: dict[str, Any]) -> str:
+def as_html(report: ReportDict) -> str:
     def row(tag: str, cells: list[str]) -> str:
         texts = (escape(cell).replace("\n", "<br>") for cell in cells)
         return "<tr>" + "".join(f"<{tag}>{text}</{tag}>" for text in texts) + "</tr>"

@@ -7,14 +7,15 @@ from time import perf_counter
 from typing import Any
 
 from numbaconv.core import arrays
+from numbaconv.core.arrays import Array
 from numbaconv.nn import Layer
-from numbaconv.nn.layer import inferring
-from numbaconv.profiling.watching import Visit, Watcher
+from numbaconv.nn.layer import Kept, inferring
+from numbaconv.profiling.hooks import LayerHooks, Visit
 
 LEAST_RUNS, LEAST_SECONDS = 3, 0.2
 
 
-def now(array: Any) -> float:
+def now(array: Array) -> float:
     """The time, once all work that is queued for the array's device is done."""
     if arrays.on_gpu(array):
         with array.device:
@@ -22,7 +23,7 @@ def now(array: Any) -> float:
     return perf_counter()
 
 
-def repeat(run: Callable[[], Any], least_seconds: float = LEAST_SECONDS) -> None:
+def repeat(run: Callable[[], object], least_seconds: float = LEAST_SECONDS) -> None:
     """Run once to compile, then several times more."""
     run()
     runs, deadline = 0, perf_counter() + least_seconds
@@ -31,10 +32,10 @@ def repeat(run: Callable[[], Any], least_seconds: float = LEAST_SECONDS) -> None
         runs += 1
 
 
-class Timer(Watcher):
+class Timer(LayerHooks):
     """Finds each layer's best times, less those of the layers inside it."""
 
-    def __init__(self, model: Layer, x: Any) -> None:
+    def __init__(self, model: Layer, x: Array) -> None:
         super().__init__(model)
         self.forward_seconds: dict[Visit, float] = defaultdict(lambda: float("inf"))
         self.backward_seconds: dict[Visit, float] = defaultdict(lambda: float("inf"))
@@ -42,13 +43,13 @@ class Timer(Watcher):
         repeat(lambda: self.infer(x))
         repeat(lambda: self.train(x))
 
-    def forward(self, visit: Visit, layer: Layer, run: Callable, x: Any) -> tuple[Any, Any]:
+    def forward(self, visit: Visit, layer: Layer, run: Callable, x: Array) -> tuple[Array, Kept]:
         return self._time(self.forward_seconds, visit, run, x) if inferring.get() else run(x)
 
-    def backward(self, visit: Visit, layer: Layer, run: Callable, dy: Any) -> Any:
+    def backward(self, visit: Visit, layer: Layer, run: Callable, dy: Array) -> Array:
         return self._time(self.backward_seconds, visit, run, dy)
 
-    def _time(self, best: dict[Visit, float], visit: Visit, run: Callable, array: Any) -> Any:
+    def _time(self, best: dict[Visit, float], visit: Visit, run: Callable, array: Array) -> Any:
         siblings, self._inside = self._inside, 0.0
         start = now(array)
         result = run(array)

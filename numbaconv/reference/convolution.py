@@ -10,7 +10,7 @@ from numbaconv.core import arguments, options
 from numbaconv.core.arguments import GRADIENTS, ConvGeometry, ConvGradients
 from numbaconv.core.options import Ints, Modes, Padding
 from numbaconv.core.problem import ConvProblem
-from numbaconv.core.ranks import for_rank
+from numbaconv.core.ranks import for_each_rank
 from numbaconv.reference.taps import pad, padded_shape, taps, unpad
 
 __all__ = [
@@ -174,15 +174,9 @@ def conv_transpose_backward(
     return _backward(rank, dy, x, weight, geometry, needs)
 
 
-conv1d = for_rank(conv, 1)
-conv2d = for_rank(conv, 2)
-conv3d = for_rank(conv, 3)
-conv1d_backward = for_rank(conv_backward, 1)
-conv2d_backward = for_rank(conv_backward, 2)
-conv3d_backward = for_rank(conv_backward, 3)
-conv_transpose1d = for_rank(conv_transpose, 1)
-conv_transpose2d = for_rank(conv_transpose, 2)
-conv_transpose3d = for_rank(conv_transpose, 3)
-conv_transpose1d_backward = for_rank(conv_transpose_backward, 1)
-conv_transpose2d_backward = for_rank(conv_transpose_backward, 2)
-conv_transpose3d_backward = for_rank(conv_transpose_backward, 3)
+conv1d, conv2d, conv3d = for_each_rank(conv)
+conv1d_backward, conv2d_backward, conv3d_backward = for_each_rank(conv_backward)
+conv_transpose1d, conv_transpose2d, conv_transpose3d = for_each_rank(conv_transpose)
+conv_transpose1d_backward, conv_transpose2d_backward, conv_transpose3d_backward = for_each_rank(
+    conv_transpose_backward
+)

@@ -18,7 +18,7 @@ from numbaconv.core.arguments import (
 from numbaconv.core.arrays import Array
 from numbaconv.core.options import Ints, OutputSize, Padding
 from numbaconv.core.problem import PoolProblem
-from numbaconv.core.ranks import for_rank
+from numbaconv.core.ranks import for_each_rank
 from numbaconv.core.window import AdaptiveWindow, Window
 
 __all__ = [
@@ -262,39 +262,23 @@ def global_avg_pool_backward(rank: int, dy: ArrayLike, x: ArrayLike) -> np.ndarr
     return _average_backward(dy, read_global_pool(rank, x))
 
 
-max_pool1d = for_rank(max_pool, 1)
-max_pool2d = for_rank(max_pool, 2)
-max_pool3d = for_rank(max_pool, 3)
-max_pool1d_backward = for_rank(max_pool_backward, 1)
-max_pool2d_backward = for_rank(max_pool_backward, 2)
-max_pool3d_backward = for_rank(max_pool_backward, 3)
-avg_pool1d = for_rank(avg_pool, 1)
-avg_pool2d = for_rank(avg_pool, 2)
-avg_pool3d = for_rank(avg_pool, 3)
-avg_pool1d_backward = for_rank(avg_pool_backward, 1)
-avg_pool2d_backward = for_rank(avg_pool_backward, 2)
-avg_pool3d_backward = for_rank(avg_pool_backward, 3)
-adaptive_max_pool1d = for_rank(adaptive_max_pool, 1)
-adaptive_max_pool2d = for_rank(adaptive_max_pool, 2)
-adaptive_max_pool3d = for_rank(adaptive_max_pool, 3)
-adaptive_max_pool1d_backward = for_rank(adaptive_max_pool_backward, 1)
-adaptive_max_pool2d_backward = for_rank(adaptive_max_pool_backward, 2)
-adaptive_max_pool3d_backward = for_rank(adaptive_max_pool_backward, 3)
-adaptive_avg_pool1d = for_rank(adaptive_avg_pool, 1)
-adaptive_avg_pool2d = for_rank(adaptive_avg_pool, 2)
-adaptive_avg_pool3d = for_rank(adaptive_avg_pool, 3)
-adaptive_avg_pool1d_backward = for_rank(adaptive_avg_pool_backward, 1)
-adaptive_avg_pool2d_backward = for_rank(adaptive_avg_pool_backward, 2)
-adaptive_avg_pool3d_backward = for_rank(adaptive_avg_pool_backward, 3)
-global_max_pool1d = for_rank(global_max_pool, 1)
-global_max_pool2d = for_rank(global_max_pool, 2)
-global_max_pool3d = for_rank(global_max_pool, 3)
-global_max_pool1d_backward = for_rank(global_max_pool_backward, 1)
-global_max_pool2d_backward = for_rank(global_max_pool_backward, 2)
-global_max_pool3d_backward = for_rank(global_max_pool_backward, 3)
-global_avg_pool1d = for_rank(global_avg_pool, 1)
-global_avg_pool2d = for_rank(global_avg_pool, 2)
-global_avg_pool3d = for_rank(global_avg_pool, 3)
-global_avg_pool1d_backward = for_rank(global_avg_pool_backward, 1)
-global_avg_pool2d_backward = for_rank(global_avg_pool_backward, 2)
-global_avg_pool3d_backward = for_rank(global_avg_pool_backward, 3)
+max_pool1d, max_pool2d, max_pool3d = for_each_rank(max_pool)
+max_pool1d_backward, max_pool2d_backward, max_pool3d_backward = for_each_rank(max_pool_backward)
+avg_pool1d, avg_pool2d, avg_pool3d = for_each_rank(avg_pool)
+avg_pool1d_backward, avg_pool2d_backward, avg_pool3d_backward = for_each_rank(avg_pool_backward)
+adaptive_max_pool1d, adaptive_max_pool2d, adaptive_max_pool3d = for_each_rank(adaptive_max_pool)
+adaptive_max_pool1d_backward, adaptive_max_pool2d_backward, adaptive_max_pool3d_backward = (
+    for_each_rank(adaptive_max_pool_backward)
+)
+adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d = for_each_rank(adaptive_avg_pool)
+adaptive_avg_pool1d_backward, adaptive_avg_pool2d_backward, adaptive_avg_pool3d_backward = (
+    for_each_rank(adaptive_avg_pool_backward)
+)
+global_max_pool1d, global_max_pool2d, global_max_pool3d = for_each_rank(global_max_pool)
+global_max_pool1d_backward, global_max_pool2d_backward, global_max_pool3d_backward = for_each_rank(
+    global_max_pool_backward
+)
+global_avg_pool1d, global_avg_pool2d, global_avg_pool3d = for_each_rank(global_avg_pool)
+global_avg_pool1d_backward, global_avg_pool2d_backward, global_avg_pool3d_backward = for_each_rank(
+    global_avg_pool_backward
+)

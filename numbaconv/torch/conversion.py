@@ -15,14 +15,14 @@ from numbaconv.torch.tensors import threads_compete
 Model = TypeVar("Model", bound=nn.Module)
 
 MIXINS = {
-    getattr(nn, f"{mixin.__name__}{rank}d"): (mixin, rank)
+    getattr(nn, mixin.__name__.replace("Mixin", f"{rank}d")): (mixin, rank)
     for mixin in (
-        modules.Conv,
-        modules.ConvTranspose,
-        modules.MaxPool,
-        modules.AvgPool,
-        modules.AdaptiveMaxPool,
-        modules.AdaptiveAvgPool,
+        modules.ConvMixin,
+        modules.ConvTransposeMixin,
+        modules.MaxPoolMixin,
+        modules.AvgPoolMixin,
+        modules.AdaptiveMaxPoolMixin,
+        modules.AdaptiveAvgPoolMixin,
     )
     for rank in (1, 2, 3)
 }
@@ -60,16 +60,16 @@ def accelerate(model: Model) -> Model:
     return model
 
 
-def _stock_class(cls: type) -> type | None:
+def _pytorch_class(cls: type) -> type | None:
     return next((base for base in cls.__mro__ if base in MIXINS), None)
 
 
 def _obstacle(module: nn.Module) -> str | None:
-    stock = _stock_class(type(module))
-    if stock is None:
+    original = _pytorch_class(type(module))
+    if original is None:
         return "there is no kernel for it"
     for method in ("forward", "_conv_forward"):
-        is_overridden = getattr(type(module), method, None) is not getattr(stock, method, None)
+        is_overridden = getattr(type(module), method, None) is not getattr(original, method, None)
         if is_overridden or method in vars(module):
             return f"it has its own {method}"
     for parameter in module.parameters():
@@ -99,14 +99,14 @@ def _new_class(module: nn.Module) -> type:
 
 @cache
 def _accelerated(cls: Any) -> type:
-    mixin, rank = MIXINS[_stock_class(cls)]
+    mixin, rank = MIXINS[_pytorch_class(cls)]
 
     def reduce(module: nn.Module, protocol: int) -> tuple:
         """Pickle cannot look this class up by its name, so tell it how to make the class again."""
         return _blank, (cls,), module.__getstate__()
 
     members = {"numbaconv_rank": rank, "__reduce_ex__": reduce}
-    if _stock_class(final := getattr(cls, "cls_to_become", None) or object):
+    if _pytorch_class(final := getattr(cls, "cls_to_become", None) or object):
         members["cls_to_become"] = _accelerated(final)  # a lazy module changes class when first run
     return type(cls.__name__, (mixin, cls), members)
 

@@ -8,11 +8,11 @@ from torch import Tensor
 from numbaconv.core.arguments import GRADIENTS
 from numbaconv.core.options import per_axis
 from numbaconv.functional.call import Call
-from numbaconv.torch.operators import absent, define, names_in, plan, windows
+from numbaconv.torch.operators import Context, absent, define, names_in, plan, windows
 from numbaconv.torch.tensors import in_order, order_of
 
 
-class Convolution:
+class ConvOperators:
     """A forward operator and its backward one. `options` is the schema of what they share."""
 
     def __init__(self, name: str, options: str) -> None:
@@ -22,7 +22,7 @@ class Convolution:
             f"(Tensor x, Tensor weight, Tensor? bias, {options}) -> Tensor",
             self._plan_forward,
             self._empty_result,
-            self._remember_forward,
+            self._setup_forward_context,
             self._differentiate_forward,
         )
         self.backward = define(
@@ -31,7 +31,7 @@ class Convolution:
             " -> (Tensor, Tensor, Tensor)",
             self._plan_backward,
             self._empty_gradients,
-            self._remember_backward,
+            self._setup_backward_context,
             self._differentiate_backward,
         )
 
@@ -58,11 +58,11 @@ class Convolution:
         shape, order = (x.shape[0], channels, *lengths), order_of(x, weight)
         return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=order)
 
-    def _remember_forward(self, ctx: Any, inputs: tuple, output: Tensor) -> None:
+    def _setup_forward_context(self, ctx: Context, inputs: tuple, output: Tensor) -> None:
         ctx.save_for_backward(*inputs[:2])
         ctx.options = inputs[3:]
 
-    def _differentiate_forward(self, ctx: Any, dy: Tensor) -> tuple:
+    def _differentiate_forward(self, ctx: Context, dy: Tensor) -> tuple:
         needs = list(ctx.needs_input_grad[:3])
         gradients = self.backward(dy, *ctx.saved_tensors, needs, *ctx.options)
         wanted = [each if needed else None for each, needed in zip(gradients, needs, strict=True)]
@@ -84,12 +84,12 @@ class Convolution:
             dy.new_empty(dy.shape[1]) if needs[2] else absent(dy),
         )
 
-    def _remember_backward(self, ctx: Any, inputs: tuple, output: tuple) -> None:
+    def _setup_backward_context(self, ctx: Context, inputs: tuple, output: tuple) -> None:
         ctx.save_for_backward(*inputs[:3])
         ctx.needs, ctx.options = inputs[3], inputs[4:]
         ctx.set_materialize_grads(False)
 
-    def _differentiate_backward(self, ctx: Any, *upstream: Tensor | None) -> tuple:
+    def _differentiate_backward(self, ctx: Context, *upstream: Tensor | None) -> tuple:
         """`dx` is linear in `dy` and `weight`, and `dweight` in `dy` and `x`, so the same two
         operators give every higher derivative."""
         (dy, x, weight), options = ctx.saved_tensors, ctx.options
@@ -112,10 +112,10 @@ class Convolution:
         return of_dy, of_x, of_weight, None, *[None] * len(options)
 
 
-conv = Convolution(
+conv = ConvOperators(
     "conv", "int[] stride, SymInt[] padding, int[] dilation, int groups, str padding_mode"
 ).forward
-conv_transpose = Convolution(
+conv_transpose = ConvOperators(
     "conv_transpose",
     "int[] stride, SymInt[] padding, SymInt[] output_padding, int groups, int[] dilation, "
     "str padding_mode",

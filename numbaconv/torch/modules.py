@@ -4,14 +4,13 @@ Their helpers are functions, since a method's name could clash with one in a use
 """
 
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from numbaconv.torch.convolution import conv, conv_transpose
-from numbaconv.torch.operators import in_forward_mode
+from numbaconv.torch.operators import Operator, Results, in_forward_mode
 from numbaconv.torch.pooling import adaptive_avg_pool, adaptive_max_pool, avg_pool, max_pool
 from numbaconv.torch.tensors import DTYPES
 
@@ -23,7 +22,7 @@ class Accelerated(nn.Module):
         return f"numbaconv.{type(self).__name__}"
 
 
-class Conv(Accelerated):
+class ConvMixin(Accelerated):
     def forward(self, input: Tensor) -> Tensor:
         if not _serves(self, input):
             return super().forward(input)
@@ -33,7 +32,7 @@ class Conv(Accelerated):
         return _run(self, conv, x, weight, bias, *options)
 
 
-class ConvTranspose(Accelerated):
+class ConvTransposeMixin(Accelerated):
     def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
         if not _serves(self, input):
             return super().forward(input, output_size)
@@ -46,8 +45,8 @@ class ConvTranspose(Accelerated):
         return _run(self, conv_transpose, x, weight, bias, *options)
 
 
-class MaxPool(Accelerated):
-    def forward(self, input: Tensor) -> Any:
+class MaxPoolMixin(Accelerated):
+    def forward(self, input: Tensor) -> Results:
         if not _serves(self, input):
             return super().forward(input)
         options = *_window(self), *_each_axis(self, self.dilation), self.ceil_mode
@@ -55,7 +54,7 @@ class MaxPool(Accelerated):
         return results if self.return_indices else results[0]
 
 
-class AvgPool(Accelerated):
+class AvgPoolMixin(Accelerated):
     def forward(self, input: Tensor) -> Tensor:
         if not _serves(self, input):
             return super().forward(input)
@@ -64,8 +63,8 @@ class AvgPool(Accelerated):
         return _pool(self, avg_pool, input, *options)
 
 
-class AdaptiveMaxPool(Accelerated):
-    def forward(self, input: Tensor) -> Any:
+class AdaptiveMaxPoolMixin(Accelerated):
+    def forward(self, input: Tensor) -> Results:
         if not _serves(self, input):
             return super().forward(input)
         options = _output_size(self, input), self.return_indices
@@ -73,7 +72,7 @@ class AdaptiveMaxPool(Accelerated):
         return results if self.return_indices else results[0]
 
 
-class AdaptiveAvgPool(Accelerated):
+class AdaptiveAvgPoolMixin(Accelerated):
     def forward(self, input: Tensor) -> Tensor:
         if not _serves(self, input):
             return super().forward(input)
@@ -107,7 +106,7 @@ def _serves(module: Accelerated, x: Any) -> bool:
     return reason is None
 
 
-def _run(module: Accelerated, operator: Callable[..., Any], x: Tensor, *arguments: Any) -> Any:
+def _run(module: Accelerated, operator: Operator, x: Tensor, *arguments: Any) -> Results:
     if x.dim() == module.numbaconv_rank + 2:
         return operator(x, *arguments)
     results = operator(x.unsqueeze(0), *arguments)
@@ -116,7 +115,7 @@ def _run(module: Accelerated, operator: Callable[..., Any], x: Tensor, *argument
     return tuple(each.squeeze(0) for each in results)
 
 
-def _pool(module: Accelerated, operator: Callable[..., Any], x: Tensor, *options: Any) -> Any:
+def _pool(module: Accelerated, operator: Operator, x: Tensor, *options: Any) -> Results:
     """Of all the pools, PyTorch autocasts only the CPU's 3-D ones, and those to float32."""
     widens = module.numbaconv_rank == 3 and x.is_cpu and _is_autocast(x)
     return _run(module, operator, x.float() if widens else x, *options)
@@ -127,7 +126,7 @@ def _each_axis(module: Accelerated, *options: Any) -> list[list]:
     return [each * module.numbaconv_rank if len(each) == 1 else each for each in lists]
 
 
-def _padding(module: Conv, weight: Tensor, dilations: list[int]) -> list[int]:
+def _padding(module: ConvMixin, weight: Tensor, dilations: list[int]) -> list[int]:
     if module.padding_mode != "zeros":  # PyTorch then reads this, and not `padding`
         last_axis_first = module._reversed_padding_repeated_twice
         starts = reversed(range(0, len(last_axis_first), 2))
@@ -154,7 +153,7 @@ def _is_autocast(tensor: Tensor) -> bool:
     return torch.is_autocast_enabled(tensor.device.type)
 
 
-def _autocast(tensor: Tensor | None) -> Any:
+def _autocast(tensor: Tensor | None) -> Tensor | None:
     if tensor is None or not _is_autocast(tensor):
         return tensor
     return tensor.to(torch.get_autocast_dtype(tensor.device.type))

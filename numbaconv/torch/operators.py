@@ -1,40 +1,45 @@
 """Make a kernel into a `torch.library` operator, whose rank follows from its first tensor."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
 from numbaconv import functional
+from numbaconv.core.arrays import Array
 from numbaconv.core.options import per_axis
 from numbaconv.core.window import Window
 from numbaconv.functional.call import Call
 from numbaconv.torch.tensors import DTYPES, as_array, run_on
+
+Context: TypeAlias = Any  # autograd's `ctx`, which takes any attribute
+Results: TypeAlias = Any  # of an operator: a tensor, or a tuple of them
+Operator = Callable[..., Results]
 
 
 def define(
     name: str,
     schema: str,
     prepare: Callable[..., Call],
-    allocate: Callable[..., Any],
-    remember: Callable[..., None],
+    allocate: Callable[..., Results],
+    setup_context: Callable[..., None],
     differentiate: Callable[..., tuple],
-) -> Any:
+) -> Operator:
     """Register `torch.ops.numbaconv.<name>`, and return it.
 
     `prepare` checks the arguments and plans. `allocate` makes the empty results, and is also the
     fake kernel, so `torch.compile` cannot be told other strides than the real ones.
     """
 
-    def compute(arguments: tuple) -> Any:
+    def compute(arguments: tuple) -> Results:
         call = prepare(*arguments)
         results = allocate(*arguments)
         _fill(results if isinstance(results, tuple) else (results,), call)
         return results
 
-    def run(*arguments: Any) -> Any:
+    def run(*arguments: Any) -> Results:
         _check(name, [each for each in arguments if isinstance(each, Tensor)])
         return run_on(arguments[0].device, lambda: compute(arguments))
 
@@ -42,13 +47,13 @@ def define(
         f"numbaconv::{name}", run, mutates_args=(), device_types=("cpu", "cuda"), schema=schema
     )
     operator.register_fake(allocate)
-    operator.register_autograd(differentiate, setup_context=remember)
+    operator.register_autograd(differentiate, setup_context=setup_context)
     return getattr(torch.ops.numbaconv, name).default
 
 
 def plan(name: str, *tensors: Tensor | None, **options: Any) -> Call:
     """The call of a public kernel, such as `conv2d_backward` for "conv_backward", not yet run."""
-    arrays: list[Any] = [each if each is None else as_array(each) for each in tensors]
+    arrays: list[Array] = [each if each is None else as_array(each) for each in tensors]
     rank = arrays[0].ndim - 2
     if "padding" in options:
         options["padding"] = sides(options["padding"], rank)

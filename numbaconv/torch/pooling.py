@@ -8,11 +8,11 @@ from torch import Tensor
 
 from numbaconv.core.options import per_axis
 from numbaconv.functional.call import Call
-from numbaconv.torch.operators import absent, define, names_in, plan, windows
+from numbaconv.torch.operators import Context, Results, absent, define, names_in, plan, windows
 from numbaconv.torch.tensors import in_order, order_of
 
 
-class Pool(ABC):
+class PoolOperators(ABC):
     """A forward operator and its backward one. `options` is the schema of what they share."""
 
     forward_schema: str
@@ -24,7 +24,7 @@ class Pool(ABC):
             self.forward_schema.format(options),
             self._plan_forward,
             self._empty_results,
-            self._remember_forward,
+            self._setup_forward_context,
             self._differentiate_forward,
         )
         self.backward = define(
@@ -32,7 +32,7 @@ class Pool(ABC):
             f"(Tensor dy, Tensor x, {options}) -> Tensor",
             self._plan_backward,
             self._empty_gradient,
-            self._remember_backward,
+            self._setup_backward_context,
             self._differentiate_backward,
         )
 
@@ -42,7 +42,7 @@ class Pool(ABC):
     def _plan_forward(self, x: Tensor, *options: Any) -> Call:
         return plan(self.name, in_order(x, order_of(x)), **self._named(options))
 
-    def _empty_results(self, x: Tensor, *options: Any) -> Any:
+    def _empty_results(self, x: Tensor, *options: Any) -> Results:
         named = self._named(options)
         if "output_size" in named:
             lengths = per_axis("output_size", named["output_size"], x.dim() - 2)
@@ -60,39 +60,39 @@ class Pool(ABC):
         return torch.empty_like(x, memory_format=order_of(x))
 
     @abstractmethod
-    def _remember_forward(self, ctx: Any, inputs: tuple, output: Any) -> None: ...
+    def _setup_forward_context(self, ctx: Context, inputs: tuple, output: Results) -> None: ...
 
     @abstractmethod
-    def _differentiate_forward(self, ctx: Any, dy: Tensor, *_: Any) -> tuple: ...
+    def _differentiate_forward(self, ctx: Context, dy: Tensor, *_: Any) -> tuple: ...
 
     @abstractmethod
-    def _remember_backward(self, ctx: Any, inputs: tuple, output: Tensor) -> None: ...
+    def _setup_backward_context(self, ctx: Context, inputs: tuple, output: Tensor) -> None: ...
 
     @abstractmethod
-    def _differentiate_backward(self, ctx: Any, ddx: Tensor) -> tuple: ...
+    def _differentiate_backward(self, ctx: Context, ddx: Tensor) -> tuple: ...
 
 
-class Average(Pool):
+class AvgPoolOperators(PoolOperators):
     """It is linear, and keeps nothing of `x` but its layout: the caller may then overwrite it."""
 
     forward_schema = "(Tensor x, {}) -> Tensor"
 
-    def _remember_forward(self, ctx: Any, inputs: tuple, output: Tensor) -> None:
+    def _setup_forward_context(self, ctx: Context, inputs: tuple, output: Tensor) -> None:
         x, *ctx.options = inputs
         ctx.shape, ctx.order = x.shape, order_of(x)
 
-    def _differentiate_forward(self, ctx: Any, dy: Tensor, *_: Any) -> tuple:
+    def _differentiate_forward(self, ctx: Context, dy: Tensor, *_: Any) -> tuple:
         unread = torch.empty(ctx.shape, dtype=dy.dtype, device=dy.device, memory_format=ctx.order)
         return self.backward(dy, unread, *ctx.options), *[None] * len(ctx.options)
 
-    def _remember_backward(self, ctx: Any, inputs: tuple, output: Tensor) -> None:
+    def _setup_backward_context(self, ctx: Context, inputs: tuple, output: Tensor) -> None:
         ctx.options = inputs[2:]
 
-    def _differentiate_backward(self, ctx: Any, ddx: Tensor) -> tuple:
+    def _differentiate_backward(self, ctx: Context, ddx: Tensor) -> tuple:
         return self.forward(ddx, *ctx.options), None, *[None] * len(ctx.options)
 
 
-class Maximum(Pool):
+class MaxPoolOperators(PoolOperators):
     """Its backward pass searches `x` again, which costs less than keeping indices."""
 
     forward_schema = "(Tensor x, {}, bool return_indices) -> (Tensor, Tensor)"
@@ -101,18 +101,18 @@ class Maximum(Pool):
         y, return_indices = super()._empty_results(x, *options), options[-1]
         return y, torch.empty_like(y if return_indices else absent(y), dtype=torch.int64)
 
-    def _remember_forward(self, ctx: Any, inputs: tuple, output: tuple) -> None:
+    def _setup_forward_context(self, ctx: Context, inputs: tuple, output: tuple) -> None:
         x, *ctx.options, _ = inputs
         ctx.save_for_backward(x)
 
-    def _differentiate_forward(self, ctx: Any, dy: Tensor, *_: Any) -> tuple:
+    def _differentiate_forward(self, ctx: Context, dy: Tensor, *_: Any) -> tuple:
         return self.backward(dy, *ctx.saved_tensors, *ctx.options), *[None] * len(ctx.options), None
 
-    def _remember_backward(self, ctx: Any, inputs: tuple, output: Tensor) -> None:
+    def _setup_backward_context(self, ctx: Context, inputs: tuple, output: Tensor) -> None:
         _, x, *ctx.options = inputs
         ctx.save_for_backward(x)
 
-    def _differentiate_backward(self, ctx: Any, ddx: Tensor) -> tuple:
+    def _differentiate_backward(self, ctx: Context, ddx: Tensor) -> tuple:
         _, indices = self.forward(*ctx.saved_tensors, *ctx.options, True)
         picked = ddx.flatten(2).gather(2, indices.flatten(2)).view(indices.shape)
         return picked, None, *[None] * len(ctx.options)
@@ -120,9 +120,9 @@ class Maximum(Pool):
 
 WINDOW = "SymInt[] kernel_size, SymInt[] stride, SymInt[] padding"
 
-max_pool = Maximum("max_pool", f"{WINDOW}, int[] dilation, bool ceil_mode").forward
-avg_pool = Average(
+max_pool = MaxPoolOperators("max_pool", f"{WINDOW}, int[] dilation, bool ceil_mode").forward
+avg_pool = AvgPoolOperators(
     "avg_pool", f"{WINDOW}, bool ceil_mode, bool count_include_pad, int? divisor_override"
 ).forward
-adaptive_max_pool = Maximum("adaptive_max_pool", "SymInt[] output_size").forward
-adaptive_avg_pool = Average("adaptive_avg_pool", "SymInt[] output_size").forward
+adaptive_max_pool = MaxPoolOperators("adaptive_max_pool", "SymInt[] output_size").forward
+adaptive_avg_pool = AvgPoolOperators("adaptive_avg_pool", "SymInt[] output_size").forward

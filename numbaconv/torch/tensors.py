@@ -1,4 +1,4 @@
-"""Show PyTorch's memory to the kernels, and run them where PyTorch would run its own."""
+"""View PyTorch's tensors as arrays, and run kernels where PyTorch would run its own."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch._prims_common import suggest_memory_format
 
-from numbaconv.core.arrays import dense_steps
+from numbaconv.core.arrays import Array, dense_steps
 from numbaconv.cpu.threads import Result, at_most, thread_count
 from numbaconv.dispatch import find_device
 
@@ -20,7 +20,7 @@ DTYPES = torch.float32, torch.float64, torch.float16, torch.bfloat16
 LEGACY_STREAM = 1  # CUDA's own handle for PyTorch's default stream
 
 
-def as_array(tensor: Tensor) -> Any:
+def as_array(tensor: Tensor) -> Array:
     """A NumPy or CuPy array on the same memory. Call this inside `run_on`."""
     if tensor.dtype is torch.bfloat16:  # NumPy has no such type of its own
         return as_array(tensor.view(torch.int16)).view(ml_dtypes.bfloat16)

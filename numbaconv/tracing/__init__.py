@@ -1,17 +1,15 @@
 """`nc.trace`: run CUDA kernels on the emulator, and report what each line did."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from numbaconv import cuda
 
 if TYPE_CHECKING:
     from numbaconv.tracing.tracer import Tracer
 
-__all__ = ["trace"]
 
-
-def trace(kernel: Callable[..., Any]) -> "Tracer":
+def trace(kernel: Callable[..., object]) -> "Tracer":
     """Trace a `@cuda.jit` kernel on NumPy arrays, with no GPU.
 
     `trace(kernel)[blocks, threads](*arguments)` runs it and returns a `Trace`, which prints as a

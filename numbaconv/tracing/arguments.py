@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from inspect import signature
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from numbaconv.cuda.toolchain import typeof
-from numbaconv.emulator.memory import Label
+from numbaconv.emulator.memory import Label, Order
 
 
 def named_leaves(names: Iterable[str], values: tuple) -> Iterator[tuple[str, Any]]:
@@ -18,8 +18,14 @@ def named_leaves(names: Iterable[str], values: tuple) -> Iterator[tuple[str, Any
             yield name, value
 
 
-class Arguments:
-    """The kernel works on dense, aligned copies. So one that faults leaves the arrays alone."""
+class Staged(NamedTuple):
+    original: np.ndarray
+    copy: np.ndarray
+    flat: np.ndarray  # a view of the copy, in memory order
+
+
+class KernelArguments:
+    """The kernel works on dense, aligned copies, so that a fault leaves the arrays alone."""
 
     def __init__(self, function: Callable, given: tuple) -> None:
         names = list(signature(function).parameters)
@@ -27,7 +33,7 @@ class Arguments:
             raise TypeError(f"{function.__name__} takes ({', '.join(names)}), got {len(given)}")
         self.values: list[Any] = []
         self.labels: dict[int, Label] = {}
-        self._arrays: dict[int, tuple[np.ndarray, np.ndarray, np.ndarray]] = {}
+        self._arrays: dict[int, Staged] = {}
         for name, value in named_leaves(names, given):
             if isinstance(value, np.ndarray):
                 self._add_array(name, value)
@@ -40,22 +46,22 @@ class Arguments:
         self.types = tuple(typeof(self._on_device(value)) for value in given)
 
     def copy_back(self) -> None:
-        for array, copy, _ in self._arrays.values():
-            if copy.flags.writeable:
-                array[...] = copy
+        for staged in self._arrays.values():
+            if staged.copy.flags.writeable:
+                staged.original[...] = staged.copy
 
     def _add_array(self, name: str, array: np.ndarray) -> None:
         if isinstance(array, np.ma.MaskedArray) or array.dtype.kind not in "biufcV":
             raise TypeError(f"{name} must be a plain array of numbers, got {array.dtype}")
-        order = "F" if array.flags.fnc else "C"
+        order: Order = "F" if array.flags.fnc else "C"
         if id(array) not in self._arrays:
-            if any(np.shares_memory(array, other) for other, *_ in self._arrays.values()):
+            if any(np.shares_memory(array, other.original) for other in self._arrays.values()):
                 raise ValueError(f"{name} overlaps another array: pass the same one, or a copy")
-            copy = np.array(array, array.dtype.newbyteorder("="), order=order)  # type: ignore
+            copy = np.array(array, array.dtype.newbyteorder("="), order=order)
             copy.flags.writeable = array.flags.writeable
-            self._arrays[id(array)] = array, copy, copy.ravel("K")
+            self._arrays[id(array)] = Staged(array, copy, copy.ravel("K"))
         _, copy, flat = self._arrays[id(array)]
-        # Numba's record of an array: two owners that a GPU has no use for, and then the facts.
+        # Numba's record of an array: two unused pointers, size, item size, data, shape, strides.
         self.values += map(np.int64, (0, 0, copy.size, copy.itemsize))
         self.labels[len(self.values)] = Label(name, copy.shape or (1,), copy.itemsize, order)
         self.values += [flat, *map(np.int64, copy.shape + copy.strides)]
@@ -63,4 +69,4 @@ class Arguments:
     def _on_device(self, value: Any) -> Any:
         if isinstance(value, tuple):
             return getattr(value, "_make", tuple)(map(self._on_device, value))
-        return self._arrays[id(value)][1] if isinstance(value, np.ndarray) else value
+        return self._arrays[id(value)].copy if isinstance(value, np.ndarray) else value

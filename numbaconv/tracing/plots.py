@@ -1,4 +1,4 @@
-"""Which thread touched which cell, as a figure."""
+"""Which thread touched which element, as a figure."""
 
 from math import prod
 
@@ -37,18 +37,18 @@ def draw(found: list[Touches], threads: int, title: str) -> Figure:
 
 
 def _pairs(axes: Axes, touches: Touches, colours: ScalarMappable) -> None:
-    """A dot for each thread and each cell that it touched."""
-    threads, cells = np.unique([touches.threads, touches.cells], axis=1)
-    side = np.clip(130 / max(np.ptp(cells), np.ptp(threads), 1), 1.5, 7)
-    axes.scatter(cells, threads, side**2, colours.to_rgba(threads), marker="s", linewidths=0)
-    axes.set(xlabel="cell", ylabel="thread")
+    """A dot for each thread and each element that it touched."""
+    threads, elements = np.unique([touches.threads, touches.cells], axis=1)
+    side = np.clip(130 / max(np.ptp(elements), np.ptp(threads), 1), 1.5, 7)
+    axes.scatter(elements, threads, side**2, colours.to_rgba(threads), marker="s", linewidths=0)
+    axes.set(xlabel="element", ylabel="thread")
 
 
 def _image(axes: Axes, touches: Touches, colours: ScalarMappable) -> None:
-    """The array around the touched cells, each in the colour of the first thread to touch it."""
+    """The array around the touched elements, each in the colour of the first thread to touch it."""
     _, shape, _, order = touches.label
-    cells, firsts = np.unique(touches.cells, return_index=True)
-    *outer, columns = np.unravel_index(cells, shape, order)
+    elements, firsts = np.unique(touches.cells, return_index=True)
+    *outer, columns = np.unravel_index(elements, shape, order)
     rows, threads = np.ravel_multi_index(outer, shape[:-1]), touches.threads[firsts]
     top, left = (max(each.min() - MARGIN, 0) for each in (rows, columns))
     bottom = min(rows.max() + 1 + MARGIN, prod(shape[:-1]))

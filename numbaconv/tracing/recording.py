@@ -1,4 +1,4 @@
-"""A launch that can be run again, one block at a time, to see which thread touches which cell."""
+"""A launch that can be run again, block by block, to see which thread touches which element."""
 
 from collections import defaultdict
 from typing import Any, NamedTuple
@@ -11,20 +11,18 @@ from numbaconv.emulator.memory import Access, Label, Region
 from numbaconv.emulator.program import three
 from numbaconv.emulator.wave import Observer, lanes_per_block
 
-Array = np.ndarray
-
 
 class Touches(NamedTuple):
-    """A block's accesses of one kind to one array: pairs of a thread and a cell, in order of time.
+    """A block's accesses of one kind to one array: pairs of a thread and an element, in order.
 
-    Threads are numbered as a GPU forms them into warps, and cells as they lie in memory.
+    Threads are numbered as a GPU forms them into warps, and elements as they lie in memory.
     """
 
     space: str
     label: Label
     kind: str
-    threads: Array
-    cells: Array
+    threads: np.ndarray
+    cells: np.ndarray  # the elements
 
 
 class Recording:
@@ -39,7 +37,7 @@ class Recording:
     ) -> None:
         self.program, self.blocks, self.threads = program, three(blocks), three(threads)
         self.dynamic_bytes, self.labels = dynamic_bytes, labels
-        self.values, self._at_first = values, _copies(values)
+        self.values, self._initial_values = values, _copies(values)
 
     def run(self) -> Counts:
         self._run(self.values, counts := Counts())
@@ -47,13 +45,13 @@ class Recording:
 
     def touches(self, block: int) -> list[Touches]:
         """The block runs alone, on the arrays as they were. It may not rely on the others."""
-        witness = _Witness()
-        self._run(_copies(self._at_first), witness, range(block, block + 1))
+        recorder = _TouchRecorder()
+        self._run(_copies(self._initial_values), recorder, range(block, block + 1))
         found = []
-        for (region, kind), parts in witness.parts.items():
-            lanes, cells = np.concatenate(parts, axis=1)
+        for (region, kind), parts in recorder.parts.items():
+            lanes, elements = np.concatenate(parts, axis=1)
             threads = lanes % lanes_per_block(self.threads)
-            found.append(Touches(region.space, region.label, kind, threads, cells))
+            found.append(Touches(region.space, region.label, kind, threads, elements))
         return found
 
     def _run(self, values: list, observer: Observer, only: range | None = None) -> None:
@@ -61,19 +59,19 @@ class Recording:
         self.program.run(self.blocks, self.threads, values, observer, only=only, **options)
 
 
-class _Witness(Observer):
+class _TouchRecorder(Observer):
     def __init__(self) -> None:
-        self.parts: dict[tuple[Region, str], list[Array]] = defaultdict(list)
+        self.parts: dict[tuple[Region, str], list[np.ndarray]] = defaultdict(list)
 
     def accessed(self, region: Region, access: Access, kind: str) -> None:
         if region.space in ("global", "shared"):
             itemsize = region.label.itemsize
             for byte in range(0, access.size, itemsize):
-                cells = (access.addresses - region.address + byte) // itemsize
-                self.parts[region, kind].append(np.array([access.lanes, cells]))
+                elements = (access.addresses - region.address + byte) // itemsize
+                self.parts[region, kind].append(np.array([access.lanes, elements]))
 
     def printed(self, text: str) -> None:
-        """It has been shown once."""
+        """The first run has printed it already."""
 
 
 def _copies(values: list) -> list:

@@ -43,7 +43,7 @@ class Trace:
         return [line for line, tally in self.lines.items() if tally.float64_operations]
 
     def touches(self, block: int | tuple[int, ...] = 0) -> list[Touches]:
-        """Which thread of a block touched which cell. `block` is its `blockIdx`."""
+        """Which thread of a block touched which element. `block` is its `blockIdx`."""
         index, grid = (*np.atleast_1d(block).tolist(), 0, 0)[:3], self._recording.blocks
         if not all(0 <= each < size for each, size in zip(index, grid, strict=True)):
             raise ValueError(f"block must be in the grid {grid}, got {block}")

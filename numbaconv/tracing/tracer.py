@@ -11,7 +11,7 @@ from numbaconv.cuda.emulated import CAPABILITY
 from numbaconv.cuda.launch import Launch
 from numbaconv.emulator import Program
 from numbaconv.emulator.memory import Label
-from numbaconv.tracing.arguments import Arguments, named_leaves
+from numbaconv.tracing.arguments import KernelArguments, named_leaves
 from numbaconv.tracing.recording import Recording
 from numbaconv.tracing.report import Trace
 
@@ -52,7 +52,7 @@ class Tracer:
         return traces
 
     def _launch(self, blocks: tuple, threads: tuple, dynamic_bytes: int, *given: Any) -> Trace:
-        arguments = Arguments(self._kernel.py_func, given)
+        arguments = KernelArguments(self._kernel.py_func, given)
         if arguments.types not in self._programs:
             text = toolchain.compile_ptx(self._kernel, arguments.types, CAPABILITY)
             self._programs[arguments.types] = Program(text)

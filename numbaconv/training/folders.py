@@ -10,7 +10,7 @@ from numbaconv.training.formats import TEST_WORDS, TRAIN_WORDS
 
 IDX_NAME = re.compile(r"(train|t10k)-(images|labels)[-.]idx\d-ubyte(\.gz)?")
 IMAGE_NAME = re.compile(r".*\.(avif|bmp|gif|jpe?g|jfif|png|p[bgnp]m|tiff?|webp)", re.IGNORECASE)
-# What file managers leave behind is nobody's data.
+# What file managers leave behind, which is skipped without a note.
 LITTER = re.compile(r"\._.*|\.DS_Store|__MACOSX|Thumbs\.db|desktop\.ini")
 WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")  # as in seg_train, TrainSet and TEST
 MENTIONED = 3
@@ -85,7 +85,7 @@ def _splits(folder: Path) -> list[Listing]:
 
 
 def _question_classes(folder: Path, listing: Listing, note: Note) -> None:
-    """Speak up where the folders that were taken for classes look like splits."""
+    """Raise or warn where the folders that were taken for classes look like splits."""
     classes = [folder / name for name in sorted(set(listing.values()))]
     trains, tests = _named(classes, TRAIN_WORDS), _named(classes, TEST_WORDS)
     # A word that all share, as in negative_test and positive_test, says nothing of splits.

@@ -49,7 +49,7 @@ def _new_in(folder: Path, model: str) -> Outputs:
 
 
 def _named(output: Path) -> Outputs:
-    """Only an earlier run's files are replaced. The plot gives way to any other of its name."""
+    """Only an earlier run's files are replaced. If the plot's name is taken, it gets another."""
     stem = output.with_suffix("") if output.suffix == SUFFIX else output
     weights, plot = _files(stem)
     tempfile.TemporaryFile(dir=output.parent).close()

@@ -1,7 +1,8 @@
-"""Arrays with a shape but no data. Sent through a model, they show what it would do.
+"""Fake arrays, which have a shape but no data. Sent through a model, they show what it would do.
 
-The model's own code runs, but its kernels and NumPy calls only report to a ledger. Python frees a
-shadow exactly when it would free the array, so the ledger also knows the memory in use.
+The model's own code runs, but its kernels and NumPy calls only add to the counts in a ledger.
+Python frees a fake array exactly when it would free the real one, so the ledger also knows
+the memory in use.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,15 +15,17 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.lib.stride_tricks import as_strided
+from numpy.typing import DTypeLike
 
 from numbaconv.core import arrays
+from numbaconv.core.arrays import Array
 from numbaconv.core.window import Window
-from numbaconv.profiling import fields
-from numbaconv.profiling.fields import Fields
+from numbaconv.functional.call import Step
 from numbaconv.profiling.ledger import Allocation, Ledger
+from numbaconv.profiling.receptive_fields import Fields, ReceptiveField, after_step, join_fields
 
 
-class Shadow(arrays.AbstractArray, NDArrayOperatorsMixin):
+class FakeArray(arrays.AbstractArray, NDArrayOperatorsMixin):
     flags = SimpleNamespace(aligned=True, writeable=True)
 
     def __init__(self, outline: np.ndarray, dtype: np.dtype, memory: Allocation) -> None:
@@ -35,31 +38,31 @@ class Shadow(arrays.AbstractArray, NDArrayOperatorsMixin):
         self.fields: Fields = ()
 
     @classmethod
-    def new(cls, ledger: Ledger, shape: tuple, strides: tuple, dtype: np.dtype) -> "Shadow":
+    def new(cls, ledger: Ledger, shape: tuple, strides: tuple, dtype: np.dtype) -> "FakeArray":
         outline = as_strided(np.empty((), "V0"), shape, strides)
         return cls(outline, dtype, Allocation(ledger, prod(shape) * dtype.itemsize))
 
-    def like(self, shape: tuple, strides: tuple, dtype: np.dtype) -> "Shadow":
-        return Shadow.new(self.memory.ledger, shape, strides, dtype)
+    def like(self, shape: tuple, strides: tuple, dtype: np.dtype) -> "FakeArray":
+        return FakeArray.new(self.memory.ledger, shape, strides, dtype)
 
-    def duplicate(self) -> "Shadow":
+    def duplicate(self) -> "FakeArray":
         copy = arrays.empty_like(self, self.dtype)
         copy.fields = self.fields
         return copy
 
-    def with_strides(self, strides: tuple) -> "Shadow":
+    def with_strides(self, strides: tuple) -> "FakeArray":
         return self._view(as_strided(self.outline, self.shape, strides), self.fields)
 
-    def dry_run(self, step: Any, operands: Sequence[Any], results: Sequence[Any]) -> None:
+    def dry_run(self, step: Step, operands: Sequence[Array], results: Sequence[Array]) -> None:
         self.memory.ledger.add_step(step, [*operands, *results])
-        seen = fields.after_step(step.task, [*map(_fields_of, operands)], results[0].shape)
+        seen = after_step(step.task, [*map(_fields_of, operands)], results[0].shape)
         for result in results:
             result.fields = seen
 
     def __len__(self) -> int:
         return len(self.outline)
 
-    def __getitem__(self, index: Any) -> "Shadow":
+    def __getitem__(self, index: Any) -> "FakeArray":
         entries = list(index) if isinstance(index, tuple) else [index]
         if not all(isinstance(each, int | slice | None) or each is ... for each in entries):
             _refuse("indexing by an array")
@@ -74,16 +77,17 @@ class Shadow(arrays.AbstractArray, NDArrayOperatorsMixin):
         if not all(isinstance(cut, slice) for cut in cuts):
             return self._view(outline, None)
         ranges = [range(length)[cut] for cut, length in zip(cuts, lengths, strict=True)]
-        windows = [Window(stride=cells.step, before=-cells.start) for cells in ranges]
-        return self._view(outline, tuple(map(fields.Field.through, self.fields, windows, lengths)))
+        windows = [Window(stride=each.step, before=-each.start) for each in ranges]
+        seen = tuple(map(ReceptiveField.through, self.fields, windows, lengths))
+        return self._view(outline, seen)
 
     def __setitem__(self, index: Any, value: Any) -> None:
         part = self[index]
-        if isinstance(value, Shadow) and value.memory is not self.memory:
+        if isinstance(value, FakeArray) and value.memory is not self.memory:
             self.memory.ledger.add_operation(0, [part, value])
-            self.fields = fields.join([self.fields, _fields_as(value, self.shape)], self.shape)
+            self.fields = join_fields([self.fields, _fields_as(value, self.shape)], self.shape)
 
-    def reshape(self, *sizes: Any) -> "Shadow":
+    def reshape(self, *sizes: Any) -> "FakeArray":
         shape = np.broadcast_to(0, self.shape).reshape(*sizes).shape
         try:
             outline = self.outline.reshape(shape, copy=False)
@@ -91,26 +95,26 @@ class Shadow(arrays.AbstractArray, NDArrayOperatorsMixin):
             return arrays.as_dense(self, arrays.Format(self.dtype)).reshape(shape)  # type: ignore
         return self._view(outline, _fields_as(self, shape))
 
-    def transpose(self, *axes: Any) -> "Shadow":
+    def transpose(self, *axes: Any) -> "FakeArray":
         return self._view(self.outline.transpose(*axes), self.fields and None)
 
-    def astype(self, dtype: Any, copy: bool = True) -> "Shadow":
+    def astype(self, dtype: DTypeLike, copy: bool = True) -> "FakeArray":
         return self._compute(0, np.dtype(dtype), [self]) if copy or dtype != self.dtype else self
 
-    def copy(self) -> "Shadow":
+    def copy(self) -> "FakeArray":
         return self.astype(self.dtype)
 
-    def clip(self, *limits: Any, **options: Any) -> Any:
+    def clip(self, *limits: Any, **options: Any) -> Array:
         return np.clip(self, *limits, **options)
 
     def _reduce(
-        self, name: str, axis: Any = None, dtype: Any = None, *, keepdims: bool = False
-    ) -> "Shadow":
+        self, name: str, axis: Any = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
+    ) -> "FakeArray":
         axes = normalize_axis_tuple(range(self.ndim) if axis is None else axis, self.ndim)
         kept = (1 if number in axes else size for number, size in enumerate(self.shape))
         shape = tuple(size for number, size in enumerate(kept) if keepdims or number not in axes)
         dtype = np.dtype(dtype or getattr(np.zeros(1, self.dtype), name)().dtype)
-        result: Any = arrays.empty_beside(self, shape, arrays.Format(dtype))
+        result: Array = arrays.empty_beside(self, shape, arrays.Format(dtype))
         result.fields = _fields_as(self, shape)
         self.memory.ledger.add_operation(self.size, [self, result])
         return result
@@ -120,7 +124,7 @@ class Shadow(arrays.AbstractArray, NDArrayOperatorsMixin):
     max = partialmethod(_reduce, "max")
     min = partialmethod(_reduce, "min")
 
-    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Array:
         if method != "__call__" or ufunc.signature or ufunc.nout > 1:
             _refuse(f"numpy.{ufunc.__name__}")
         (out,) = options.pop("out", [None])
@@ -148,38 +152,38 @@ class Shadow(arrays.AbstractArray, NDArrayOperatorsMixin):
     def __bool__(self) -> NoReturn:
         _refuse("a branch on an array's values")
 
-    def _compute(self, flops: int, dtype: np.dtype, inputs: Sequence[Any], out: Any = None) -> Any:
-        """An operation on single cells."""
+    def _compute(self, flops: int, dtype: np.dtype, inputs: Sequence, out: Array = None) -> Array:
+        """An elementwise operation."""
         shape = np.broadcast_shapes(*map(np.shape, inputs))
         if out is None:
             form = arrays.Format(dtype, arrays.format_of(self).channels_last)  # type: ignore
             out = arrays.empty_beside(self, shape, form)
-        elif not isinstance(out, Shadow):
+        elif not isinstance(out, FakeArray):
             _refuse("writing to an array that is neither a parameter nor a buffer")
         if not out.memory.is_resident:  # adding to a gradient is the optimizer's book-keeping
             self.memory.ledger.add_operation(flops * out.size, [*inputs, out])
-        out.fields = fields.join([_fields_as(each, shape) for each in inputs], shape)
+        out.fields = join_fields([_fields_as(each, shape) for each in inputs], shape)
         return out
 
-    def _view(self, outline: np.ndarray, seen: Fields) -> "Shadow":
-        view = Shadow(outline, self.dtype, self.memory)
+    def _view(self, outline: np.ndarray, seen: Fields) -> "FakeArray":
+        view = FakeArray(outline, self.dtype, self.memory)
         view.fields = seen
         return view
 
 
-def _fields_of(array: Any) -> Fields:
-    return array.fields if isinstance(array, Shadow) else ()
+def _fields_of(array: Array) -> Fields:
+    return array.fields if isinstance(array, FakeArray) else ()
 
 
-def _fields_as(array: Any, shape: tuple[int, ...]) -> Fields:
+def _fields_as(array: Array, shape: tuple[int, ...]) -> Fields:
     """An array's fields in a new shape. They survive only if the spatial axes do."""
     seen = _fields_of(array)
     return None if seen and array.shape[-len(seen) :] != shape[-len(seen) :] else seen
 
 
-def _sample(value: Any) -> Any:
+def _sample(value: Array) -> Array:
     """Something small that promotes as `value` does."""
-    return np.ones(1, value.dtype) if isinstance(value, Shadow | np.ndarray) else value
+    return np.ones(1, value.dtype) if isinstance(value, FakeArray | np.ndarray) else value
 
 
 def _refuse(what: str) -> NoReturn:

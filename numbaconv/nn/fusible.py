@@ -1,10 +1,11 @@
 """The base of the library's own layers, and the boundary between them and a user's code.
 
-Each takes an `Epilogue`, `then`, and applies it to its result: in the same kernel if it can.
+A fusible layer's passes take an `Epilogue`, `then`, and apply it to their result: in the same
+kernel, if that can do so.
 
-They write to no array that they are given, so they pass arrays among themselves with no copy.
+Fusible layers never write to their inputs, so they pass arrays among themselves with no copy.
 A user's code may write to any array that it sees, so copies are made where the two meet: in
-`StockLayer.forward`, and around a user's layer in `forward_then` and `backward_then`.
+`FusibleLayer.forward`, and around a user's layer in `forward_then` and `backward_then`.
 `backward` reads only what `forward` kept, never the layer's attributes, which may have changed.
 """
 
@@ -13,23 +14,24 @@ from types import UnionType
 from typing import Any, ClassVar, TypeGuard, TypeVar
 
 from numbaconv.core import arrays
+from numbaconv.core.arrays import Array
 from numbaconv.core.task import NO_EPILOGUE, Epilogue
-from numbaconv.nn.layer import Layer, check_member, inferring
-from numbaconv.nn.saved import Private, Saved, detached
+from numbaconv.nn.layer import Kept, Layer, check_member, inferring
+from numbaconv.nn.saved import Opaque, Saved, detached
 
 Kind = TypeVar("Kind")
 
 
-class StockLayer(Layer):
+class FusibleLayer(Layer):
     kind: str  # its name in a profile
     _geometry_names: tuple[str, ...] = ()
     _members: ClassVar[dict[str, type | UnionType]] = {}  # the parameters or layers that it runs
 
     @abstractmethod
-    def _forward(self, x: Any, then: Epilogue) -> tuple[Any, Any]: ...
+    def _forward(self, x: Array, then: Epilogue) -> tuple[Array, Kept]: ...
 
     @abstractmethod
-    def _backward(self, kept: Any, dy: Any, needs_input: bool, then: Epilogue) -> Any: ...
+    def _backward(self, kept: Kept, dy: Array, needs_input: bool, then: Epilogue) -> Array: ...
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self._members:
@@ -41,8 +43,8 @@ class StockLayer(Layer):
             raise TypeError(f"{type(self).__name__}.{name} can be replaced, but not deleted")
         super().__delattr__(name)
 
-    def _keep(self, **geometry: Any) -> None:
-        """Make a kernel's options attributes, which each call reads afresh."""
+    def _set_geometry(self, **geometry: Any) -> None:
+        """Store a kernel's options as attributes, which a user may change between calls."""
         vars(self).update(geometry, _geometry_names=tuple(geometry))
 
     @property
@@ -53,26 +55,26 @@ class StockLayer(Layer):
     def _can_learn(self) -> bool:
         return bool(self._members)
 
-    def forward(self, x: Any) -> tuple[Any, Any]:
+    def forward(self, x: Array) -> tuple[Array, Kept]:
         x = self.kernels.read("x", x)
         y, saved = self.fused_forward(x, NO_EPILOGUE)
         return y, saved and detached(saved, x, y)
 
-    def backward(self, saved: Any, dy: Any, needs_input: bool = True) -> Any:
+    def backward(self, saved: Kept, dy: Array, needs_input: bool = True) -> Array:
         return self.fused_backward(saved, dy, needs_input, NO_EPILOGUE)
 
     def prepare_frozen(self) -> None:
-        for _, child in self.children() if has_stock_passes(self) else ():
+        for _, child in self.children() if is_fusible(self) else ():
             child.prepare_frozen()
 
-    def fused_forward(self, x: Any, then: Epilogue) -> tuple[Any, Saved | None]:
-        """`forward` for another stock layer: what is saved may share memory with `x` and `y`."""
+    def fused_forward(self, x: Array, then: Epilogue) -> tuple[Array, Saved | None]:
+        """`forward` for another fusible layer: what is saved may share memory with `x` and `y`."""
         x = self.kernels.read("x", x)
         with arrays.device_of(x):
             y, kept = self._forward(x, then)
         return y, None if inferring.get() else Saved(self, y.shape, kept)
 
-    def fused_backward(self, saved: Any, dy: Any, needs_input: bool, then: Epilogue) -> Any:
+    def fused_backward(self, saved: Kept, dy: Array, needs_input: bool, then: Epilogue) -> Array:
         """`dy` is the gradient of the result before the forward epilogue."""
         if not isinstance(saved, Saved):
             raise TypeError(f"saved must be what forward returned, got {type(saved).__name__}")
@@ -94,35 +96,35 @@ class StockLayer(Layer):
         return dx if needs_input else None
 
 
-def has_stock_passes(layer: Layer) -> TypeGuard[StockLayer]:
-    """Whether neither `forward` nor `backward` is a user's."""
+def is_fusible(layer: Layer) -> TypeGuard[FusibleLayer]:
+    """Whether `forward` and `backward` are both the library's, not a user's."""
     return (
-        getattr(layer.forward, "__func__", None) is StockLayer.forward
-        and getattr(layer.backward, "__func__", None) is StockLayer.backward
+        getattr(layer.forward, "__func__", None) is FusibleLayer.forward
+        and getattr(layer.backward, "__func__", None) is FusibleLayer.backward
     )
 
 
-def is_stock(layer: Layer, kind: type[Kind]) -> TypeGuard[Kind]:
+def is_plain(layer: Layer, kind: type[Kind]) -> TypeGuard[Kind]:
     """Whether `layer` is of this kind, and nobody has replaced or wrapped its passes."""
     is_wrapped = "fused_forward" in vars(layer)
-    return has_stock_passes(layer) and not is_wrapped and isinstance(layer, kind)
+    return is_fusible(layer) and not is_wrapped and isinstance(layer, kind)
 
 
-def forward_then(layer: Layer, x: Any, then: Epilogue) -> tuple[Any, Any]:
-    if has_stock_passes(layer):
+def forward_then(layer: Layer, x: Array, then: Epilogue) -> tuple[Array, Kept]:
+    if is_fusible(layer):
         return layer.fused_forward(x, then)
     y, saved = layer.forward(arrays.copy_of(x))
-    return _taken_over(layer, "a layer's result", y, then), Private(saved)
+    return _own_copy(layer, "a layer's result", y, then), Opaque(saved)
 
 
-def backward_then(layer: Layer, saved: Any, dy: Any, needs_input: bool, then: Epilogue) -> Any:
-    if not isinstance(saved, Private):
+def backward_then(layer: Layer, saved: Kept, dy: Array, needs_input: bool, then: Epilogue) -> Array:
+    if not isinstance(saved, Opaque):
         return layer.fused_backward(saved, dy, needs_input, then)  # type: ignore[attr-defined]
     dx = layer.backward(saved.content, arrays.copy_of(dy), needs_input)
-    return _taken_over(layer, "a layer's gradient", dx, then) if needs_input else None
+    return _own_copy(layer, "a layer's gradient", dx, then) if needs_input else None
 
 
-def _taken_over(layer: Layer, name: str, value: Any, then: Epilogue) -> Any:
+def _own_copy(layer: Layer, name: str, value: Any, then: Epilogue) -> Array:
     """A new array, since a user's layer may write to the one that it returned."""
     array = layer.kernels.read(name, value)
     return layer.kernels.finish(array, then) if then else arrays.copy_of(array)
