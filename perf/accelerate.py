@@ -7,19 +7,18 @@ import copy
 from functools import partial
 from typing import Annotated
 
-import machine
 import numba
-import steps
 import torch
 import typer
-from mirror import mirror
-from timing import best_times
+from common import machine, steps
+from common.mirror import mirror
+from common.timing import best_times
 
 import numbaconv as nc
 from numbaconv.profiling.checking import relative_error
 from numbaconv.torch import accelerate
 
-BATCHES = {"simple_cnn": 64, "vgg16": 4, "resnet18": 16}  # as in `cases.py`
+BATCHES = {"simple_cnn": 64, "vgg16": 4, "resnet18": 16}  # as in `common/cases.py`
 ORDERS = {"C-contiguous": torch.contiguous_format, "channels-last": torch.channels_last}
 SGD = {"lr": 1e-3, "momentum": 0.9, "weight_decay": 1e-4, "fused": True}
 # A gradient also changes where rounding tips a ReLU or a maximum the other way.
@@ -28,11 +27,11 @@ LOGITS_TOLERANCE, GRADIENT_TOLERANCE = 1e-4, 2e-2
 
 def measure(name: str, order: torch.memory_format) -> list[float]:
     """The seconds of a step: accelerated, then unmodified."""
-    build, channels, size, _ = nc.models.CATALOGUE[name]
-    plain = mirror(build()).to(memory_format=order)
+    entry = nc.models.CATALOGUE[name]
+    plain = mirror(entry.build()).to(memory_format=order)
     models = accelerate(copy.deepcopy(plain)), plain
     torch.manual_seed(0)
-    x = torch.randn(BATCHES[name], channels, size, size).to(memory_format=order)
+    x = torch.randn(BATCHES[name], entry.channels, entry.size, entry.size).to(memory_format=order)
     labels = torch.arange(len(x)) % 10
     sides = [
         partial(steps.peer, model, torch.optim.SGD(model.parameters(), **SGD), x, labels)

@@ -4,18 +4,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
-import filters
-import machine
-import networks
 import numpy as np
-import report
-import startup
 import typer
-from cases import FAMILIES, Conv, Network, Pool
+from common import machine, report
+from common.cases import FAMILIES, Conv, Network, Pool
+from common.timing import best_times
+from common.trials import ORDERS, arranged, checked_error, expected, facts, operands, trials
+from cpu_benchmark import filters, networks, startup
 from rich.console import Console
 from rich.progress import track
-from timing import best_times
-from trials import ORDERS, arranged, checked_error, expected, facts, operands, trials
 
 
 def measure(case: Conv | Pool) -> Iterator[dict[str, Any]]:

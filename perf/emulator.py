@@ -3,10 +3,10 @@
 from functools import partial
 
 import numpy as np
-from cases import SIMPLE_CNN, Conv
-from report import table
-from timing import seconds
-from trials import facts, function_of, operands
+from common.cases import SIMPLE_CNN, Conv
+from common.report import table
+from common.timing import seconds
+from common.trials import facts, function_of, operands
 
 CASES = [
     *((layer._replace(x_shape=(1, *layer.x_shape[1:])), "gemm") for layer in SIMPLE_CNN),

@@ -21,19 +21,13 @@ CHECK_SECONDS, TOTAL_SECONDS, CLOSING_SECONDS = 210, 470, 30
 ALGORITHMS = "depthwise", "tiled", "gemm", "direct"
 
 
-def checks(rehearsal: bool) -> dict[str, list[str]]:
-    """A rehearsal has the same commands on fewer cases, a pretended driver, and no sanitizer."""
+def checks(dry_run: bool) -> dict[str, list[str]]:
+    """A dry run has the same commands on fewer cases, a pretended driver, and no sanitizer."""
 
     def pytest(file: str, selection: str) -> list[str]:
         # A newer library's warning must not cost the run.
-        options = [
-            "-q",
-            "-W",
-            "default",
-            "-p",
-            "no:cacheprovider",
-            *["-p", "tests.pretend_gpu"] * rehearsal,
-        ]
+        options = ["-q", "-W", "default", "-p", "no:cacheprovider"]
+        options += ["-p", "tests.pretend_gpu"] * dry_run
         return [sys.executable, "-m", "pytest", *options, f"tests/{file}.py", "-k", selection]
 
     contracts = [
@@ -41,34 +35,36 @@ def checks(rehearsal: bool) -> dict[str, list[str]]:
         ("tensor_core", "16"),
         ("tensor_core", "tf32"),
     ]
-    contracts = contracts[: 1 if rehearsal else None]
+    contracts = contracts[: 1 if dry_run else None]
     commands = {
         f"contract, {name}, {dtype}": pytest(
             "contract/test_contract", f"cuda:0 and {name} and {dtype}"
         )
         for name, dtype in contracts
     }
-    commands["tiles and pieces"] = pytest("cuda/test_cuda", "cuda:0" + " and 128x32" * rehearsal)
+    commands["tiles and batch chunks"] = pytest(
+        "cuda/test_cuda", "cuda:0" + " and 128x32" * dry_run
+    )
     commands["tensor cores"] = pytest(
-        "cuda/test_tensor_core", "cuda:0" + " and (mma or 64x64)" * rehearsal
+        "cuda/test_tensor_core", "cuda:0" + " and (mma or 64x64)" * dry_run
     )
     commands["CuPy arrays"] = pytest("cuda/test_gpu", "not every_kernel")
     commands["against the emulator"] = pytest("cuda/test_gpu", "like_the_emulator")
-    if not rehearsal:  # PyTorch cannot be given a pretended GPU
+    if not dry_run:  # PyTorch cannot be given a pretended GPU
         commands["PyTorch tensors"] = pytest("torch/test_accelerate", "on_a_gpu")
-    for tool in ("memcheck", "racecheck")[: 1 if rehearsal else None]:
+    for tool in ("memcheck", "racecheck")[: 1 if dry_run else None]:
         sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
         sanitizer += ["--report-api-errors", "no"]  # libraries probe the driver by trial and error
-        name = f"the workload of {tool}, without the sanitizer" if rehearsal else tool
-        commands[name] = sanitizer * (not rehearsal) + pytest("cuda/test_gpu", "on_its_own_memory")
+        name = f"the workload of {tool}, without the sanitizer" if dry_run else tool
+        commands[name] = sanitizer * (not dry_run) + pytest("cuda/test_gpu", "on_its_own_memory")
     return commands
 
 
-def run(name: str, command: list[str], seconds: float) -> tuple[bool, str]:
+def run(name: str, command: list[str], seconds: float, folder: Path = ROOT) -> tuple[bool, str]:
     """Whether a command passed, and its part of the log."""
     start = monotonic()
-    paths = os.pathsep.join([str(ROOT), str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")])
-    options = {"cwd": ROOT, "env": os.environ | {"PYTHONPATH": paths}, "start_new_session": True}
+    paths = os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])
+    options = {"cwd": folder, "env": os.environ | {"PYTHONPATH": paths}, "start_new_session": True}
     with TemporaryFile("w+", errors="replace") as log:
         try:
             process = subprocess.Popen(command, stdout=log, stderr=log, **options)
@@ -99,27 +95,22 @@ def main() -> None:
         "--skip-checks", action="store_true", help="give the benchmark all the time"
     )
     parser.add_argument(
-        "--rehearse", action="store_true", help="on the emulator, small and untimed"
+        "--rehearse", dest="dry_run", action="store_true", help="a dry run on the emulator"
     )
     options = parser.parse_args()
     output, deadline = options.output.resolve(), monotonic() + TOTAL_SECONDS
     output.parent.mkdir(parents=True, exist_ok=True)
 
-    if options.rehearse:
-        print("A rehearsal on the emulator: nothing below runs on a GPU.", flush=True)
-    commands = {} if options.skip_checks else checks(options.rehearse)
-    with ThreadPoolExecutor(os.cpu_count() if options.rehearse else len(commands) or 1) as pool:
+    if options.dry_run:
+        print("A dry run on the emulator: nothing below runs on a GPU.", flush=True)
+    commands = {} if options.skip_checks else checks(options.dry_run)
+    with ThreadPoolExecutor(os.cpu_count() if options.dry_run else len(commands) or 1) as pool:
         outcomes = [*pool.map(run, commands, commands.values(), [CHECK_SECONDS] * len(commands))]
     left = deadline - monotonic()
-    benchmark = [
-        sys.executable,
-        "perf/gpu_benchmark.py",
-        str(output),
-        str(time() + left - CLOSING_SECONDS),
-    ]
-    outcomes.append(
-        run("benchmark", benchmark + ["--rehearse"] * options.rehearse + options.family, left)
-    )
+    benchmark = [sys.executable, "-m", "gpu_benchmark", str(output)]
+    benchmark += [str(time() + left - CLOSING_SECONDS), *options.family]
+    benchmark += ["--dry-run"] * options.dry_run
+    outcomes.append(run("benchmark", benchmark, left, ROOT / "perf"))
     output.with_suffix(".log").write_text("".join(text for _, text in outcomes), encoding="utf-8")
     print(outcomes[-1][1][-4000:])
     sys.exit(not all(passed for passed, _ in outcomes))

@@ -1,4 +1,4 @@
-"""Time Winograd on a trained network's own data, and on data that its guard mostly doubts."""
+"""Time Winograd on a trained network's own data, and on data that it must mostly compute again."""
 
 from collections.abc import Callable
 from statistics import geometric_mean
@@ -7,10 +7,10 @@ import numpy as np
 import skimage.data
 import skimage.transform
 import torch
-from cases import RESNET18_3X3, SIMPLE_CNN, VGG16, Conv
-from mirror import mirror
-from report import table
-from timing import best_times
+from common.cases import RESNET18_3X3, SIMPLE_CNN, VGG16, Conv
+from common.mirror import mirror
+from common.report import table
+from common.timing import best_times
 
 import numbaconv as nc
 

@@ -3,12 +3,13 @@
 import tracemalloc
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Annotated, Any
+from types import ModuleType
+from typing import Annotated
 
 import numpy as np
 import typer
-from report import table
-from timing import best_times, seconds
+from common.report import table
+from common.timing import best_times, seconds
 
 import numbaconv as nc
 
@@ -32,7 +33,7 @@ def all_passes(x: np.ndarray, weight: np.ndarray) -> None:
     getattr(nc, f"conv{rank}d_backward")(dy, x, weight, padding="same")
 
 
-def peak_bytes(run: Callable[[], Any]) -> int:
+def peak_bytes(run: Callable[[], object]) -> int:
     tracemalloc.start()
     run()
     peak = tracemalloc.get_traced_memory()[1]
@@ -60,7 +61,7 @@ def check_huge() -> None:
     x = np.tile(np.moveaxis(pair, 1, -1), (copies, 1, 1, 1)).transpose(0, 3, 1, 2)
     print(f"{x.size:,} elements")
 
-    def check(name: str, select: Callable[[Any, np.ndarray], np.ndarray]) -> None:
+    def check(name: str, select: Callable[[ModuleType, np.ndarray], np.ndarray]) -> None:
         results = []
         time = seconds(lambda: results.append(select(nc, x)))
         expected = select(nc.reference, pair)
@@ -73,7 +74,7 @@ def check_huge() -> None:
         if not right:
             raise SystemExit(1)
 
-    def gradient(needed: str, kind: type) -> Callable[[Any, np.ndarray], np.ndarray]:
+    def gradient(needed: str, kind: type) -> Callable[[ModuleType, np.ndarray], np.ndarray]:
         options = {"weight": weight.astype(kind), "padding": 1, "needs": (needed,)}
         return lambda lib, x: getattr(lib.conv2d_backward(x, x, **options), needed)
 

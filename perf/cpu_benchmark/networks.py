@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 import onnxruntime
-import steps
 import torch
-from cases import Network
-from mirror import mirror
-from timing import best_times
+from common import steps
+from common.cases import Network
+from common.mirror import mirror
+from common.timing import best_times
 
 import numbaconv as nc
 from numbaconv import nn
@@ -23,9 +23,10 @@ SGD = {"lr": 1e-3, "momentum": 0.9, "weight_decay": 1e-4}
 
 
 def measure(case: Network) -> Iterator[dict[str, Any]]:
-    build, channels, size, _ = nc.models.CATALOGUE[case.name]
-    model, random = build(), np.random.default_rng(0)
-    images = random.standard_normal((case.batch, channels, size, size), np.float32)
+    entry = nc.models.CATALOGUE[case.name]
+    model, random = entry.build(), np.random.default_rng(0)
+    shape = case.batch, entry.channels, entry.size, entry.size
+    images = random.standard_normal(shape, np.float32)
     layers = nc.profile(model, images, measure=False).layers
     executed = sum(
         each.forward.executed_flops + case.trains * each.backward.executed_flops for each in layers

@@ -1,13 +1,12 @@
 """A training step on each side: forward, loss, backward and update. Each returns its logits."""
 
-from typing import Any
-
 import torch
 
 from numbaconv import nn
+from numbaconv.core.arrays import Array
 
 
-def ours(model: nn.Layer, optimizer: nn.SGD, x: Any, labels: Any) -> Any:
+def ours(model: nn.Layer, optimizer: nn.SGD, x: Array, labels: Array) -> Array:
     logits, saved = model.forward(x)
     optimizer.zero_grad()
     model.backward(saved, nn.cross_entropy(logits, labels)[1], needs_input=False)

@@ -1,11 +1,11 @@
-"""Where the GPU benchmark runs: on hardware, or as a rehearsal."""
+"""Where the GPU benchmark runs: on hardware, or as a dry run on the emulator."""
 
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
-from cases import Conv, Network, Pool
+from common.cases import Conv, Network, Pool
 from graphs import captured
 
 BATCH_FACTOR = 16
@@ -32,7 +32,7 @@ class Hardware:
             return case._replace(batch=case.batch * BATCH_FACTOR)
         return case._replace(x_shape=(case.x_shape[0] * BATCH_FACTOR, *case.x_shape[1:]))
 
-    def seconds(self, run: Callable[[], Any]) -> float:
+    def seconds(self, run: Callable[[], object]) -> float:
         """Both libraries are on the default stream."""
         start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         start.record()
@@ -45,13 +45,13 @@ class Hardware:
         return {"processor": torch.cuda.get_device_name(), "cudnn": torch.backends.cudnn.version()}
 
 
-class Rehearsal:
+class DryRun:
     """The same steps on the emulator, with tiny shapes. Nothing is timed."""
 
     device, random, to_host = "emulator", np.random.default_rng(0), np.asarray
     peer_device, largest_image, to_device = "cpu", 8, np.asarray
 
-    def capture(self, function: Callable[[], Any]) -> Callable[[], Any]:
+    def capture(self, function: Callable[[], object]) -> Callable[[], object]:
         return function
 
     def release(self) -> None:
@@ -69,9 +69,12 @@ class Rehearsal:
             out_channels=width, groups=min(case.groups, 8), kernel=min(case.kernel, 3)
         )
 
-    def seconds(self, run: Callable[[], Any]) -> float:
+    def seconds(self, run: Callable[[], object]) -> float:
         run()
         return 1.0
 
     def description(self) -> dict[str, Any]:
-        return {"processor": "a rehearsal: every time is a placeholder"}
+        return {"processor": "a dry run: every time is a placeholder"}
+
+
+Host = Hardware | DryRun

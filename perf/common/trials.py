@@ -3,13 +3,16 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 from importlib import import_module
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from cases import Conv, Pool
+from numpy.typing import DTypeLike
 
 import numbaconv as nc
+from common.cases import Conv, Pool
+from numbaconv.core.arrays import Array, Format, empty_beside, flat
 from numbaconv.profiling.checking import relative_error
 
 TOLERANCES = {"bfloat16": 2e-2, "float16": 2e-3, "tf32": 2e-3, "float32": 1e-5, "float64": 1e-12}
@@ -18,8 +21,8 @@ ORDERS = {"C-contiguous": False, "channels-last": True}
 
 class Trial(NamedTuple):
     pass_: str
-    ours: Callable[[], Any]
-    peer: Callable[[], Any]
+    ours: Callable[[], Array]
+    peer: Callable[[], object]
     flops: int = 0  # those that we execute
 
     @property
@@ -27,20 +30,22 @@ class Trial(NamedTuple):
         return {"pass": self.pass_, "peer": "PyTorch", "flops": self.flops}
 
 
-def function_of(case: Conv | Pool, library: Any = nc, suffix: str = "") -> Callable[..., Any]:
+def function_of(
+    case: Conv | Pool, library: ModuleType = nc, suffix: str = ""
+) -> Callable[..., Array]:
     """The case's function with its options filled in. It takes the arrays."""
     precision = {"precision": case.precision} if library is nc and isinstance(case, Conv) else {}
     return partial(getattr(library, case.function + suffix), **case.options, **precision)
 
 
-def dtype_of(case: Conv | Pool) -> Any:
+def dtype_of(case: Conv | Pool) -> DTypeLike:
     return import_module("ml_dtypes").bfloat16 if case.dtype == "bfloat16" else case.dtype
 
 
-def operands(case: Conv | Pool, random: Any) -> list[Any]:
+def operands(case: Conv | Pool, random: Any) -> list[Array]:
     """Random `dy` and `x` and, for a convolution, a weight and a bias; from NumPy or CuPy."""
 
-    def noise(shape: Any) -> Any:
+    def noise(shape: int | tuple[int, ...]) -> Array:
         drawn = "float64" if case.dtype == "float64" else "float32"
         return random.standard_normal(shape, drawn).astype(dtype_of(case), copy=False)
 
@@ -51,12 +56,12 @@ def operands(case: Conv | Pool, random: Any) -> list[Any]:
     return [noise(step.shape), *inputs, *bias]
 
 
-def arranged(arrays: list[Any], order: str) -> list[Any]:
+def arranged(arrays: list[Array], order: str) -> list[Array]:
     """Copies that start on a cache line, as either library's previous layer would leave them."""
     copies = []
     for array in arrays:
-        form = nc.core.arrays.Format(array.dtype, ORDERS[order] and array.ndim > 1)
-        copies.append(nc.core.arrays.empty_beside(array, array.shape, form))
+        form = Format(array.dtype, ORDERS[order] and array.ndim > 1)
+        copies.append(empty_beside(array, array.shape, form))
         copies[-1][...] = array
     return copies
 
@@ -78,7 +83,7 @@ def checked_error(
     return float(f"{error:.1e}")
 
 
-def facts(case: Conv | Pool, arrays: list[Any]) -> dict[str, Any]:
+def facts(case: Conv | Pool, arrays: list[Array]) -> dict[str, Any]:
     """What a row says of its case. `bytes` is the least possible: each array once."""
     return {
         "network": case.network,
@@ -88,7 +93,7 @@ def facts(case: Conv | Pool, arrays: list[Any]) -> dict[str, Any]:
     }
 
 
-def trials(case: Conv | Pool, arrays: list[Any], device: str) -> Iterator[Trial]:
+def trials(case: Conv | Pool, arrays: list[Array], device: str) -> Iterator[Trial]:
     forward = partial(function_of(case), *arrays[1:], device=device)
     backward = partial(function_of(case, nc, "_backward"), *arrays[:3], device=device)
     tensors = [*map(_tensor, arrays)]
@@ -97,13 +102,13 @@ def trials(case: Conv | Pool, arrays: list[Any], device: str) -> Iterator[Trial]
     )
 
 
-def _tensor(array: Any) -> torch.Tensor:
+def _tensor(array: Array) -> torch.Tensor:
     """PyTorch has no 1-D channels-last order, so it gets signals as one-row images."""
     shape, steps = [*array.shape], [stride // array.itemsize for stride in array.strides]
     if array.ndim == 3:
         steps.insert(2, shape[2] * steps[2])
         shape.insert(2, 1)
-    memory = torch.from_dlpack(nc.core.arrays.flat(array).view(f"i{array.itemsize}"))
+    memory = torch.from_dlpack(flat(array).view(f"i{array.itemsize}"))
     return memory.view(getattr(torch, array.dtype.name)).as_strided(shape, steps)
 
 
@@ -120,7 +125,7 @@ def _conv_trials(
     def per_axis(option: str, unit: int) -> list[int]:
         return [unit] * (rank == 1) + [case.options[option]] * rank
 
-    def gradient(needed: str) -> Any:
+    def gradient(needed: str) -> Array:
         return getattr(backward(needs=(needed,)), needed)
 
     geometry = per_axis("stride", 1), per_axis("padding", 0), per_axis("dilation", 1)

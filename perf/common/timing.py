@@ -2,19 +2,18 @@
 
 from collections.abc import Callable
 from time import perf_counter
-from typing import Any
 
 ROUNDS = 5
 LEAST_RUNS, LEAST_SECONDS = 2, 0.01  # in each turn
 
 
-def seconds(run: Callable[[], Any]) -> float:
+def seconds(run: Callable[[], object]) -> float:
     start = perf_counter()
     run()
     return perf_counter() - start
 
 
-def best_times(*sides: Callable[[], Any]) -> list[float]:
+def best_times(*sides: Callable[[], object]) -> list[float]:
     """The sides take turns, and each turn starts with a warm-up: ten timed runs each, or more."""
     times: list[list[float]] = [[] for _ in sides]
     for _ in range(ROUNDS):

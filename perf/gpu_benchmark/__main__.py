@@ -12,12 +12,14 @@ from tempfile import TemporaryDirectory
 from time import time
 from typing import Any
 
-import gpu_extras
-import report
 import torch
-from cases import FAMILIES, Conv, Network, Pool
-from gpu_hosts import Hardware, Rehearsal
-from trials import ORDERS, arranged, checked_error, expected, facts, operands, trials
+from common import report
+from common.cases import FAMILIES, Conv, Network, Pool
+from common.trials import ORDERS, arranged, checked_error, expected, facts, operands, trials
+
+from gpu_benchmark import extras
+from gpu_benchmark.hosts import DryRun, Hardware, Host
+from numbaconv.core.arrays import Array
 
 DENSE = "3x3", "other dense"
 PRECISIONS = {
@@ -33,7 +35,7 @@ ROUNDS, RUNS = 3, 4
 CACHE_BYTES = 2**27  # rotating through this much input keeps it out of the second-level cache
 
 
-def errors(case: Conv | Pool, arrays: list[Any], host: Any) -> dict[str, list[float]]:
+def errors(case: Conv | Pool, arrays: list[Array], host: Host) -> dict[str, list[float]]:
     """The full-size calls against the reference, which can afford only the last image."""
     dy = arrays[0].copy()
     dy[:-1] = 0  # so that the weight gradient too depends on that image alone
@@ -50,7 +52,7 @@ def errors(case: Conv | Pool, arrays: list[Any], host: Any) -> dict[str, list[fl
     return found
 
 
-def measure(case: Conv | Pool, host: Any) -> Iterator[dict[str, Any]]:
+def measure(case: Conv | Pool, host: Host) -> Iterator[dict[str, Any]]:
     torch.backends.cudnn.allow_tf32 = case.precision == "tf32"
     arrays = operands(case, host.random)
     known, checked = facts(case, arrays), errors(case, arrays, host)
@@ -65,16 +67,12 @@ def measure(case: Conv | Pool, host: Any) -> Iterator[dict[str, Any]]:
                 )
                 times[side] += timed
             best = {"seconds": min(times["ours"]), "peer_seconds": min(times["peer"])}
-            yield (
-                known
-                | same[0].facts
-                | {"order": order, "tf32": case.precision == "tf32", "error": error}
-                | best
-            )
+            row = {"order": order, "tf32": case.precision == "tf32", "error": error}
+            yield known | same[0].facts | row | best
 
 
-def limits(host: Any) -> dict[str, float]:
-    """PyTorch's own matrix products and copy, as stand-ins for the most that the GPU can do."""
+def limits(host: Host) -> dict[str, float]:
+    """PyTorch's own matrix products and copy, to estimate the most that the GPU can do."""
     place, size = ("cuda", 8192) if host.device == "cuda" else ("cpu", 8)
     found = {}
     for name in ("tf32", "float16", "bfloat16", "float32", "float64"):
@@ -94,9 +92,9 @@ def main() -> None:
     parser.add_argument("output", type=Path)
     parser.add_argument("deadline", type=float, help="start no case after this Unix time")
     parser.add_argument("family", nargs="*")
-    parser.add_argument("--rehearse", action="store_true")
+    parser.add_argument("--dry-run", action="store_true")
     options = parser.parse_intermixed_args()
-    failures, host = 0, Rehearsal() if options.rehearse else Hardware()
+    failures, host = 0, DryRun() if options.dry_run else Hardware()
     torch.backends.cudnn.benchmark = True
     machine = host.description() | {"torch": torch.__version__, "TF32": "off unless named"}
     results = {
@@ -107,7 +105,7 @@ def main() -> None:
         "notes": [],
     }
 
-    for extra in (gpu_extras.launch_cost, gpu_extras.tile_sweep):
+    for extra in (extras.launch_cost, extras.tile_sweep):
         try:
             results["notes"] += extra(host)
         except Exception:
@@ -122,12 +120,12 @@ def main() -> None:
     ]
     for place, name, case in sorted(turns, key=lambda turn: turn[0]):
         if time() > options.deadline or (
-            options.rehearse and place not in (0, len(GPU_FAMILIES[name]) - 1)
+            options.dry_run and place not in (0, len(GPU_FAMILIES[name]) - 1)
         ):
             results["not_measured"].append(f"{name}: {case}")
             continue
         try:
-            measuring = gpu_extras.network if isinstance(case, Network) else measure
+            measuring = extras.network if isinstance(case, Network) else measure
             results["rows"] += [
                 {"family": name} | row for row in measuring(host.resize(case), host)
             ]
@@ -138,11 +136,11 @@ def main() -> None:
         host.release()
         options.output.with_suffix(".json").write_text(json.dumps(results, indent=0) + "\n")
     with TemporaryDirectory() as scratch:
-        if options.rehearse:  # placeholders must not be mistaken for results
+        if options.dry_run:  # placeholders must not be mistaken for results
             options.output.with_suffix(".json").unlink()
-        report.write(results, Path(scratch, "gpu") if options.rehearse else options.output)
+        report.write(results, Path(scratch, "gpu") if options.dry_run else options.output)
     print(f"{len(results['rows'])} rows; {len(results['not_measured'])} cases left out")
-    print("" if options.rehearse else report.summary(results))
+    print("" if options.dry_run else report.summary(results))
     sys.exit(failures > 0)
 
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import cv2
 import numpy as np
-from cases import Conv
-from timing import best_times
-from trials import ORDERS, arranged, checked_error, facts, function_of, operands
+from common.cases import Conv
+from common.timing import best_times
+from common.trials import ORDERS, arranged, checked_error, facts, function_of, operands
 
 import numbaconv as nc
 

@@ -5,17 +5,19 @@ from contextlib import contextmanager
 from functools import partial
 from itertools import product
 from time import perf_counter
+from types import ModuleType
 from typing import Any
 from unittest import mock
 
 import numpy as np
-import steps
 import torch
-from cases import RESNET18_3X3, RESNET50, SIMPLE_CNN, Network
-from mirror import mirror
-from trials import arranged, operands, trials
+from common import steps
+from common.cases import RESNET18_3X3, RESNET50, SIMPLE_CNN, Network
+from common.mirror import mirror
+from common.trials import arranged, operands, trials
 
 import numbaconv as nc
+from gpu_benchmark.hosts import Host
 from numbaconv import dispatch, nn
 from numbaconv.cuda import gemm, tensor_core
 from numbaconv.cuda.tile import FLOAT32_TILES
@@ -26,20 +28,20 @@ SWEPT = [*SIMPLE_CNN[1::2], *RESNET18_3X3, *RESNET50[1::6]]
 WORTH_CHANGING = 1.05
 
 
-def best(host: Any, run: Callable[[], Any]) -> float:
+def best(host: Host, run: Callable[[], object]) -> float:
     return min(host.seconds(run) for _ in range(5 if host.device == "cuda" else 1))
 
 
-def network(case: Network, host: Any) -> Iterator[dict[str, Any]]:
+def network(case: Network, host: Host) -> Iterator[dict[str, Any]]:
     """Ours as ordinary calls, and replayed from a CUDA graph. PyTorch's are ordinary calls."""
-    build, channels, size, _ = nc.models.CATALOGUE[case.name]
-    shape = case.batch, channels, *[min(size, host.largest_image)] * 2
+    entry = nc.models.CATALOGUE[case.name]
+    shape = case.batch, entry.channels, *[min(entry.size, host.largest_image)] * 2
     images = np.random.default_rng(0).standard_normal(shape, np.float32)
     for precision, tolerance in TOLERANCES.items():
         torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = (
             precision == "tf32"
         )
-        model = build().set_precision(precision)
+        model = entry.build().set_precision(precision)
         total = nc.profile(model, shape, measure=False).to_dict()["total"]
         ours, peer = _sides(model, images, case.trains, host)
         error = relative_error(ours(), peer().cpu().numpy())
@@ -61,7 +63,7 @@ def network(case: Network, host: Any) -> Iterator[dict[str, Any]]:
             }
 
 
-def _sides(model: nn.Layer, images: np.ndarray, trains: bool, host: Any) -> tuple[Callable, ...]:
+def _sides(model: nn.Layer, images: np.ndarray, trains: bool, host: Host) -> tuple[Callable, ...]:
     module = mirror(model).to(host.peer_device, memory_format=torch.channels_last).train(trains)
     tensor = torch.from_numpy(images).to(host.peer_device, memory_format=torch.channels_last)
     x, labels = nc.channels_last(host.to_device(images)), np.arange(len(images)) % 10
@@ -77,7 +79,7 @@ def _sides(model: nn.Layer, images: np.ndarray, trains: bool, host: Any) -> tupl
     )
 
 
-def launch_cost(host: Any) -> list[str]:
+def launch_cost(host: Host) -> list[str]:
     """The host's time for a warm call that gives the GPU next to nothing to do."""
     x = nc.channels_last(host.to_device(np.ones((8, 8, 3, 3), np.float32)))
     calls = {
@@ -96,7 +98,7 @@ def launch_cost(host: Any) -> list[str]:
     return notes
 
 
-def tile_sweep(host: Any) -> list[str]:
+def tile_sweep(host: Host) -> list[str]:
     """Time every tile, and name the rule wherever its choice was not the fastest."""
     ladders = (
         (gemm, "cuda/tile.py", FLOAT32_TILES, "float32"),
@@ -130,7 +132,7 @@ def tile_sweep(host: Any) -> list[str]:
 
 
 @contextmanager
-def _choosing(module: Any, **behaviour: Any) -> Iterator[mock.Mock]:
+def _choosing(module: ModuleType, **behaviour: Any) -> Iterator[mock.Mock]:
     dispatch._choose.cache_clear()
     with mock.patch.object(module, "choose_tile", **behaviour) as rule:
         yield rule

@@ -1,0 +1,1 @@
+"""What the benchmarks share: the cases, their timing, the peers, and the reports."""

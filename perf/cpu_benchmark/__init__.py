@@ -1,0 +1,1 @@
+"""The parts of `cpu.py` beside single kernels against PyTorch."""
