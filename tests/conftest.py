@@ -10,13 +10,14 @@ from numbaconv.core import arrays
 from numbaconv.cpu import limits as cpu_limits
 from numbaconv.cpu import threads
 from numbaconv.cuda import limits as cuda_limits
+from tests.helpers import DEVICES
 
 gc.set_threshold(50_000)  # compiling makes millions of objects, and few of them are garbage
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
 
-@pytest.fixture(params=[device.name for device in nc.devices() if device.available])
+@pytest.fixture(params=DEVICES)
 def device(request):
     return request.param
 
@@ -81,6 +82,15 @@ def command(monkeypatch, capsys):
         return stop.value.code, capsys.readouterr().out
 
     return run
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    for marker in item.iter_markers("cuda"):
+        (name,) = marker.args
+        device = next(each for each in nc.devices() if each.name.startswith(name))
+        if not device.available:
+            pytest.skip(f"{name}: {device.reason}")
 
 
 def pytest_addoption(parser):

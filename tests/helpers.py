@@ -2,18 +2,23 @@ import os
 import subprocess
 import sys
 import textwrap
+from itertools import count
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import numbaconv as nc
 from numbaconv import nn
-from numbaconv.profiling.ledger import Ledger
+from numbaconv.core.arrays import dense_steps
 from numbaconv.profiling.fake_arrays import FakeArray
+from numbaconv.profiling.ledger import Ledger
 
+STORED = Path(__file__).parent / "stored"
 TOLERANCES = {"bfloat16": 8e-3, "float16": 1e-3, "float32": 1e-5, "float64": 1e-12}
 ORDERS = {"contiguous": np.ascontiguousarray, "channels-last": nc.channels_last}
 MODES = ("zeros", "reflect", "replicate", "circular", "symmetric")
+KERNELS = nc.functional.convolution.__all__ + nc.functional.pooling.__all__
 
 
 def assert_close(result, expected, context="", tolerance=None):
@@ -34,11 +39,12 @@ def dtype_named(name):
     return pytest.importorskip("ml_dtypes").bfloat16 if name == "bfloat16" else np.dtype(name)
 
 
-def stand_in(*shape):
+def fake_array(*shape):
     """A channels-last float32 array with no memory behind it, for planning."""
-    return FakeArray.new(
-        Ledger(), shape, nc.core.arrays.dense_steps(shape, True, 4), np.dtype(np.float32)
-    )
+    return FakeArray.new(Ledger(), shape, dense_steps(shape, True, 4), np.dtype(np.float32))
+
+
+stand_in = fake_array
 
 
 def run_python(code, **environment):
@@ -55,9 +61,37 @@ def run_python(code, **environment):
 
 
 def needs(name):
-    """Skip a test where this device cannot be used."""
-    device = next(each for each in nc.devices() if each.name.startswith(name))
-    return pytest.mark.skipif(not device.available, reason=f"{name}: {device.reason}")
+    """Mark a test that runs CUDA kernels. `conftest.py` skips it where this device is missing."""
+    return pytest.mark.cuda.with_args(name)
+
+
+def on_device(name, *values, **options):
+    """Parameters of a test, marked unless the device of this name is the CPU."""
+    return pytest.param(*values, marks=() if name == "cpu" else needs(name), **options)
+
+
+DEVICES = [on_device(each.name, each.name) for each in nc.devices() if each.available]
+
+
+def interrupted_everywhere(work):
+    """Run `work` with Ctrl-C at each call and return of a C function in turn. Yield after each."""
+    for moment in count():
+        moments = count()
+
+        def interrupt(frame, event, _, moment=moment, moments=moments):
+            is_ours = frame.f_globals.get("__name__", "").startswith(("numbaconv", "contextlib"))
+            if is_ours and event in ("call", "c_return") and next(moments) == moment:
+                raise KeyboardInterrupt
+
+        try:
+            sys.setprofile(interrupt)
+            work()
+        except KeyboardInterrupt:
+            yield  # while the traceback lives, as it does at a prompt
+        else:
+            return
+        finally:
+            sys.setprofile(None)
 
 
 def every_layer():

@@ -2,7 +2,6 @@ import io
 import json
 import lzma
 from contextlib import redirect_stderr
-from pathlib import Path
 
 import imagecodecs
 import numpy as np
@@ -15,7 +14,7 @@ from numbaconv import models, nn, photos
 from numbaconv.nn.files import read_metadata
 from numbaconv.photos.scales import Scale
 from numbaconv.training.classifier import Classifier
-from tests.helpers import run_python
+from tests.helpers import STORED, run_python
 
 CATS = [285, 281, 282]  # Egyptian, tabby, tiger
 
@@ -93,16 +92,13 @@ def write_samples(folder):
 
 
 def test_format_1_classifies_as_it_did(tmp_path):
-    """Both stored files come from the release that wrote format 1.
-
-    Its `train` saved the weights, rounded to three levels so that they pack small, and its
-    `classify` gave the probabilities for the files of `write_samples`.
-    """
-    stored, path = Path(__file__).parents[1] / "stored", tmp_path / "old.safetensors"
-    path.write_bytes(lzma.decompress((stored / "format_1.safetensors.xz").read_bytes()))
+    path = tmp_path / "old.safetensors"
+    path.write_bytes(lzma.decompress((STORED / "format_1.safetensors.xz").read_bytes()))
     write_samples(tmp_path)
     classifier = Classifier.load(path)
-    for name, expected in json.loads((stored / "format_1.json").read_text()).items():
+    assert (classifier.name, classifier.classes) == ("lenet5", ["0", "1", "2"])
+    assert (classifier.preparation.channels, classifier.preparation.size) == (3, 32)
+    for name, expected in json.loads((STORED / "format_1.json").read_text()).items():
         odds = np.exp(classifier.model(classifier.preparation.read(tmp_path / name))[0])
         np.testing.assert_allclose(odds / odds.sum(), expected, atol=1e-5, err_msg=name)
 

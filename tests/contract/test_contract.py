@@ -1,4 +1,4 @@
-"""What every algorithm of every device owes. Registering one enrols it here."""
+"""The results that every algorithm of every device must give. A new one is tested here too."""
 
 from itertools import product
 
@@ -12,7 +12,7 @@ from numbaconv.cpu import simd
 from numbaconv.cpu.gemm.product import DEPTH_BLOCK
 from numbaconv.nn.kernels import Kernels
 from numbaconv.profiling.checking import ReferenceKernels
-from tests.helpers import MODES, ORDERS, TOLERANCES, assert_close, dtype_named
+from tests.helpers import MODES, ORDERS, TOLERANCES, assert_close, dtype_named, on_device
 
 LANES = simd.lanes(4)
 FORMULA_PASSES = {Pass.APPLY, Pass.FORMULA_SUM}  # no public function has these
@@ -37,11 +37,11 @@ CPU_EDGES = [
     ),
     *(("conv", (1, depth, 3), (5, depth, 1), {}) for depth in around(DEPTH_BLOCK)),
     *(("conv", (1, 2, depth), (3, 2, 1), {}) for depth in around(DEPTH_BLOCK)),
-    # Here each tap is a sweep of its own.
+    # Here each tap is a tap group of its own.
     ("conv", (3, 160, 4, 3), (96, 160, 3, 3), {"padding": 1}),
     ("conv", (2, 96, 5, 5), (96, 96, 3, 3), {"padding": 2, "stride": 2, "dilation": (1, 2)}),
     ("conv", (4, 20, 5, 5), (40, 20, 5, 5), {}),
-    # Winograd's tiles: whole and ragged, several slabs and chunks, a filter for each item, layers.
+    # Winograd: whole and ragged tiles, blocks of K, chunks, a filter for each item, and layers.
     *(("conv", (2, 17, size, 8), (LANES, 17, 3, 3), {"padding": 1}) for size in around(8)),
     ("conv", (1, 161, 7, 7), (128, 161, 3, 3), {"padding": 1}),
     ("conv", (2, 33, 21, 18), (20, 33, 3, 3), {"padding": (4, 0), "dilation": (2, 3)}),
@@ -69,7 +69,7 @@ CPU_EDGES = [
     *(("conv", (1, 1, size), (1, 1, 1), {}) for size in around(8 * LANES)),
 ]
 CUDA_EDGES = [
-    # The rows and columns of each tile, in turn for each pass; a slab's depth; a halo's tile.
+    # The rows and columns of each tile, in turn for each pass; a block of K; a halo's tile.
     *(("conv", (1, 4, size), (size, 4, 1), {}) for size in around(32, 64, 128)),
     *(("conv", (1, size, 3), (4, size, 1), {}) for size in around(8, 64, 128)),
     *(("conv", (1, 1, size, size), (1, 1, 3, 3), {"padding": 1}) for size in around(32)),
@@ -204,7 +204,13 @@ TENSOR_CORE_RUNS = [("float16", "this one"), ("bfloat16", "another"), ("tf32", "
 @pytest.mark.parametrize(
     ("device", "algorithm", "dtype", "machine"),
     [
-        pytest.param(device.name, algorithm, *run, id="-".join([device.name, algorithm.name, *run]))
+        on_device(
+            device.name,
+            device.name,
+            algorithm,
+            *run,
+            id="-".join([device.name, algorithm.name, *run]),
+        )
         for device in nc.devices()
         for algorithm in device.algorithms
         for run in (TENSOR_CORE_RUNS if algorithm.name == "tensor_core" else RUNS)
@@ -214,10 +220,10 @@ def test_contract(device, algorithm, dtype, machine, random, guarded, replan):
     precision, tolerance = ({"precision": "tf32"}, 1e-3) if dtype == "tf32" else ({}, None)
     dtype = dtype_named("float32" if precision else dtype)
     if machine != "this one":
-        # Tiny limits bring out the edges of blocks and slices; few multiprocessors, the big tiles.
+        # Tiny limits bring out the edges of blocks and splits; few multiprocessors, the big tiles.
         tiny = {"SMALLEST_PART": 1, "BLOCK_BYTES": 6000, "BLOCK_ROWS": 7, "SHORTEST_SLICE": 1}
         replan(5 if device == "cpu" else 1, **tiny)
-    served = set()
+    served, repeated = set(), set()
     for (name, arrays, options), order in product(calls(device, dtype, random), ORDERS):
         arrays = [ORDERS[order](array) if array.ndim > 2 else array for array in arrays]
         function = getattr(nc, name)
@@ -231,16 +237,19 @@ def test_contract(device, algorithm, dtype, machine, random, guarded, replan):
         expected = results_of(getattr(nc.reference, name), *arrays, **options)
         options = options | placement | {"algorithm": algorithm.name}
         results = results_of(function, *arrays, **options)
-        # The emulator is slow, and raises on any race that could make two runs differ.
-        again = results if device == "emulator" else results_of(function, *arrays, **options)
+        # The emulator is slow, so it repeats only the first call of each pass and memory order.
+        if device != "emulator" or (step.task.pass_, order) not in repeated:
+            repeated.add((step.task.pass_, order))
+            again = results_of(function, *arrays, **options)
+            for result, repeat in zip(results, again, strict=True):
+                assert result.tobytes() == repeat.tobytes(), context
         guarded()
-        for result, repeat, right in zip(results, again, expected, strict=True):
+        for result, right in zip(results, expected, strict=True):
             if right.dtype == np.int64:
                 np.testing.assert_array_equal(result, right, context, strict=True)
             else:
                 assert result.dtype == dtype, context
                 assert_close(result, right, context, tolerance)
-            assert result.tobytes() == repeat.tobytes(), context
         for array, original in zip(arrays, before, strict=True):
             np.testing.assert_array_equal(array, original, context)
     assert served == set(algorithm.planners) - FORMULA_PASSES

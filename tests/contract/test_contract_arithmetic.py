@@ -7,7 +7,7 @@ import pytest
 
 import numbaconv as nc
 from numbaconv.core.task import Pass
-from tests.helpers import ORDERS, assert_close, dtype_named
+from tests.helpers import ORDERS, assert_close, dtype_named, on_device
 
 # The shapes of x and of the weight, and the options.
 CASES = [
@@ -69,7 +69,11 @@ class Subject:
 
 @pytest.fixture(
     params=[
-        pytest.param((device.name, algorithm, dtype), id=f"{device.name}-{algorithm.name}-{dtype}")
+        on_device(
+            device.name,
+            (device.name, algorithm, dtype),
+            id=f"{device.name}-{algorithm.name}-{dtype}",
+        )
         for device in nc.devices()
         for algorithm in device.algorithms
         if Pass.CONV in algorithm.planners

@@ -56,7 +56,7 @@ def axes(draw, is_pool):
         reach = min((size - 1) * dilation + (0 if is_pool else 3 * stride), 2**30)
         before, after = (draw(st.integers(0, reach) | st.just(reach)) for _ in range(2))
     mode = "zeros" if is_pool else draw(st.sampled_from(("zeros",) * 6 + MODES))
-    # A gradient visits every padded cell that copies another.
+    # A gradient visits every padded pixel that copies another.
     assume(mode == "zeros" or before + after < 5000)
     window = Window(size, stride, dilation, before, after, mode, is_pool and draw(st.booleans()))
     assume(0 < window.output_size(length) < 5000)
@@ -86,9 +86,9 @@ def cases(draw):
     else:
         options |= {"kernel_size": taps, "ceil_mode": windows[0].ceil_mode}
         assume(len({window.ceil_mode for window in windows}) == 1)
-    cells = max(prod(map(Window.output_size, windows, lengths)), 20) * prod(taps) + prod(lengths)
-    assume(max(batch, 1) * cells * (channels + groups * filters) <= MOST_WORK)
-    assume(cells * channels * filters <= 30 * MOST_WORK and prod(taps) < 2000)
+    reads = max(prod(map(Window.output_size, windows, lengths)), 20) * prod(taps) + prod(lengths)
+    assume(max(batch, 1) * reads * (channels + groups * filters) <= MOST_WORK)
+    assume(reads * channels * filters <= 30 * MOST_WORK and prod(taps) < 2000)
     weight = [(groups * filters, channels // groups, *taps)] * (kind == "conv")
     return f"{kind}{rank}d", [(batch, channels, *lengths), *weight], options
 

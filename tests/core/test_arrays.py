@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import numbaconv as nc
-from tests.helpers import ORDERS, assert_close, dtype_named, is_channels_last
+from tests.helpers import KERNELS, ORDERS, assert_close, dtype_named, is_channels_last
 
 
 def read_only(array, _):
@@ -229,7 +229,7 @@ def test_out(make_out, order, operands, device):
         assert_array_equal(out, expected)
 
 
-@pytest.mark.parametrize("name", nc.reference.__all__)
+@pytest.mark.parametrize("name", KERNELS)
 def test_public_functions_describe_themselves(name):
     function, reference = getattr(nc, name), getattr(nc.reference, name)
     assert function.__name__ == name

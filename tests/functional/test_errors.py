@@ -7,6 +7,7 @@ import pytest
 
 import numbaconv as nc
 from numbaconv.functional.call import Step
+from tests.helpers import KERNELS
 
 X, W, Y = np.ones((2, 4, 6, 6)), np.ones((8, 4, 3, 3)), np.ones((2, 8, 4, 4))
 POOLED = np.ones((2, 4, 3, 3))
@@ -63,7 +64,7 @@ def adaptive(**changes):
         (conv, {"stride": 1.0}, TypeError, "stride takes integers, got 1.0"),
         (conv, {"stride": True}, TypeError, "stride takes integers"),
         (conv, {"stride": (1, 1, 1)}, ValueError, "each of the 2 spatial axes"),
-        (conv, {"dilation": 3}, ValueError, "weight spans 7 cells .* only 6"),
+        (conv, {"dilation": 3}, ValueError, "weight spans 7 pixels .* only 6"),
         (conv, {"padding": -1}, ValueError, "padding must be between 0 and"),
         (conv, {"padding": "full"}, ValueError, "padding must be one of 'valid', 'same'"),
         (conv, {"padding": [(1, 2, 3), 1]}, ValueError, r"\(before, after\) pair"),
@@ -87,9 +88,9 @@ def adaptive(**changes):
         (transposed, {"padding": 3}, ValueError, "crops away the whole result"),
         (conv_backward, {"dy": X}, ValueError, r"dy must have the shape .* \(2, 8, 4, 4\)"),
         (conv_backward, {"needs": ("weights",)}, ValueError, "needs must be one of 'input'"),
-        (max_pool, {"kernel_size": 7}, ValueError, "kernel_size spans 7 cells"),
-        (max_pool, {"padding": 2}, ValueError, "no input cell"),
-        (max_pool, {"padding": 6, "dilation": 7, "stride": 1}, ValueError, "no input cell"),
+        (max_pool, {"kernel_size": 7}, ValueError, "kernel_size spans 7 pixels"),
+        (max_pool, {"padding": 2}, ValueError, "no input pixel"),
+        (max_pool, {"padding": 6, "dilation": 7, "stride": 1}, ValueError, "no input pixel"),
         (max_pool, {"ceil_mode": "yes"}, TypeError, "ceil_mode must be True or False"),
         (max_pool, {"algorithm": "gemm"}, ValueError, "no kernel for the maximum"),
         (avg_pool, {"divisor_override": 0}, ValueError, "divisor_override must be a non-zero"),
@@ -108,7 +109,7 @@ def test_bad_argument(function, changes, error, message, monkeypatch):
 
 @pytest.mark.parametrize("library", [nc, nc.reference])
 def test_a_wrong_call_names_the_public_function(library):
-    for name in nc.functional.__all__:
+    for name in KERNELS:
         function = getattr(library, name)
         with pytest.raises(TypeError, match=rf"^{name}\(\) got an unexpected keyword .*'mode'"):
             function(X, mode="same")

@@ -144,7 +144,7 @@ def test_what_pytorch_answers_differently(torch):
     assert (F.avg_pool2d(tensor, (1, 2)).item(), nc.avg_pool2d(x, (1, 2)).item()) == (1, 1.5)
     assert F.conv2d(tensor * 1j, tensor * 1j).item() == -5
     assert F.max_pool1d(torch.ones(1, 1), 2, 1, 1, 2).item() == -np.inf
-    with pytest.raises(ValueError, match="no input cell"):
+    with pytest.raises(ValueError, match="no input pixel"):
         nc.max_pool1d(np.ones((1, 1)), 2, 1, 1, 2)
     assert F.adaptive_avg_pool2d(tensor.float(), 0).shape == (1, 1, 0, 0)
     with pytest.raises(ValueError, match="output_size"):

@@ -58,7 +58,7 @@ def test_a_fused_epilogue(name, shapes, options, mark, random, guarded):
 )
 @pytest.mark.parametrize(("name", "stride"), [("conv2d", 1), ("conv_transpose2d", 4)])
 def test_an_epilogue_on_cuda(name, stride, algorithm, channels, groups, dtype, random):
-    """With 64 channels the depth is cut into slices. A stride of 4 leaves cells with no tap."""
+    """With 64 channels the sums use split-K. A stride of 4 leaves pixels with no tap."""
     shapes = (1, channels, 4, 5), (channels, channels // groups, 3, 3), (channels,)
     arrays = [random.standard_normal(shape).astype(dtype) for shape in shapes]
     plain = getattr(nc.reference, name)(*arrays, stride, groups=groups)

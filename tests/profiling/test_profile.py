@@ -133,7 +133,7 @@ def test_a_receptive_field_is_the_widest_support_of_a_gradient(layers):
     outputs = model(x).shape[-1]
     _, saved = model.forward(x.repeat(outputs, axis=0))
     supports = map(np.flatnonzero, model.backward(saved, np.eye(outputs)[:, None]))
-    widest = max(np.ptp(cells) + 1 for cells in supports if len(cells))
+    widest = max(np.ptp(pixels) + 1 for pixels in supports if len(pixels))
     assert count(model, x)["layers"][-1]["receptive_field"] == [widest]
 
 

@@ -1,29 +1,33 @@
+"""The examples of the docs run, and so do those of the first release. Links lead somewhere."""
+
 import re
 from pathlib import Path
 
 import pytest
 
-from tests.helpers import needs
+from tests.helpers import STORED, needs
 
 ROOT = Path(__file__).parents[2]
-PAGES = {
-    path.name: re.findall(r"```python\n(.*?)```", path.read_text("utf-8"), re.DOTALL)
-    for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-}
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-@pytest.mark.parametrize(
-    "page",
-    [
-        pytest.param(page, marks=needs("emulator"), id=f"{page}-emulator")
-        if re.search("emulator|nc.trace", "".join(examples))
-        else page
-        for page, examples in PAGES.items()
-        if examples
-    ],
-)
-def test_examples_run(page, tmp_path, monkeypatch):
-    code = "\n".join(PAGES[page])
+def programs():
+    """Each page's examples as one program, and the released one wherever that is different."""
+    names = {}
+    for page in PAGES:
+        if examples := re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL):
+            names["\n".join(examples)] = page.name
+    released = sorted(STORED.glob("examples/*.txt"))
+    assert released
+    for path in released:
+        names.setdefault(path.read_text("utf-8"), f"released {path.stem}.md")
+    for code, name in names.items():
+        uses_cuda = re.search("emulator|nc.trace", code)
+        yield pytest.param(code, marks=needs("emulator") if uses_cuda else (), id=name)
+
+
+@pytest.mark.parametrize("code", [*programs()])
+def test_examples_run(code, tmp_path, monkeypatch):
     for optional in re.findall(r"^import (torch|dask)", code, re.MULTILINE):
         pytest.importorskip(optional)
     monkeypatch.chdir(tmp_path)
@@ -31,7 +35,7 @@ def test_examples_run(page, tmp_path, monkeypatch):
 
 
 def test_links_lead_somewhere():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+    for page in PAGES:
         prose = re.sub(r"(?s)```.*?```|`.*?`", "", page.read_text("utf-8"))
         for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
             target = page.parent / name if name else page

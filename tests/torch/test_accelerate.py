@@ -7,17 +7,23 @@ from functools import partial
 import pytest
 
 import numbaconv as nc
-from tests.helpers import needs
+from tests.helpers import STORED, needs
 
 torch = pytest.importorskip("torch")
 
 from torch import nn  # noqa: E402
 from torch.nn.utils import parametrizations, parametrize  # noqa: E402
-from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 
 from numbaconv.torch import accelerate  # noqa: E402
+from tests.torch.helpers import (  # noqa: E402
+    Operators,
+    assert_close,
+    network,
+    ours_and_theirs,
+    outcome,
+    outcome_on_kernels,
+)
 
-assert_close = partial(torch.testing.assert_close, rtol=1e-4, atol=1e-5)
 SHAPES = {"1d": (2, 4, 11), "2d": (2, 4, 9, 8), "3d": (2, 4, 5, 6, 7)}
 MODULES = [
     partial(nn.Conv1d, 4, 6, 3, stride=2, padding=2, dilation=2),
@@ -52,20 +58,6 @@ LAYOUTS = {
 }
 
 
-class Operators(TorchDispatchMode):
-    """Notes the convolutions and pools that run, whoever's they are."""
-
-    def __enter__(self):
-        super().__enter__()
-        self.names = set()
-        return self.names
-
-    def __torch_dispatch__(self, operator, types, args, kwargs=None):
-        if "conv" in operator.name() or "pool" in operator.name():
-            self.names.add(operator.name())
-        return operator(*args, **kwargs or {})
-
-
 class Standardised(nn.Conv2d):
     def forward(self, x):
         return self._conv_forward(x, self.weight - self.weight.mean(), self.bias)
@@ -86,40 +78,11 @@ def x():
     return torch.randn(SHAPES["2d"])
 
 
-def network():
-    return nn.Sequential(
-        *(nn.Conv2d(4, 6, 3, padding=1), nn.ReLU(inplace=True)),
-        *(nn.MaxPool2d(2), nn.ReLU(inplace=True)),
-        *(nn.ConvTranspose2d(6, 6, 2, 2), nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(24, 3)),
-    )
-
-
-def with_twin(model):
-    return accelerate(copy.deepcopy(model)), model
-
-
-def outcome(model, x):
-    """The results, then the gradients of `x` and of the parameters."""
-    x = x.detach().requires_grad_()
-    results = model(x)
-    y, *indices = results if isinstance(results, tuple) else [results]
-    dy = torch.arange(y.numel(), device=y.device).reshape(y.shape).sin().to(y.dtype)
-    return [y, *indices, *torch.autograd.grad(y, [x, *model.parameters()], dy)]
-
-
-def outcome_on_kernels(model, x):
-    with Operators() as names:
-        results = outcome(model, x)
-    assert names
-    assert all(name.startswith("numbaconv::") for name in names), names
-    return results
-
-
 @pytest.mark.filterwarnings("ignore:Using padding='same' with even kernel")
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("build", MODULES, ids=lambda build: build.func.__name__)
 def test_module_matches_pytorch(build, layout):
-    ours, theirs = with_twin(build())
+    ours, theirs = ours_and_theirs(build())
     x = LAYOUTS[layout](torch.randn(SHAPES[build.func.__name__[-2:]]))
     results, expected = outcome_on_kernels(ours, x), outcome(theirs, x)
     assert_close(results, expected)
@@ -129,7 +92,7 @@ def test_module_matches_pytorch(build, layout):
 
 @pytest.mark.parametrize("channels", [1, 4])
 def test_channels_last_weights_give_channels_last_results(channels):
-    ours, theirs = with_twin(nn.Conv2d(channels, 6, 3).to(memory_format=torch.channels_last))
+    ours, theirs = ours_and_theirs(nn.Conv2d(channels, 6, 3).to(memory_format=torch.channels_last))
     x = torch.randn(2, channels, 9, 8)
     results, expected = outcome_on_kernels(ours, x), outcome(theirs, x)
     assert_close(results, expected)
@@ -152,7 +115,7 @@ def test_the_model_keeps_its_identity(x):
 
 
 def test_training_follows_pytorch(x):
-    models = with_twin(network())
+    models = ours_and_theirs(network())
     for model in models:
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
         for _ in range(3):
@@ -164,7 +127,7 @@ def test_training_follows_pytorch(x):
 
 @pytest.mark.parametrize("layer", [0, 2, 5])
 def test_expanded_gradients_and_frozen_weights(x, layer):
-    models = with_twin(network()[: layer + 1])
+    models = ours_and_theirs(network()[: layer + 1])
     for model in models:
         model[0].weight.requires_grad_(False)
         model(x).sum().backward()
@@ -177,15 +140,15 @@ def test_the_input_of_an_average_may_be_overwritten(x):
         y += pool(y)
         return torch.autograd.grad(y.square().sum(), x)
 
-    assert_close(*map(gated, with_twin(nn.AdaptiveAvgPool2d(1))))
+    assert_close(*map(gated, ours_and_theirs(nn.AdaptiveAvgPool2d(1))))
 
 
 def test_output_size_and_later_edits(x):
-    ours, theirs = with_twin(nn.ConvTranspose2d(4, 6, 3, 2))
+    ours, theirs = ours_and_theirs(nn.ConvTranspose2d(4, 6, 3, 2))
     assert_close(ours(x, output_size=(20, 17)), theirs(x, output_size=(20, 17)))
     with pytest.raises(ValueError, match="requested an output size"):
         ours(x, output_size=(21, 17))
-    models = with_twin(nn.Conv2d(4, 6, 3, 2))
+    models = ours_and_theirs(nn.Conv2d(4, 6, 3, 2))
     for model in models:
         model.stride, model.dilation, model.padding = 1, (2, 2), (2, 2)
     assert_close(*(model(x) for model in models))
@@ -198,7 +161,7 @@ def saved_and_loaded(model):
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, saved_and_loaded])
 def test_copies_are_accelerated_and_separate(x, duplicate):
-    ours, theirs = with_twin(nn.Sequential(Pointwise(4), network()))
+    ours, theirs = ours_and_theirs(nn.Sequential(Pointwise(4), network()))
     again = duplicate(ours)
     nn.init.zeros_(ours[0].weight)
     assert isinstance(again[0], Pointwise)
@@ -226,6 +189,17 @@ def test_lazy_modules_stay_accelerated(x):
     assert_close(outcome_on_kernels(saved_and_loaded(ours), x), outcome(theirs, x))
 
 
+def test_a_model_saved_by_the_first_release_opens():
+    stored = torch.load(STORED / "accelerated_model.pt", weights_only=False)
+    model, inputs, outputs = stored["model"], stored["inputs"], stored["outputs"]
+    assert set(model) == {build.func.__name__ for build in MODULES} | {"LazyConv2d"}
+    stored["never_run"].load_state_dict(model["LazyConv2d"].state_dict())
+    for name, module in [*model.items(), ("LazyConv2d", stored["never_run"])]:
+        y, *_ = outcome_on_kernels(module, inputs[name[-2:]])
+        assert_close(y, outputs[name])
+        assert repr(module).startswith(f"numbaconv.{name.removeprefix('Lazy')}(")
+
+
 def test_a_model_built_on_meta(x):
     with torch.device("meta"):
         ours = accelerate(network())
@@ -235,7 +209,7 @@ def test_a_model_built_on_meta(x):
 
 
 def test_a_later_dtype_and_inference_mode(x):
-    ours, theirs = (model.double() for model in with_twin(network()))
+    ours, theirs = (model.double() for model in ours_and_theirs(network()))
     with torch.inference_mode(), Operators() as names:
         y = ours(x.double())
     assert "numbaconv::conv" in names
@@ -243,12 +217,12 @@ def test_a_later_dtype_and_inference_mode(x):
 
 
 def test_autocast(x):
-    ours, theirs = with_twin(nn.Conv2d(4, 6, 3))
+    ours, theirs = ours_and_theirs(nn.Conv2d(4, 6, 3))
     with torch.autocast("cpu", torch.bfloat16):
         results, expected = outcome_on_kernels(ours, x), outcome(theirs, x)
         assert ours.double()(x.double()).dtype == torch.float64
         volume = x[None].bfloat16()
-        assert_close(*(pool(volume) for pool in with_twin(nn.AvgPool3d(2))))
+        assert_close(*(pool(volume) for pool in ours_and_theirs(nn.AvgPool3d(2))))
     assert results[0].dtype == torch.bfloat16
     assert_close(results, expected, rtol=2e-2, atol=2e-2)
 
@@ -289,7 +263,7 @@ def test_what_cannot_be_served_is_left_alone_and_listed():
     ids=["integers", "per-sample gradients", "jvp", "fx"],
 )
 def test_other_calls_go_to_pytorch_with_a_warning(x, use):
-    ours, theirs = with_twin(network())
+    ours, theirs = ours_and_theirs(network())
     with pytest.warns(UserWarning, match="numbaconv cannot take .* runs on PyTorch"):
         result = use(ours, x)
     assert_close(result, use(theirs, x))
@@ -303,7 +277,7 @@ def test_bad_input(x):
         conv(x[None])
     with pytest.raises(ValueError, match="needs x to have 4 channels, got 3"):
         conv(x[:, :3])
-    with pytest.raises(ValueError, match="weight spans 3 cells"):
+    with pytest.raises(ValueError, match="weight spans 3 pixels"):
         conv(x[..., :1])
     with pytest.raises(TypeError, match=r"one dtype.*float64, torch\.float32"):
         conv(x.double())
@@ -313,7 +287,7 @@ def test_bad_input(x):
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch was built without CUDA")
 @pytest.mark.parametrize("order", [torch.contiguous_format, torch.channels_last])
 def test_on_a_gpu_and_a_stream_of_pytorch(x, order):
-    ours, theirs = with_twin(network().to(memory_format=order))
+    ours, theirs = ours_and_theirs(network().to(memory_format=order))
     gpu = torch.device("cuda", torch.cuda.device_count() - 1)  # not the current one, if possible
     ours.to(gpu)
     outcome(ours, x.to(gpu))  # compiles

@@ -18,8 +18,8 @@ from numbaconv.cpu.threads import thread_count  # noqa: E402
 from numbaconv.functional.call import Step  # noqa: E402
 from numbaconv.torch import accelerate  # noqa: E402
 from numbaconv.torch.tensors import _pytorchs_stream  # noqa: E402
-from tests.cpu.test_guest import interrupted_everywhere  # noqa: E402
-from tests.torch.test_accelerate import assert_close, network, outcome, with_twin  # noqa: E402
+from tests.helpers import interrupted_everywhere  # noqa: E402
+from tests.torch.helpers import assert_close, network, ours_and_theirs, outcome  # noqa: E402
 
 operators = torch.ops.numbaconv
 X = (1, 2, 4, 3)
@@ -97,7 +97,7 @@ def test_kernels_read_and_write_the_tensors_themselves(order, monkeypatch):
 
 def test_compiled_as_one_graph_for_any_size():
     torch.manual_seed(0)
-    ours, theirs = with_twin(network())
+    ours, theirs = ours_and_theirs(network())
     compiled = torch.compile(ours, backend="aot_eager", fullgraph=True, dynamic=True)
     outcome(compiled, torch.randn(2, 4, 9, 8))
     x = torch.randn(3, 4, 10, 13)
@@ -188,7 +188,7 @@ def test_a_warning_when_the_threads_are_not_shared(monkeypatch):
 @pytest.mark.filterwarnings("ignore:.*(multi-threaded|worker processes)")
 def test_forked_loader_workers():
     torch.manual_seed(0)
-    ours, theirs = with_twin(network().requires_grad_(False))
+    ours, theirs = ours_and_theirs(network().requires_grad_(False))
     images = torch.randn(16, 4, 64, 64)
     ours(images)  # the parent's threads are running before it forks
     loader = torch.utils.data.DataLoader(

@@ -137,7 +137,7 @@ class Affine(nn.Layer):
 
 
 class Around(nn.Layer):
-    """Calls a stock layer itself, between two layers of a user's."""
+    """Calls a fusible layer itself, between two layers of a user's."""
 
     def __init__(self, own):
         self.own, self.inner = own, nn.Sequential(nn.MaxPool2d(3, 1, 1), conv(), nn.Tanh())
@@ -169,9 +169,9 @@ def test_a_users_layer_may_write_to_any_array_that_it_sees(build, place, random)
     assert_all_close([model(x), model.freeze()(x), x], [expected, expected, given])
 
 
-def test_stock_layers_copy_only_weights_between_them(monkeypatch):
+def test_fusible_layers_copy_only_weights_between_them(monkeypatch):
     model, copied, copy_of = every_layer(), [], nc.core.arrays.copy_of
-    monkeypatch.setattr(nc.arrays, "copy_of", lambda x: copied.append(x.size) or copy_of(x))
+    monkeypatch.setattr(nc.core.arrays, "copy_of", lambda x: copied.append(x.size) or copy_of(x))
     x = np.ones((3, 2, 12, 12), np.float32)
     model(x)
     model.backward(*model.forward(x)[::-1])

@@ -8,17 +8,17 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import numbaconv as nc
+from tests.helpers import DEVICES, KERNELS
 
 nan, inf = np.nan, np.inf
 X, W = np.array([0.0, 1, 3, 2, 0, 0]), np.array([-1.0, 0, 1])
 
 
-@pytest.fixture(params=["reference", *(each.name for each in nc.devices() if each.available)])
+@pytest.fixture(params=["reference", *DEVICES])
 def lib(request):
     if request.param == "reference":
         return nc.reference
-    names = nc.reference.__all__
-    return SimpleNamespace(**{n: partial(getattr(nc, n), device=request.param) for n in names})
+    return SimpleNamespace(**{n: partial(getattr(nc, n), device=request.param) for n in KERNELS})
 
 
 def floats(*values):

@@ -9,7 +9,7 @@ import numbaconv as nc
 from numbaconv.core.window import ceil_div
 from numbaconv.cpu.gemm import chunks
 from numbaconv.cpu.simd import lanes
-from tests.helpers import MODES, ORDERS, assert_close, stand_in
+from tests.helpers import MODES, ORDERS, assert_close, fake_array
 
 each_order = pytest.mark.parametrize("order", ORDERS.values(), ids=ORDERS)
 LANES = lanes(4)
@@ -26,7 +26,7 @@ def test_sums_of_millions_of_terms(dtype, random):
 
 
 @pytest.mark.parametrize("mode", ["replicate", "circular"])
-def test_a_million_padded_cells_fold_accurately(mode, random):
+def test_a_million_padded_pixels_fold_accurately(mode, random):
     dy, options = random.random(2_000_003, np.float32), {"padding": 10**6, "padding_mode": mode}
     expected = nc.conv_transpose1d(np.float64(dy), [1.0], **options)
     assert_close(nc.conv_transpose1d(dy, np.float32([1]), **options), expected)
@@ -85,9 +85,9 @@ def test_a_bad_value_stays_local(channels, options, mark, order, random, device)
         return array
 
     covered = map(np.isnan, results(nc.reference, marked(x, np.nan), marked(dy, np.nan)))
-    clean = results(nc, x, dy, device=device)
+    unspoiled = results(nc, x, dy, device=device)
     spoiled = results(nc, marked(x, mark), marked(dy, mark), device=device)
-    for mask, before, after in zip(covered, clean, spoiled, strict=True):
+    for mask, before, after in zip(covered, unspoiled, spoiled, strict=True):
         assert 0 < mask.mean() < 0.6
         np.testing.assert_array_equal(after[~mask], before[~mask])
         assert (after[mask] != before[mask]).any()
@@ -125,9 +125,9 @@ def test_scratch_is_bounded(x_shape, weight_shape, options, thread_count, replan
     """Well inside the promise: the weights twice over, and a few percent of the activations."""
     replan(thread_count)
 
-    x, weight, name = stand_in(*x_shape), stand_in(*weight_shape), f"conv{len(x_shape) - 2}d"
+    x, weight, name = fake_array(*x_shape), fake_array(*weight_shape), f"conv{len(x_shape) - 2}d"
     (step,) = getattr(nc, name).prepare(x, weight, **options).steps
-    dy = stand_in(*step.shape)
+    dy = fake_array(*step.shape)
     allowed = (x.nbytes + dy.nbytes) // 20 + 2 * weight.nbytes + 64 * 2**20
     assert step.workspace_bytes <= allowed
     assert (
@@ -222,9 +222,9 @@ def traced(function, *arguments, **options):
 )
 def test_huge_kernels_keep_the_memory_promise(x_shape, weight_shape, options, need, replan):
     replan(256)
-    x, weight = stand_in(*x_shape), stand_in(*weight_shape)
+    x, weight = fake_array(*x_shape), fake_array(*weight_shape)
     forward, *_ = call_of("forward", x, weight, None)
-    dy = stand_in(*forward.prepare(x, weight, **options, algorithm="direct").steps[0].shape)
+    dy = fake_array(*forward.prepare(x, weight, **options, algorithm="direct").steps[0].shape)
     function, arguments, named = call_of(need, x, weight, dy, **options, algorithm="gemm")
     plan, tables = traced(nc.explain, function, *arguments, **named)
     allowed = promised_bytes(need, x, weight, dy, options.get("groups", 1))
