@@ -47,7 +47,7 @@ def _match(mode: str, members: Lanes, values: Lanes) -> tuple:
     return (_alike(values) & members,)
 
 
-# Each takes the lanes that take part and the operands, all as `[warp, lane]`.
+# Each takes the member lanes and the operands, all as `[warp, lane]`.
 COLLECTIVES: dict[str, Callable[..., tuple]] = {
     **{f"shfl.sync.{mode}.b32": _shuffle for mode in ("up", "down", "bfly", "idx")},
     **{f"vote.sync.{mode}": _vote for mode in ("ballot.b32", "any.pred", "all.pred", "uni.pred")},
@@ -95,9 +95,8 @@ class PendingCollectives:
                 continue
             self.wave.activate(done)
             operands = self.operands[1 : len(collective.readers)]
-            results = COLLECTIVES[collective.kind](
-                collective.kind.split(".")[2], members, *operands
-            )
+            mode = collective.kind.split(".")[2]
+            results = COLLECTIVES[collective.kind](mode, members, *operands)
             for write, result in zip(collective.writers, results, strict=False):
                 write(self.wave, result.ravel())
             if collective.kind == "bar.warp.sync":

@@ -69,7 +69,8 @@ class Weighted(FusibleLayer):
         return y, (x, Opaque(Snapshot(self.weight, self.bias, *copies)))
 
     def _backward(self, kept: Kept, dy: Array, needs_input: bool, then: Epilogue) -> Array:
-        x, snapshot = kept[0], kept[1].content
+        x, hidden = kept
+        snapshot: Snapshot = hidden.content
         weight, bias, settings = snapshot.weight, snapshot.bias, snapshot.options
         call = f"{self._function}_backward", dy, x, snapshot.filters
         needs = ("weight", "bias") if bias else ("weight",)

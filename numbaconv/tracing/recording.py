@@ -22,7 +22,7 @@ class Touches(NamedTuple):
     label: Label
     kind: str
     threads: np.ndarray
-    cells: np.ndarray  # the elements
+    cells: np.ndarray  # the elements that those threads touched
 
 
 class Recording:

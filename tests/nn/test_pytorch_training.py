@@ -5,7 +5,29 @@ from numbaconv import nn
 from numbaconv.models.resnet import resnet
 
 torch = pytest.importorskip("torch")
-mirror = pytest.importorskip("mirror").mirror
+
+
+class Sum(torch.nn.ModuleList):
+    def forward(self, x):
+        return sum(branch(x) for branch in self)
+
+
+def in_pytorch(layer):
+    """A PyTorch module with the same weights, for the layers of a ResNet."""
+    if isinstance(layer, nn.Sequential):
+        return torch.nn.Sequential(*map(in_pytorch, layer.layers.values()))
+    if isinstance(layer, nn.Residual):
+        return Sum(map(in_pytorch, (layer.body, layer.shortcut or nn.Identity())))
+    if isinstance(layer, nn.GlobalAvgPool2d):
+        return torch.nn.Sequential(torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten())
+    names = "in_channels out_channels kernel_size in_features out_features num_features momentum"
+    options = {name: getattr(layer, name) for name in names.split() if hasattr(layer, name)}
+    if isinstance(layer, nn.Conv2d | nn.Linear):
+        options["bias"] = layer.bias is not None
+    module = getattr(torch.nn, type(layer).__name__)(**options | layer.geometry)
+    state = {key: torch.from_numpy(array) for key, array in layer.state_dict().items()}
+    module.load_state_dict(state, assign=True)
+    return module
 
 
 @pytest.mark.parametrize(
@@ -21,7 +43,7 @@ mirror = pytest.importorskip("mirror").mirror
 def test_twenty_steps_of_a_small_resnet_follow_pytorch(name, options, random):
     model = resnet(3, 5, (1, 2), bottleneck="nesterov" in options, seed=0, width=8).to("float64")
     model.bn1.momentum = None
-    module = mirror(model)
+    module = in_pytorch(model)
     ours = getattr(nn, name)(model.parameters(), **options)
     theirs = getattr(torch.optim, name)(module.parameters(), **options)
     for _ in range(20):
@@ -58,7 +80,7 @@ def test_the_losses_per_pixel(random):
 )
 def test_layers_that_sit_out_steps_follow_pytorch(name, options, random):
     model = nn.Sequential(*(nn.Linear(3, 3, seed=seed) for seed in range(4))).to("float64")
-    module = mirror(model)
+    module = in_pytorch(model)
     ours = getattr(nn, name)(model.parameters(), 0.05, weight_decay=0.1, **options)
     theirs = getattr(torch.optim, name)(module.parameters(), 0.05, weight_decay=0.1, **options)
     for step, used in enumerate([[0, 1], [0, 1], [0], [], [2, 1], [0, 2], [0, 1, 2], [1]]):

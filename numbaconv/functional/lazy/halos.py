@@ -73,9 +73,7 @@ def _slices(inputs: range, borders: list[int]) -> Iterator[ChunkSlice]:
     while done < len(inputs):
         position = inputs[done] % borders[-1]
         chunk = bisect_right(borders, position) - 1  # never an empty one
-        first, count = (
-            position - borders[chunk],
-            min(borders[chunk + 1] - position, len(inputs) - done),
-        )
+        first = position - borders[chunk]
+        count = min(borders[chunk + 1] - position, len(inputs) - done)
         yield ChunkSlice(chunk, slice(first, first + count), slice(done, done + count))
         done += count
