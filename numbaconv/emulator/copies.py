@@ -5,12 +5,12 @@ from typing import NamedTuple
 import numpy as np
 
 from numbaconv.emulator.lanes import Lanes, Mask
-from numbaconv.emulator.memory import Access, Shared
+from numbaconv.emulator.memory import LaneAccess, Shared
 
 
 class Copy(NamedTuple):
     region: Shared
-    access: Access
+    access: LaneAccess
     values: Lanes  # [value, lane]
     groups: Lanes  # how many groups each lane had committed before
 
@@ -22,7 +22,7 @@ class Copies:
         self.first_lane, self.committed = lanes[0], np.zeros(len(lanes), np.int64)
         self.pending: list[Copy] = []
 
-    def start(self, region: Shared, access: Access, values: Lanes) -> None:
+    def start(self, region: Shared, access: LaneAccess, values: Lanes) -> None:
         region.reserve(access, values.itemsize)
         groups = self.committed[access.lanes - self.first_lane]
         self.pending.append(Copy(region, access, values, groups))
@@ -45,5 +45,5 @@ class Copies:
 
 def _part(copy: Copy, chosen: np.ndarray) -> Copy:
     whole = copy.access
-    access = Access.of(whole.addresses[chosen], whole.lanes[chosen], whole.size)
+    access = LaneAccess.of(whole.addresses[chosen], whole.lanes[chosen], whole.size)
     return Copy(copy.region, access, copy.values[:, chosen], copy.groups[chosen])

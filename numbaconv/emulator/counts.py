@@ -8,7 +8,7 @@ import numpy as np
 
 from numbaconv.emulator.kernel import Instruction, Location
 from numbaconv.emulator.lanes import WARP, Lanes, Mask
-from numbaconv.emulator.memory import Access, Region
+from numbaconv.emulator.memory import LaneAccess, Region
 from numbaconv.emulator.wave import Observer
 
 BANKS, SECTOR = 32, 32
@@ -85,7 +85,7 @@ class Counts(Observer):
             is_divided = _in_each_warp(taken) & _in_each_warp(passed)
             self._tally.divergent_branches += int(np.count_nonzero(is_divided))
 
-    def accessed(self, region: Region, access: Access, kind: str) -> None:
+    def accessed(self, region: Region, access: LaneAccess, kind: str) -> None:
         tally, threads = self._tally, len(access.lanes)
         tally.atomics += threads * (kind == "atomic")
         if region.space == "global":
@@ -115,7 +115,7 @@ def _in_each_warp(mask: Mask) -> Lanes:
     return mask.reshape(-1, WARP).sum(axis=1) > 0
 
 
-def bank_conflicts(access: Access) -> int:
+def bank_conflicts(access: LaneAccess) -> int:
     """How many extra passes an access to shared memory takes.
 
     A pass serves one 4-byte word from each bank. Wide accesses go by half or quarter warps.
@@ -129,7 +129,7 @@ def bank_conflicts(access: Access) -> int:
     return int(np.maximum(loads.reshape(-1, BANKS).max(axis=1) - 1, 0).sum())
 
 
-def traffic(access: Access) -> tuple[int, int]:
+def traffic(access: LaneAccess) -> tuple[int, int]:
     """The bytes of global memory that each warp uses, and the sectors that hold them."""
     lanes, size = access.lanes, access.size
     warps = lanes // WARP - lanes[0] // WARP

@@ -31,7 +31,7 @@ RACES = {
 }
 
 
-class Access(NamedTuple):
+class LaneAccess(NamedTuple):
     """What the lanes of one instruction read or write: `size` bytes each, all within a range."""
 
     addresses: Lanes
@@ -41,7 +41,7 @@ class Access(NamedTuple):
     stop: int
 
     @classmethod
-    def of(cls, addresses: Lanes, lanes: Lanes, size: int) -> "Access":
+    def of(cls, addresses: Lanes, lanes: Lanes, size: int) -> "LaneAccess":
         return cls(addresses, lanes, size, int(addresses.min()), int(addresses.max()) + size)
 
 
@@ -80,18 +80,18 @@ class Region:
         self.bytes, self.pitch = copies.ravel(), copies.shape[1]
         self.sharers, self.first_lane = sharers, first_lane
 
-    def load(self, access: Access, dtype: np.dtype, kind: str = "read") -> Lanes:
+    def load(self, access: LaneAccess, dtype: np.dtype, kind: str = "read") -> Lanes:
         """The values of each lane, as `[value, lane]`."""
         indices = self._indices("read", access, dtype.itemsize)
         self._note(kind, indices, access, dtype.itemsize)
         return self._view(dtype).take(indices)
 
-    def store(self, access: Access, values: Lanes) -> None:
+    def store(self, access: LaneAccess, values: Lanes) -> None:
         indices = self._indices("write", access, values.itemsize)
         self._note("write", indices, access, values.itemsize)
         self._view(values.dtype)[indices] = values
 
-    def update(self, access: Access, function: Callable, *operands: Lanes) -> Lanes:
+    def update(self, access: LaneAccess, function: Callable, *operands: Lanes) -> Lanes:
         """An atomic operation, lane after lane. Returns the value that each one found."""
         (indices,) = self._indices("write", access, access.size)
         self._note("atomic", indices[None], access, access.size)
@@ -104,7 +104,7 @@ class Region:
     def _view(self, dtype: np.dtype) -> np.ndarray:
         return self.bytes[: len(self.bytes) - len(self.bytes) % dtype.itemsize].view(dtype)
 
-    def _indices(self, verb: str, access: Access, itemsize: int) -> Lanes:
+    def _indices(self, verb: str, access: LaneAccess, itemsize: int) -> Lanes:
         addresses, lanes, size, start, stop = access
         offsets, label = addresses - self.address, self.label
         if start < self.address or stop > self.address + self.size:
@@ -123,7 +123,7 @@ class Region:
         where = f"{label.place(offsets[first])}, which has {extent}"
         raise Fault(f"{problem} {verb} of {size} bytes at {where}", lanes[first])
 
-    def _note(self, kind: str, indices: Lanes, access: Access, size: int) -> None:
+    def _note(self, kind: str, indices: Lanes, access: LaneAccess, size: int) -> None:
         """Local and constant arrays have no races."""
 
 
@@ -181,7 +181,7 @@ class Global(RaceChecked):
         super().__init__(clock, "global", label, address, memory, array.nbytes)
         self.remembers_reads = remembers_reads and array.flags.writeable
 
-    def _note(self, kind: str, indices: Lanes, access: Access, size: int) -> None:
+    def _note(self, kind: str, indices: Lanes, access: LaneAccess, size: int) -> None:
         is_remembered = kind != "read" or self.remembers_reads
         if is_remembered or self.histories:
             elements = self._elements(indices, size)
@@ -197,9 +197,9 @@ class Shared(RaceChecked):
         super().__init__(*arguments)
         self.is_written = np.zeros(0, bool)
         # Most reads never meet a write, so they enter the history only when one comes near.
-        self.recent_reads: list[tuple[Lanes, Access, int]] = []
+        self.recent_reads: list[tuple[Lanes, LaneAccess, int]] = []
 
-    def reserve(self, access: Access, itemsize: int) -> None:
+    def reserve(self, access: LaneAccess, itemsize: int) -> None:
         """A copy may arrive here at any time. Until it has, these count as uninitialised."""
         indices = self._indices("write", access, itemsize)
         self._note("write", indices, access, itemsize)
@@ -218,7 +218,7 @@ class Shared(RaceChecked):
         super()._split_elements(parts)
         self.is_written = self.is_written.repeat(parts)
 
-    def _note(self, kind: str, indices: Lanes, access: Access, size: int) -> None:
+    def _note(self, kind: str, indices: Lanes, access: LaneAccess, size: int) -> None:
         elements, lanes = self._elements(indices, size), access.lanes
         if not len(self.is_written):
             self.is_written = np.zeros(len(self.bytes) // self.element_size, bool)

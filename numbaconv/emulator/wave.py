@@ -11,7 +11,7 @@ from numbaconv.emulator.copies import Copies
 from numbaconv.emulator.errors import Fault
 from numbaconv.emulator.kernel import Instruction, Kernel, Variable
 from numbaconv.emulator.lanes import WARP, Lanes, Mask
-from numbaconv.emulator.memory import Access, Global, Label, Region, Shared
+from numbaconv.emulator.memory import Global, Label, LaneAccess, Region, Shared
 from numbaconv.emulator.races import Clock
 
 Dimensions = tuple[int, int, int]
@@ -37,7 +37,7 @@ class Observer:
 
     def branched(self, taken: Mask | None, passed: Mask | None) -> None: ...
 
-    def accessed(self, region: Region, access: Access, kind: str) -> None: ...
+    def accessed(self, region: Region, access: LaneAccess, kind: str) -> None: ...
 
     def printed(self, text: str) -> None:
         print(text, end="")
@@ -141,14 +141,14 @@ class Wave:
 
     def accesses(
         self, addresses: Lanes, size: int, kind: str
-    ) -> list[tuple[Region, Access, Lanes | slice]]:
+    ) -> list[tuple[Region, LaneAccess, Lanes | slice]]:
         """Each array that the active lanes address, their access to it, and which they are."""
-        whole = Access.of(addresses, self.lanes, size)
-        parts: list[tuple[Access, Lanes | slice]] = [(whole, slice(None))]
+        whole = LaneAccess.of(addresses, self.lanes, size)
+        parts: list[tuple[LaneAccess, Lanes | slice]] = [(whole, slice(None))]
         if _segment(whole.start) != _segment(whole.stop):
             segments = np.array([*map(_segment, addresses.tolist())])
             choices = [np.flatnonzero(segments == segment) for segment in np.unique(segments)]
-            parts = [(Access.of(addresses[own], self.lanes[own], size), own) for own in choices]
+            parts = [(LaneAccess.of(addresses[own], self.lanes[own], size), own) for own in choices]
         found = [(self._region(access), access, chosen) for access, chosen in parts]
         for region, access, _ in found:
             self.observer.accessed(region, access, kind)
@@ -160,7 +160,7 @@ class Wave:
         copy = (lane - region.first_lane) // region.sharers if region.sharers else 0
         return region.bytes.reshape(-1, region.pitch)[copy, address - region.address :].tobytes()
 
-    def _region(self, access: Access) -> Region:
+    def _region(self, access: LaneAccess) -> Region:
         if _segment(access.start) not in self.by_segment:
             message = f"out-of-bounds access at {access.start:#x}, which is in no array"
             raise Fault(message, access.lanes[access.addresses.argmin()])

@@ -159,7 +159,7 @@ def _forward(
             dtype = arrays.result_dtype(x.dtype, weight.dtype, operands[2].dtype)
     pass_ = Pass.CONV_INPUT if geometry.transposed else Pass.CONV
     if arrays.is_dask(x):
-        job = lazy.Job(device.name, algorithm, pass_, problem, (dtype,), precision)
+        job = lazy.LazyJob(device.name, algorithm, pass_, problem, (dtype,), precision)
         return lazy.call(job, operands, given.implicit, out)
     result = Format(dtype, arrays.format_of(x).channels_last)
     target = given.implicit.read_out(out, shape, dtype, operands)

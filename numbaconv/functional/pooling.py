@@ -69,7 +69,7 @@ def _average(
     x, problem, implicit = pool.x, pool.problem, pool.implicit
     dtype = arrays.result_dtype(x.dtype)
     if arrays.is_dask(x):
-        job = lazy.Job(device.name, algorithm, Pass.AVERAGE, problem, (dtype,))
+        job = lazy.LazyJob(device.name, algorithm, Pass.AVERAGE, problem, (dtype,))
         return lazy.call(job, [x], implicit, out)
     result, shape = Format(dtype, arrays.format_of(x).channels_last), problem.output_shape
     target = implicit.read_out(out, shape, result.dtype, [x])
@@ -84,7 +84,7 @@ def _maximum(
     with_indices = options.flag("return_indices", return_indices)
     if arrays.is_dask(x):
         dtypes = (arrays.native_dtype(x.dtype), INDEX)[: 1 + with_indices]
-        job = lazy.Job(device.name, algorithm, Pass.MAX, problem, dtypes)
+        job = lazy.LazyJob(device.name, algorithm, Pass.MAX, problem, dtypes)
         return lazy.call(job, [x], implicit, out)
     result, shape = arrays.format_of(x), problem.output_shape
     results = (result, result._replace(dtype=INDEX)) if with_indices else (result,)

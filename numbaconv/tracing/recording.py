@@ -7,7 +7,7 @@ import numpy as np
 
 from numbaconv.emulator import Program
 from numbaconv.emulator.counts import Counts
-from numbaconv.emulator.memory import Access, Label, Region
+from numbaconv.emulator.memory import Label, LaneAccess, Region
 from numbaconv.emulator.program import three
 from numbaconv.emulator.wave import Observer, lanes_per_block
 
@@ -63,7 +63,7 @@ class _TouchRecorder(Observer):
     def __init__(self) -> None:
         self.parts: dict[tuple[Region, str], list[np.ndarray]] = defaultdict(list)
 
-    def accessed(self, region: Region, access: Access, kind: str) -> None:
+    def accessed(self, region: Region, access: LaneAccess, kind: str) -> None:
         if region.space in ("global", "shared"):
             itemsize = region.label.itemsize
             for byte in range(0, access.size, itemsize):

@@ -11,7 +11,7 @@ from numbaconv.photos import Preparation, scales
 from numbaconv.photos.preparation import Note, resize
 from numbaconv.photos.scales import Scales
 from numbaconv.training import downloads, folders, formats, image_files
-from numbaconv.training.formats import Part
+from numbaconv.training.formats import Split
 
 HELD_OUT = 0.2
 SOURCES = "a folder of images by class or of IDX files, an .npz, or CIFAR-10's .tar.gz"
@@ -20,8 +20,8 @@ SOURCES = "a folder of images by class or of IDX files, an .npz, or CIFAR-10's .
 class Dataset(NamedTuple):
     """Images are `(count, size, size, channels)`, where white is 255. Labels index `classes`."""
 
-    train: Part
-    test: Part
+    train: Split
+    test: Split
     classes: list[str]
     preparation: Preparation
 
@@ -48,7 +48,7 @@ def load(path: Path, sizes: range, photo_size: int, seed: int, note: Note) -> Da
         if shapes[0] != shapes[-1]:
             raise ValueError(f"its training images are {shapes[0]}, its test images {shapes[-1]}")
         size = _nearest(isqrt(shapes[0][0] * shapes[0][1]), sizes)
-        parts = [Part(_resize(images, size), labels) for images, labels in parts]
+        parts = [Split(_resize(images, size), labels) for images, labels in parts]
         train, test = parts if len(parts) == 2 else _hold_out(parts[0], seed)
     preparation = _measure(train.images, known)
     if len(known) > 1:
@@ -61,13 +61,13 @@ def load(path: Path, sizes: range, photo_size: int, seed: int, note: Note) -> Da
     return Dataset(train, test, _class_names(values, path), preparation)
 
 
-def _read(path: Path, sizes: range, photo_size: int, note: Note) -> tuple[list[Part], Scales]:
+def _read(path: Path, sizes: range, photo_size: int, note: Note) -> tuple[list[Split], Scales]:
     """The parts with white at 255, and the scales that they were stored on."""
     if not path.is_dir():
         parts = [_check(part, str(path)) for part in _read_file(path, note)]
     elif pairs := folders.idx_files(path, note):
         parts = [
-            _check(Part(*map(formats.read_idx, pair)), f"{pair[0]} with {pair[1].name}")
+            _check(Split(*map(formats.read_idx, pair)), f"{pair[0]} with {pair[1].name}")
             for pair in pairs
         ]
     else:
@@ -79,7 +79,7 @@ def _read(path: Path, sizes: range, photo_size: int, note: Note) -> tuple[list[P
         return _scale(parts)
 
 
-def _read_file(path: Path, note: Note) -> list[Part]:
+def _read_file(path: Path, note: Note) -> list[Split]:
     if path.name.lower().endswith((".tar.gz", ".tgz")):
         return formats.read_cifar(path)
     if formats.is_npz(path):
@@ -88,12 +88,12 @@ def _read_file(path: Path, note: Note) -> list[Part]:
     raise ValueError(f"{path} is {what}; --data takes {SOURCES}")
 
 
-def _check(part: Part, source: str) -> Part:
+def _check(part: Split, source: str) -> Split:
     with formats.reading(source):
         images = _with_channels_last(part.images)
         if part.labels.shape[:1] != images.shape[:1]:
             raise ValueError(f"{len(images)} images have labels of shape {part.labels.shape}")
-        return Part(images, _one_label_each(part.labels))
+        return Split(images, _one_label_each(part.labels))
 
 
 def _with_channels_last(images: np.ndarray) -> np.ndarray:
@@ -125,14 +125,14 @@ def _one_label_each(labels: np.ndarray) -> np.ndarray:
     )
 
 
-def _number_classes(parts: list[Part]) -> tuple[list[int | str], list[Part]]:
+def _number_classes(parts: list[Split]) -> tuple[list[int | str], list[Split]]:
     """The distinct labels, and the parts with labels that count from zero."""
     values = np.unique(parts[0].labels)
     if len(values) < 2:
         raise ValueError(f"training needs two classes or more, got only {values.item()!r}")
     if unknown := set(parts[-1].labels.tolist()).difference(values.tolist()):
         raise ValueError(f"class {min(unknown)!r} has test images but none to train on")
-    return values.tolist(), [Part(images, values.searchsorted(labels)) for images, labels in parts]
+    return values.tolist(), [Split(images, values.searchsorted(labels)) for images, labels in parts]
 
 
 def _class_names(values: list[int | str], path: Path) -> list[str]:
@@ -144,7 +144,7 @@ def _class_names(values: list[int | str], path: Path) -> list[str]:
     return list(map(str, values))
 
 
-def _scale(parts: list[Part]) -> tuple[list[Part], Scales]:
+def _scale(parts: list[Split]) -> tuple[list[Split], Scales]:
     extremes = defaultdict(list)
     for images, _ in parts:
         rows = np.column_stack([images.min((1, 2, 3)), images.max((1, 2, 3))]).astype(float)
@@ -152,7 +152,7 @@ def _scale(parts: list[Part]) -> tuple[list[Part], Scales]:
             raise ValueError("its images hold a NaN or an infinity")
         extremes[scales.pixel_type(images)].extend(rows.tolist())
     known = {name: scales.measure(name, rows) for name, rows in extremes.items()}
-    return [Part(known[scales.pixel_type(x)].apply(x), labels) for x, labels in parts], known
+    return [Split(known[scales.pixel_type(x)].apply(x), labels) for x, labels in parts], known
 
 
 def _nearest(side: int, sizes: range) -> int:
@@ -168,7 +168,7 @@ def _resize(images: np.ndarray, size: int) -> np.ndarray:
     return resized
 
 
-def _hold_out(part: Part, seed: int) -> list[Part]:
+def _hold_out(part: Split, seed: int) -> list[Split]:
     """Set the same share of each class aside for testing, and leave each an image to train on."""
     random = np.random.default_rng(seed)
     held = np.zeros(len(part.labels), bool)
@@ -178,7 +178,7 @@ def _hold_out(part: Part, seed: int) -> list[Part]:
             held[random.choice(members, max(1, round(count * HELD_OUT)), replace=False)] = True
     if not held.any():
         raise ValueError("each class has only one image, which leaves none to test on")
-    return [Part(part.images[chosen], part.labels[chosen]) for chosen in (~held, held)]
+    return [Split(part.images[chosen], part.labels[chosen]) for chosen in (~held, held)]
 
 
 def _measure(images: np.ndarray, known: Scales) -> Preparation:

@@ -28,7 +28,7 @@ NPZ_LABELS = ("y", "labels", "label", "targets", "target")
 CHUNK_BYTES = 2**20
 
 
-class Part(NamedTuple):
+class Split(NamedTuple):
     """Images and their labels. A reader gives the training part, then the test part if any."""
 
     images: np.ndarray
@@ -60,7 +60,7 @@ def read_idx(path: Path) -> np.ndarray:
         return np.frombuffer(values, dtype).reshape(shape)
 
 
-def read_cifar(path: Path) -> list[Part]:
+def read_cifar(path: Path) -> list[Split]:
     """The archive of CIFAR-10's binary version."""
     batches = {}
     with reading(path), gzip.open(path) as file, tarfile.open(fileobj=file, mode="r|") as archive:
@@ -76,7 +76,7 @@ def read_cifar(path: Path) -> list[Part]:
         if missing := [name for names in CIFAR_PARTS for name in names if name not in batches]:
             raise ValueError(f"it has no {missing[0]}, so it is not CIFAR-10's binary version")
     records = [np.concatenate([batches[name] for name in names]) for names in CIFAR_PARTS]
-    return [Part(each["image"], each["label"]) for each in records]
+    return [Split(each["image"], each["label"]) for each in records]
 
 
 def is_npz(path: Path) -> bool:
@@ -88,7 +88,7 @@ def is_npz(path: Path) -> bool:
     return False
 
 
-def read_npz(path: Path, note: Note) -> list[Part]:
+def read_npz(path: Path, note: Note) -> list[Split]:
     with reading(path), path.open("rb") as file, NpzFile(file, allow_pickle=False) as archive:
         train = _npz_pair(archive.files, (*TRAIN_WORDS, ""))
         if not train:
@@ -100,7 +100,7 @@ def read_npz(path: Path, note: Note) -> list[Part]:
         if unused := [key for key in archive.files if not any(key in pair for pair in pairs)]:
             used = ", ".join(key for pair in pairs for key in pair)
             note(f"{path}: not using {', '.join(unused)}; only {used}")
-        return [Part(np.asarray(archive[x]), np.asarray(archive[y])) for x, y in pairs]
+        return [Split(np.asarray(archive[x]), np.asarray(archive[y])) for x, y in pairs]
 
 
 def _npz_pair(keys: list[str], splits: tuple[str, ...]) -> tuple[str, str] | None:

@@ -9,7 +9,7 @@ from numbaconv.photos import decoding, preparation, scales
 from numbaconv.photos.preparation import Note
 from numbaconv.photos.scales import Scales
 from numbaconv.training.folders import Listing, mention
-from numbaconv.training.formats import Part
+from numbaconv.training.formats import Split
 
 
 def survey(listings: list[Listing]) -> tuple[int, int, Scales]:
@@ -29,7 +29,7 @@ def survey(listings: list[Listing]) -> tuple[int, int, Scales]:
     return round(np.median(areas) ** 0.5), channels, known
 
 
-def read(listing: Listing, size: int, channels: int, known: Scales, note: Note) -> Part:
+def read(listing: Listing, size: int, channels: int, known: Scales, note: Note) -> Split:
     dtype = np.uint8 if list(known) == ["uint8"] else np.float32
     images = np.empty((len(listing), size, size, channels), dtype)
     remarked: dict[str, list[Path]] = defaultdict(list)
@@ -41,4 +41,4 @@ def read(listing: Listing, size: int, channels: int, known: Scales, note: Note) 
             remarked[remark].append(path)
     for remark, paths in remarked.items():
         note(f"{mention(paths)}: {remark}")
-    return Part(images, np.array(list(listing.values())))
+    return Split(images, np.array(list(listing.values())))

@@ -7,10 +7,12 @@ import numpy as np
 from numbaconv.core.arguments import ImplicitAxes
 from numbaconv.core.arrays import Array
 from numbaconv.functional.call import Call
-from numbaconv.functional.lazy.job import Job
+from numbaconv.functional.lazy.job import LazyJob
 
 
-def call(job: Job, operands: Sequence[Array], implicit: ImplicitAxes, out: object) -> Call[Array]:
+def call(
+    job: LazyJob, operands: Sequence[Array], implicit: ImplicitAxes, out: object
+) -> Call[Array]:
     """The call's one step is that of the largest block, to check `algorithm` and for `explain`."""
     from numbaconv.functional.lazy import graph  # it imports Dask, which is optional
 

@@ -11,11 +11,11 @@ from dask.base import tokenize
 from dask.highlevelgraph import HighLevelGraph
 
 from numbaconv.functional.lazy.halos import ChunkSlice, Segment
-from numbaconv.functional.lazy.job import Job
+from numbaconv.functional.lazy.job import LazyJob
 
 
 def results(
-    job: Job, axes: list[list[Segment]], x: Array, parameters: Sequence[np.ndarray]
+    job: LazyJob, axes: list[list[Segment]], x: Array, parameters: Sequence[np.ndarray]
 ) -> list[Array]:
     """The lazy results, with a chunk for each combination of the axes' segments."""
     copies = [parameter.copy("K") for parameter in parameters]  # the caller may edit theirs

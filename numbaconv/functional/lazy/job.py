@@ -21,7 +21,7 @@ Block = tuple[Segment, ...]  # of the batch, the groups of channels, and each sp
 
 
 @dataclass(frozen=True)
-class Job:
+class LazyJob:
     """A forward pass over a whole array, as plain data that can be sent to another process."""
 
     device: str
