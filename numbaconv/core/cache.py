@@ -18,8 +18,6 @@ from pathlib import Path
 from typing import Any
 
 import numba
-from numba.core.caching import CompileResultCacheImpl
-from numba.core.serialize import dumps
 
 PACKAGE = Path(__file__).parents[1]
 SOURCE = "[!.]*.py"  # not an editor's hidden files
@@ -55,7 +53,7 @@ class DiskCache:
 
     def save(self, value: Any, name: str, *key: object) -> None:
         with suppress(RuntimeError, OSError):
-            path, content = self._path(name, key), dumps(value)
+            path, content = self._path(name, key), pickle.dumps(value)
             draft = path.with_suffix(f".{uuid.uuid4().hex}")
             try:
                 draft.write_bytes(_checksum(content) + content)
@@ -73,4 +71,4 @@ def _folder() -> Path:
     """The first of Numba's cache folders that can be written. `RuntimeError` if none can."""
     if not Path(__file__).is_file():
         raise RuntimeError("a zipped or frozen package has no sources to watch")
-    return Path(CompileResultCacheImpl(_folder.__wrapped__).locator.get_cache_path())
+    return Path(numba.njit(cache=True)(_checksum).stats.cache_path)

@@ -4,12 +4,13 @@ import inspect
 from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
+RANKS = 1, 2, 3
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
-Function = TypeVar("Function", bound=Callable[..., Any])
+Wrapper = TypeVar("Wrapper", bound=Callable[..., Any])
 
 
-def named_for_rank(function: Function, template: Callable[..., Any], rank: int) -> Function:
+def named_for_rank(function: Wrapper, template: Callable[..., Any], rank: int) -> Wrapper:
     """Give `function` the name, signature and docstring of `template` with its rank fixed."""
     stem, suffix, _ = template.__name__.partition("_backward")
     function.__name__ = function.__qualname__ = f"{stem}{rank}d{suffix}"
@@ -19,6 +20,12 @@ def named_for_rank(function: Function, template: Callable[..., Any], rank: int) 
     bare = [parameter.replace(annotation=parameter.empty) for parameter in parameters]
     vars(function)["__signature__"] = inspect.Signature(bare)
     return function
+
+
+def for_each_rank(
+    template: Callable[Concatenate[int, Arguments], Result],
+) -> list[Callable[Arguments, Result]]:
+    return [for_rank(template, rank) for rank in RANKS]
 
 
 def for_rank(

@@ -3,7 +3,6 @@
 import os
 import shutil
 import sys
-from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +11,7 @@ import pytest
 import numbaconv as nc
 from numbaconv.core import cache
 from numbaconv.cpu.runtime import threads
-from tests.helpers import needs, run_python
+from tests.helpers import interrupted_everywhere, needs, run_python
 
 PRELUDE = """
 import numpy as np, numbaconv as nc
@@ -129,27 +128,6 @@ multiprocessing.set_start_method("spawn")
 """
     lines = run_python(PRELUDE + code, NUMBA_THREADING_LAYER="tbb").splitlines()
     assert lines == ["No threading layer could be loaded."] * 2
-
-
-def interrupted_everywhere(work):
-    """Run `work` with Ctrl-C at each call and return of a C function in turn. Yield after each."""
-    for moment in count():
-        moments = count()
-
-        def interrupt(frame, event, _, moment=moment, moments=moments):
-            is_ours = frame.f_globals.get("__name__", "").startswith(("numbaconv", "contextlib"))
-            if is_ours and event in ("call", "c_return") and next(moments) == moment:
-                raise KeyboardInterrupt
-
-        try:
-            sys.setprofile(interrupt)
-            work()
-        except KeyboardInterrupt:
-            yield  # while the traceback lives, as it does at a prompt
-        else:
-            return
-        finally:
-            sys.setprofile(None)
 
 
 def test_an_interrupt_leaves_the_threads_free(replan):

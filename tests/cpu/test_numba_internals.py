@@ -19,7 +19,7 @@ from numbaconv.cpu.runtime.launch import Launch
 from numbaconv.cpu.runtime.numba_internals import KERNEL_OPTIONS, KernelCache, Pretyped
 from tests.helpers import run_python
 
-PUBLIC = {"numba", "numba.extending", "numba.core.cgutils"}  # what Numba's manual documents
+PUBLIC = {"numba", "numba.extending", "numba.core.cgutils", "numba.core.event"}  # in its manual
 
 
 class Inner(NamedTuple):

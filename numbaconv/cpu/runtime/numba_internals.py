@@ -4,6 +4,7 @@
 Numba's version because of them.
 """
 
+import pickle
 from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import Any, TypeAlias
@@ -16,6 +17,7 @@ from numba.core.codegen import Codegen, JITCodeLibrary, get_host_cpu_features
 from numba.core.compiler import Compiler, CompileResult
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.imputils import lower_getattr_generic
+from numba.core.serialize import dumps
 from numba.core.typing import Signature
 from numba.core.typing.templates import AttributeTemplate, infer_getattr
 from numba.extending import typeof_impl
@@ -77,10 +79,11 @@ class KernelCache(NullCache):
     def load_overload(self, signature: Signature, context: BaseContext) -> CompileResult | None:
         saved = self._disk.load(self._name, *self._key(signature, context.codegen()))
         context.refresh()
-        return saved and CompileResult._rebuild(context, *saved)
+        return saved and CompileResult._rebuild(context, *pickle.loads(saved))
 
     def save_overload(self, signature: Signature, result: CompileResult) -> None:
-        self._disk.save(result._reduce(), self._name, *self._key(signature, result.codegen))
+        saved = dumps(result._reduce())  # plain pickle cannot save the functions that it refers to
+        self._disk.save(saved, self._name, *self._key(signature, result.codegen))
 
     def _key(self, signature: Signature, codegen: Codegen) -> tuple:
         return signature, codegen.magic_tuple(), config.BOUNDSCHECK
