@@ -89,12 +89,12 @@ def test_a_kernel_comes_back_from_the_disk(tmp_path, monkeypatch):
 
 
 def test_a_pretyped_tuple_is_not_looked_into(monkeypatch):
-    record = Outer(2.0, Inner(True, np.arange(3)))
-    constants, read = Pretyped(record), njit(lambda outer: outer.scale * outer.inner.values[2])
-    assert read(constants) == 4
+    read = njit(lambda given: given[0].inner.values[2] * given[1])
+    given = [(Outer(2.0, Inner(True, np.arange(3, dtype=dtype))), 2) for dtype in ("i8", "f4")]
+    assert [read(Pretyped(each)) for each in given] == [4, 4]
     monkeypatch.setattr(dispatcher.Dispatcher, "typeof_pyval", None)
-    assert read(constants) == 4
-    assert read.signatures == [(numba.typeof(record),)]
+    assert [read(Pretyped(each)) for each in given] == [4, 4]
+    assert read.signatures == [(numba.typeof(each),) for each in given]
 
 
 def test_a_reference_has_the_fields_of_its_record():

@@ -10,7 +10,6 @@ from numbaconv.core.task import Epilogue
 from numbaconv.cpu import simd
 from numbaconv.cpu.runtime.kernel import Flat, Table, compiled, inlined
 from numbaconv.cpu.runtime.launch import flat_operand
-from numbaconv.cpu.runtime.numba_internals import Pretyped
 
 LOOKAHEAD = 12  # pixels
 
@@ -23,19 +22,15 @@ class FlatEpilogue(NamedTuple):
     gate: Flat
 
 
-def flat_epilogue(epilogue: Epilogue, dtype: np.dtype) -> tuple:
-    addend, relu, gate = epilogue
-    if addend is None and gate is None:
-        return _without_arrays(relu, dtype)
-    absent, *_ = _without_arrays(relu, dtype)
-    addend, gate = (absent if each is None else flat_operand(each) for each in (addend, gate))
-    return FlatEpilogue(addend, relu, gate)
+def flat_epilogue(epilogue: Epilogue, dtype: np.dtype) -> FlatEpilogue:
+    addend = _absent(dtype) if epilogue.addend is None else flat_operand(epilogue.addend)
+    gate = _absent(dtype) if epilogue.gate is None else flat_operand(epilogue.gate)
+    return FlatEpilogue(addend, epilogue.relu, gate)
 
 
 @cache
-def _without_arrays(relu: bool, dtype: np.dtype) -> tuple:
-    absent = flat_operand(np.empty(0, dtype))
-    return Pretyped(FlatEpilogue(absent, relu, absent))
+def _absent(dtype: np.dtype) -> np.ndarray:
+    return flat_operand(np.empty(0, dtype))
 
 
 @np.errstate(invalid="ignore", over="ignore")

@@ -19,6 +19,7 @@ class PoolWindow(NamedTuple):
     rows: int
     columns: int
     steps: tuple[int, int, int]  # between two of each of those, in pixels
+    counted: float  # its positions that count toward an average, padding included if that counts
 
 
 @inlined
@@ -29,15 +30,17 @@ def line_of_windows(
     depth, height, width = axes[0], axes[1], axes[2]
     front, deep = window_within(depth, layer, *layers)
     top, high = window_within(height, row, *rows)
+    lines = float(counted(depth, layer)) * counted(height, row)
     plane = height.length * width.length
     steps = depth.dilation * plane, height.dilation * width.length, width.dilation
-    return PoolWindow(front * plane + top * width.length, deep, high, 0, steps)
+    return PoolWindow(front * plane + top * width.length, deep, high, 0, steps, lines)
 
 
 @inlined
 def window_of(line: PoolWindow, width: PoolAxis, column: int, columns: Range) -> PoolWindow:
     left, wide = window_within(width, column, *columns)
-    return PoolWindow(line.corner + left, line.layers, line.rows, wide, line.steps)
+    positions = line.counted * counted(width, column)
+    return PoolWindow(line.corner + left, line.layers, line.rows, wide, line.steps, positions)
 
 
 @inlined

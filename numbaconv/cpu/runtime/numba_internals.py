@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 from uuid import uuid4
 
 from numba import config, typeof, types
+from numba._dispatcher import compute_fingerprint
 from numba.core.base import BaseContext
 from numba.core.caching import NullCache
 from numba.core.codegen import Codegen, JITCodeLibrary, get_host_cpu_features
@@ -93,7 +94,18 @@ class Pretyped(tuple):
     """A tuple that states its own type. Numba would spend microseconds on finding it, each call."""
 
     def __init__(self, values: tuple) -> None:
-        self._numba_type_ = typeof(values)
+        self._numba_type_ = types.Tuple([*map(_type_of, values)])
+
+
+_record_types: dict[tuple[type, bytes], types.Type] = {}
+
+
+def _type_of(value: object) -> types.Type:
+    """`typeof` takes a millisecond for a nested record, so remember it as a dispatcher does."""
+    if not isinstance(value, tuple):
+        return typeof(value)
+    key = type(value), compute_fingerprint(value)
+    return _record_types.get(key) or _record_types.setdefault(key, typeof(value))
 
 
 typeof_impl.register(Pretyped, lambda value, _: value._numba_type_)

@@ -17,7 +17,6 @@ from numbaconv.core.indexing import PoolAxis
 from numbaconv.cpu.common.blocking import AXES, Blocks, block_range
 from numbaconv.cpu.pooling.windows import (
     PoolWindow,
-    counted,
     line_of_windows,
     outputs_reaching,
     pixel_at,
@@ -113,13 +112,10 @@ def spread(part: Part, dy: Flat, dx: Flat, geometry: Geometry, buffers: Buffers)
             for layer in range(*layers):
                 for row in range(*rows):
                     windows = line_of_windows(geometry.axes, layer, row, own_layers, own_rows)
-                    lines = float(counted(depth, layer)) * counted(height, row)
                     line = ((plane * depth.outputs + layer) * height.outputs + row) * width.outputs
                     for column in range(*columns):
                         gradient = dy[(line + column) * channels : (line + column + 1) * channels]
                         window = window_of(windows, width, column, own_columns)
-                        add_shares(
-                            gradient, fixed or lines * counted(width, column), sums, origin, window
-                        )
+                        add_shares(gradient, fixed or window.counted, sums, origin, window)
         for index in range(pixels * channels):
             write(dx, first * channels + index, sums[index])

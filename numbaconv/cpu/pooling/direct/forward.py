@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from numbaconv.core.indexing import PoolAxis
-from numbaconv.cpu.pooling.windows import PoolWindow, counted, line_of_windows, pixel_at, window_of
+from numbaconv.cpu.pooling.windows import PoolWindow, line_of_windows, pixel_at, window_of
 from numbaconv.cpu.runtime.kernel import Flat, Part, compiled, inlined, parallel, share_of
 from numbaconv.cpu.simd import read, write
 
@@ -31,14 +31,14 @@ class Buffers(NamedTuple):
 
 
 @inlined
-def locate_line(geometry: Geometry, line: int) -> tuple[int, PoolWindow, float]:
-    """For a line of outputs: where its plane starts, its windows, and their counted lines."""
+def locate_line(geometry: Geometry, line: int) -> tuple[int, PoolWindow]:
+    """For a line of outputs: where its plane starts, and its windows."""
     depth, height, width = geometry.axes[0], geometry.axes[1], geometry.axes[2]
     plane, layer = line // (height.outputs * depth.outputs), line // height.outputs % depth.outputs
     row = line % height.outputs
     windows = line_of_windows(geometry.axes, layer, row, (0, depth.length), (0, height.length))
     start = plane * depth.length * height.length * width.length * geometry.channels
-    return start, windows, float(counted(depth, layer)) * counted(height, row)
+    return start, windows
 
 
 @compiled
@@ -83,7 +83,7 @@ def maximum(
     best, winners = buffers.values, buffers.winners
     start, stop = share_of(part, geometry.outputs)
     for line in range(start // width.outputs, (stop - 1) // width.outputs + 1):
-        (plane_start, windows, _), first = locate_line(geometry, line), line * width.outputs
+        (plane_start, windows), first = locate_line(geometry, line), line * width.outputs
         plane = x[plane_start:]
         for output in range(max(start, first), min(stop, first + width.outputs)):
             window = window_of(windows, width, output - first, (0, width.length))
@@ -126,11 +126,11 @@ def average(part: Part, x: Flat, y: Flat, geometry: Geometry, buffers: Buffers) 
     totals, fixed = buffers.values, geometry.divisor
     start, stop = share_of(part, geometry.outputs)
     for line in range(start // width.outputs, (stop - 1) // width.outputs + 1):
-        (plane_start, windows, lines), first = locate_line(geometry, line), line * width.outputs
+        (plane_start, windows), first = locate_line(geometry, line), line * width.outputs
         plane = x[plane_start:]
         for output in range(max(start, first), min(stop, first + width.outputs)):
             window = window_of(windows, width, output - first, (0, width.length))
-            divisor = fixed or lines * counted(width, output - first)
+            divisor = fixed or window.counted
             if channels == 1:
                 write(y, output, sum_one(plane, window) / divisor)
             else:

@@ -18,7 +18,7 @@ from numbaconv.cpu.common.channelwise.items import Items, PixelBox
 from numbaconv.cpu.common.channelwise.runs import PixelRun, look_ahead, run_functions
 from numbaconv.cpu.common.epilogue import FlatEpilogue, finish_in_place
 from numbaconv.cpu.pooling.vector.reductions import channels_of, deliver, load, search, store, total
-from numbaconv.cpu.pooling.windows import PoolWindow, counted, line_of_windows, window_of
+from numbaconv.cpu.pooling.windows import PoolWindow, line_of_windows, window_of
 from numbaconv.cpu.runtime.kernel import (
     Flat,
     Kernel,
@@ -33,7 +33,7 @@ from numbaconv.cpu.runtime.kernel import (
 
 class Geometry(NamedTuple):
     items: Items
-    divisor: int  # of every average, or 0 if each window has its own
+    divisor: int  # of every average, or 0 for each window's own. A reciprocal would not be exact.
     adds: bool  # whether windows overlap or leave gaps. If not, `dx` is written without being read.
 
 
@@ -53,15 +53,6 @@ def line_within(items: Items, box: PixelBox, layer: int, row: int) -> PoolWindow
     )
 
 
-@inlined
-def divisor_of(geometry: Geometry, layer: int, row: int, column: int) -> int:
-    """What a window's sum is divided by. A product with its reciprocal would not be exact."""
-    axes = geometry.items.axes
-    return geometry.divisor or counted(axes[0], layer) * counted(axes[1], row) * counted(
-        axes[2], column
-    )
-
-
 def _name(pass_: Pass, is_planar: bool) -> str:
     return f"{pass_.name.lower()}_{'planes' if is_planar else 'vectors'}"
 
@@ -76,6 +67,7 @@ def forward_kernel(pass_: Pass, is_planar: bool) -> Kernel:
         """`indices` is empty, unless they are wanted."""
         simd.keep_small()
         items, pitch, width = geometry.items, geometry.items.pitch, geometry.items.axes[2]
+        divisor = float(geometry.divisor)
         zero, lanes = simd.double_width(buffers.source), 2 * simd.lanes_of(buffers.source)
         for item in take_jobs(part, items.total):
             source = open_run(x, buffers.source, items, items.inputs, item)
@@ -91,7 +83,6 @@ def forward_kernel(pass_: Pass, is_planar: bool) -> Kernel:
                             look_ahead(source, (output - outputs.first) * pitch, pitch)
                             look_ahead(values, (output - outputs.first) * pitch, pitch)
                         window = window_of(line, width, column, (inputs.column, inputs.column_stop))
-                        divisor = divisor_of(geometry, layer, row, column)
                         for channel in range(0, source.channels, lanes):
                             size = min(lanes, source.channels - channel)
                             if is_max:
@@ -101,10 +92,8 @@ def forward_kernel(pass_: Pass, is_planar: bool) -> Kernel:
                                 if len(indices):
                                     store(winner, channels_of(winners, channel, size), output)
                             else:
-                                value = (
-                                    total(zero, channels_of(source, channel, size), window)
-                                    / divisor
-                                )
+                                value = total(zero, channels_of(source, channel, size), window)
+                                value = value / (divisor or window.counted)
                             store(value, channels_of(values, channel, size), output)
                         output += 1
             unpack(values)
@@ -126,6 +115,7 @@ def backward_kernel(pass_: Pass, is_planar: bool) -> Kernel:
         simd.keep_small()
         items, outputs, searched, own, pitch = geometry.items, dy.box, guide.box, dx.box, dx.pitch
         found = zero = simd.double_width(dx.values)
+        divisor = float(geometry.divisor)
         lanes, width, adds = 2 * simd.lanes_of(dx.values), items.axes[2], geometry.adds
         line = line_within(items, searched, layer, row)
         own_line = line_within(items, own, layer, row)
@@ -138,12 +128,11 @@ def backward_kernel(pass_: Pass, is_planar: bool) -> Kernel:
                     look_ahead(guide, (output - outputs.first) * pitch, pitch)
             window = window_of(line, width, column, (searched.column, searched.column_stop))
             own_window = window_of(own_line, width, column, (own.column, own.column_stop))
-            divisor = divisor_of(geometry, layer, row, column)
             for channel in range(0, dx.channels, lanes):
                 size = min(lanes, dx.channels - channel)
                 shares, winner = load(zero, channels_of(dy, channel, size), output), zero
                 if is_average:
-                    shares = shares / divisor
+                    shares = shares / (divisor or own_window.counted)
                 elif searches:
                     _, winner = search(zero, channels_of(guide, channel, size), window)
                 else:
