@@ -43,7 +43,7 @@ class PixelCopy(NamedTuple):
 
     values: int
     step: int  # between those, in the array
-    margin: int = 0  # before them in the buffer
+    padding: int = 0  # before them in the buffer
     planes: int = 1  # how many channels are copied one by one, each into a plane of the buffer
     plane_size: int = 0
 
@@ -61,7 +61,10 @@ class BlockView(NamedTuple):
 
 @inlined
 def repeat(table: Table, length: int, copy: int, shift: int) -> None:
-    """Write copy number `copy` of the first `length` entries, plus `shift`. Copy 0 comes last."""
+    """Write copy number `copy` of the first `length` entries, plus `shift`.
+
+    Make the copies in descending order: copy 0 overwrites the entries that the others read.
+    """
     if length == 1:
         simd.write(table, copy, simd.read(table, 0) + shift)
         return
@@ -116,7 +119,7 @@ def pack_block(
     copy = view.copy
     for plane in range(copy.planes):
         source = array[plane * view.channel_step :]
-        target = buffer[plane * copy.plane_size + copy.margin :]
+        target = buffer[plane * copy.plane_size + copy.padding :]
         pixels = list_pixels(view, block, offsets, slots)
         pixels = clear_padding(target, offsets, slots, pixels, copy.values)
         gather(source, offsets[:pixels], copy.step, target, slots, copy.values)

@@ -25,7 +25,7 @@ from numbaconv.cpu.simd import MAX_VECTORS
 # So many rows of B stay in the second-level cache while every row of A uses them. Cutting a long
 # sum into such blocks also keeps it accurate.
 KC = 1024
-FULL_MR = 32  # more rows than any tile has: as many as the registers hold
+FULL_MR = 32  # a cap above every tile's height, so the registers alone set it
 WIDE_MR, EDGE_MR = simd.tile_height(MAX_VECTORS), 4  # of the widest tile, and of its shorter form
 PREFETCHES = simd.TARGET.prefetches
 
@@ -56,7 +56,7 @@ def multiply_tiles(
     # Both sit behind a branch, since beside the multiply-adds they would make LLVM spill the tile.
     ahead, line, b_size = 0, CACHE_LINE // b.itemsize, len(a.columns) * nr
     for m in range(0, len(a.rows), mr):
-        tile = simd.zeros(b, vectors, most_rows)
+        tile = simd.zeros(b, vectors, most_rows)  # of the dtype of `b`
         for k in range(len(a.columns)):
             if PREFETCHES and ahead < b_size:
                 simd.prefetch(b, b_size + ahead)
@@ -74,7 +74,7 @@ def count_edge_rows(rows: int) -> int:
     left_over = rows % WIDE_MR
     if left_over == 0 or left_over > EDGE_MR:
         return 0
-    # One or two rows alone would waste most of a short tile, so two such share a tall tile's too.
+    # One or two rows would waste most of a short tile, so take the last tall tile's rows as well.
     return min(left_over + WIDE_MR if left_over + WIDE_MR <= 2 * EDGE_MR else left_over, rows)
 
 
@@ -86,7 +86,7 @@ def multiply(vectors: int, a: MatrixA, b: Flat, c: MatrixC, bias: Flat, upcoming
     """
     simd.keep_small()
     k_size, nr = len(a.columns), vectors * simd.lanes_of(b)
-    blocks = k_size // (KC + 1) + 1
+    blocks = max(k_size - 1, 0) // KC + 1
     for block in range(blocks):
         start, stop = k_size * block // blocks, k_size * (block + 1) // blocks
         a_block, b_block = MatrixA(a.values, a.rows, a.columns[start:stop]), b[start * nr :]

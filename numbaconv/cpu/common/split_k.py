@@ -65,10 +65,13 @@ def count_splits(task: Task, packing: WeightPacking, parts: int, effort: float =
     most, cached = limits.affordable(split_bytes), limits.BLOCK_BYTES // split_bytes
     splits = min(range(1, min(parts, most) + 1), key=time)
     # Where they are cheap, many splits let a fast thread take over from a slow one.
-    turns = min(outputs // (splits * CHEAP_SPLIT), cached, most // splits, 16) if parts > 1 else 1
-    turns = max(turns, ceil_div(min(outputs, 2**30), splits * LONGEST_SPLIT))
+    multiple = (
+        min(outputs // (splits * CHEAP_SPLIT), cached, most // splits, 16) if parts > 1 else 1
+    )
+    # Long sums get more splits still, for accuracy. Those may also take a quarter of dy's size.
+    multiple = max(multiple, ceil_div(min(outputs, 2**30), splits * LONGEST_SPLIT))
     most += prod(problem.output_shape) // (4 * packing.size)
-    return splits * min(turns, most // splits)
+    return splits * min(multiple, most // splits)
 
 
 def list_jobs(grid: BlockGrid, splits: int, panels: int, parts: int) -> Sequence[Job]:

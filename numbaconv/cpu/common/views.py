@@ -3,6 +3,11 @@
 Along each axis the buffer has one or more *segments* of evenly spaced pixels. Overlapping windows
 share one segment of consecutive pixels. A wide stride or dilation would fill that with pixels that
 no tap reads, so then each tap gets a segment of its own, with a pixel for each window.
+
+For three outputs of two taps, the buffer holds these pixels:
+
+    stride 1:   0 1 2 3             one segment: 2 pixels for a window, and 1 for each further one
+    stride 5:   0 5 10 | 1 6 11     two segments, with a spacing of 5
 """
 
 from collections.abc import Sequence
@@ -91,13 +96,14 @@ class ArrayView(NamedTuple):
     by_lines: bool = False  # whether whole lines are copied, not single pixels
     plane: int = 0  # the size of one channel in the buffer, if channels are not innermost there
 
-    def for_box(self, box: Shape, width: int) -> "ArrayView":
+    def with_line_copies(self, box: Shape, width: int) -> "ArrayView":
         """Copy whole lines where blocks are as wide as the outputs.
 
         That matters most for a first layer, whose pixels have three values. The padding at the
         ends of the lines is then never written: the buffer must start as zeros.
         """
         access, line = self.accesses[-1], self._segments(box)[-1]
+        # A line must go into the buffer as it is, with nothing but zeros before and after it.
         is_plain = access.mode == "zeros" and access.phases == 1 and line.is_shared
         if (
             self.in_place
@@ -138,13 +144,15 @@ class ArrayView(NamedTuple):
         """The room for a block. If one window overflows the cache, let neighbours share it."""
         return max(limits.BLOCK_BYTES, self.pixels((1,) * AXES) * self.pitch * itemsize * 5 // 4)
 
-    def has_vectors(self, dtype: np.dtype) -> bool:
+    def has_vectors_of(self, dtype: np.dtype) -> bool:
         """Whether the array itself holds each pixel's channels as the microkernel does."""
         return self.form.dtype == dtype and self.channel_step == 1
 
-    def can_stay(self, dtype: np.dtype) -> bool:
+    def is_readable(self, dtype: np.dtype) -> bool:
         """Whether the microkernel could read `A` from the array about as fast as from a buffer."""
-        return self.has_vectors(dtype) or (self.form.dtype == dtype and self.shape[1] <= FEW_PLANES)
+        return self.has_vectors_of(dtype) or (
+            self.form.dtype == dtype and self.shape[1] <= FEW_PLANES
+        )
 
     def lay_out(self, grid: BlockGrid) -> tuple[BlockView, np.ndarray]:
         """The view as kernels take it, and the offset of each tap from its window's corner."""

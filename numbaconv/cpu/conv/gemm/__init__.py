@@ -1,18 +1,29 @@
 """Convolution as an implicit matrix product (GEMM). It accepts every problem.
 
-im2col would copy each window into a row of a matrix `A`, and multiply that by the weights. Here `A`
-is never built: the microkernel finds each row and column through a table of offsets. This is the
-indirect GEMM of XNNPACK (Dukhan, "The Indirect Convolution Algorithm", 2019).
+im2col would copy each window into a row of a matrix `A`, and multiply that by the weights `B`. Here
+`A` is never built: `A[m, k] = values[rows[m] + columns[k]]`, from two tables of offsets. This is
+the indirect GEMM of XNNPACK (Dukhan, "The Indirect Convolution Algorithm", 2019).
 
-    pass              rows (M)           summed (K)          columns (N)       file
-    forward           output pixels      taps x in-channels  out-channels      correlate.py
-    input gradient    input pixels       taps x out-channels in-channels       correlate.py
-      few channels    output pixels      out-channels        taps x channels   few_channels.py
-    weight gradient   taps x in-channels output pixels       out-channels      weight_gradient.py
+    pass              rows (M)            summed (K)           columns (N)      file
+    forward           output pixels       taps x in-channels   out-channels     correlate.py
+    input gradient    input pixels        taps x out-channels  in-channels      correlate.py
+      few channels    output pixels       out-channels         taps x channels  few_channels.py
+    weight gradient   taps x in-channels  output pixels        out-channels     weight_gradient.py
 
-Start with `correlate.py`. A file named `_plan` chooses its kernel's blocks and builds its tables.
-`tap_groups.py` says which taps serve which outputs. `chunks.py` and `folding.py` are only for
-problems so large that their tables would not fit in memory. This file chooses among them all.
+    microkernel  `multiply`: adds up `A @ B` for MR rows by NR columns at a time, in registers
+    panel        NR neighbouring columns of `B`: a few vectors
+    block        a box of pixels whose buffers fit the cache. It has four axes: the batch, depth,
+                 height and width. Its size along them is called `box`.
+    item, job    one panel of one block; a run of items that one thread takes
+    part         one thread's call of a kernel
+    packing      copying into a buffer, in the layout that the microkernel reads fastest
+    epilogue     what a layer does to a result as it is stored: a sum, then a ReLU or its gradient
+    margin       padding that copies pixels, as "reflect" does. The input gradient is computed
+                 there too, and added to the pixels that were copied.
+
+Start with `correlate.py`. A file named `_plan` chooses its kernel's blocks and buffers, and
+`tap_groups.py` says which taps serve which outputs. A first reading can skip `chunks.py`, for huge
+problems, and `folding.py`, for margins that need care. This file chooses among them all.
 """
 
 from dataclasses import replace
@@ -32,7 +43,10 @@ SPEEDUP = 200
 
 
 def prefers(task: Task) -> bool:
-    """The input gradient visits every padded pixel, even if few windows lie among them."""
+    """False if `direct` would be faster: an input gradient whose outputs are few beside a window.
+
+    It visits every padded pixel, and nearly all taps there fall outside `dy`.
+    """
     problem: ConvProblem = task.problem
     if task.pass_ is not Pass.CONV_INPUT or can_skip_padding(problem):
         return True
@@ -68,7 +82,7 @@ def rejects_margins(task: Task) -> str | None:
 
 
 def _plan_through(dtype: np.dtype, task: Task, threads: int) -> Plan:
-    """Make each image of the input gradient in a wider type first or, if it is huge, each chunk."""
+    """Add up an input gradient's margins in a wider type: an image at a time, if one fits."""
     problem, form = replace(task.problem, batch=1), task.results[0]._replace(dtype=dtype)
     image = prod(problem.input_shape)
     room = task.problem.batch * image * task.results[0].dtype.itemsize + chunks.BUFFER_BYTES

@@ -1,4 +1,6 @@
-"""Run a convolution in chunks, where its tables or its wide sums would break the memory promise.
+"""Run a convolution in chunks, where its tables or its wide sums would take too much memory.
+
+A call's scratch may not exceed its arrays' size by more than a few tens of megabytes.
 
 A chunk is a box of the weights, seen as `(groups, filters, channels, *taps)`. Together with a box
 of the result it makes a smaller convolution, whose padding is shifted and may be negative:
@@ -131,7 +133,10 @@ def _weight_shape(problem: ConvProblem) -> Shape:
 
 
 def _table_bytes(task: Task, size: Shape) -> int:
-    """A bound on what a plan for so many weights takes, beside their packed copy."""
+    """A bound on what a plan for so many weights takes, beside their packed copy.
+
+    The numbers are generous counts of bytes: a few int64 or float64 entries each.
+    """
     groups, columns, summed, *taps = size
     offsets = 48  # for each tap and summed channel
     if task.pass_ is Pass.CONV_INPUT:
@@ -177,7 +182,7 @@ def _smaller(task: Task, chunk: Box, box: Box) -> Task:
 def _chunk_bytes(planner: Planner, task: Task, threads: int, size: Shape, box: Box) -> int:
     """The most that one chunk takes: its plan, its tables, and its copies of the operands."""
     smaller = _smaller(task, [*map(range, size)], box)
-    # Only some chunks can read their operands in place, and none could if those held bytes.
+    # Count the worst case, in which the operands are packed. A dtype of uint8 forces that.
     packed = tuple(form._replace(dtype=np.dtype(np.uint8)) for form in task.operands)
     total = planner(smaller._replace(operands=packed), threads).workspace_bytes
     part, whole = smaller.problem, task.problem

@@ -1,17 +1,23 @@
 """The kernel of the forward pass and of the input gradient: an indirect GEMM.
 
-Both correlate a *source* with the weights, to make a *target*: `x` to `y`, or `dy` to `dx`.
+Both correlate a *source* with the weights, to make a *target*. Along one axis:
+
+    y[o]  = sum over taps t of weight[t] * x[o * stride + t * dilation - padding]
+    dx[i] = sum over taps t of weight[t] * dy[(i + padding - t * dilation) / stride], if it divides
+
+Only the tables of offsets differ between the two:
 
     for each block of target pixels, shared out among the threads:
         pack the source pixels that it needs: padded, with channels innermost
         for each panel of NR target channels:
+            C[m, n] = bias[n]
             for each tap group (usually there is one):
-                A[m, k] = packed source[the window of pixel m + the tap and channel k]
+                A[m, k] = packed source[a_rows[m] + a_columns[k]]   # pixel m; tap and channel k
                 B[k, n] = packed weights[panel]
-                C[m, n] = bias[n] + A @ B                       # the microkernel
-            copy C to the target, through the layer's epilogue
+                C += A @ B                                          # the microkernel
+            copy C to the target, through the epilogue; in a margin, add it
 
-An array that already has the layout of its buffer is used in place, with no copy.
+An array whose layout already suits the microkernel is used in place, with no copy.
 """
 
 from typing import NamedTuple
@@ -43,9 +49,7 @@ class Geometry(NamedTuple):
     tap_groups: TapGroups
     a_columns: Table  # [k]: from a window's corner to each tap and channel
     group_step: int  # in the packed source, between groups of channels
-    # With a padding mode, an input gradient also has blocks that lie on the padding. Their results
-    # are added to the pixels that the padding copies.
-    is_margin: bool
+    is_margin: bool  # whether these blocks lie on the padding
     prefetch: Prefetch
 
 
@@ -76,12 +80,12 @@ def correlate(
     prefetch = geometry.prefetch
     source_view, target_view, a_columns = geometry.source, geometry.target, geometry.a_columns
     offsets, slots, sums = buffers.target_offsets, buffers.target_slots, buffers.sums
-    a_rows, c_rows, group_count = buffers.a_rows, buffers.c_rows, len(groups.outputs)
-    # Both branches must compile, so an array of another dtype yields to a buffer. It is never used.
+    a_rows, c_rows, group_count = buffers.a_rows, buffers.c_rows, len(tap_groups.outputs)
+    # An array of another dtype is never used in place, but that branch too must have one type.
     source_as_is, target_as_is = simd.same_type_or(source, sums), simd.same_type_or(target, sums)
     packed = source_as_is if source_view.in_place else buffers.source
     prefetched = target_as_is if prefetch.is_of_target else source_as_is
-    needs_pixels = groups.accumulate or is_active(epilogue) or not target_view.in_place
+    needs_pixels = tap_groups.accumulate or is_active(epilogue) or not target_view.in_place
     source_tables = buffers.source_offsets, buffers.source_slots
     last_block, pixels, rows = -1, 0, 0
 
@@ -100,18 +104,18 @@ def correlate(
             bias = biases[panel * panels.width :]
             c_values = target_as_is[first_channel:] if target_view.in_place else sums
             all_rows, nothing = (offsets if target_view.in_place else slots)[:pixels], bias[:0]
-            if groups.accumulate:  # a product with K = 0 starts every output at the bias
+            if tap_groups.accumulate:  # a product with K = 0 starts every output at the bias
                 a, c = MatrixA(a_values, all_rows, a_columns[:0]), MatrixC(c_values, all_rows)
                 multiply(panels.vectors, a, nothing, c, bias, nothing)
-                bias = nothing
+                bias = nothing  # with no bias, `multiply` adds to C
             next_block = (
                 int(len(prefetched) * share_before(target_view.blocks, block)) + prefetch.distance
             )
             for group in range(group_count):
                 if is_new or group_count > 1:
-                    served = groups.outputs[group]
+                    served = tap_groups.outputs[group]
                     rows = list_rows(source_view, target_view, block, served, a_rows, c_rows)
-                first_k, k_stop = groups.k_bounds[group], groups.k_bounds[group + 1]
+                first_k, k_stop = tap_groups.k_bounds[group], tap_groups.k_bounds[group + 1]
                 a = MatrixA(a_values, a_rows[:rows], a_columns[first_k:k_stop])
                 b = weights[(panel * len(a_columns) + first_k) * panels.width :]
                 upcoming = prefetched[next_block + (panel * group_count + group) * prefetch.share :]

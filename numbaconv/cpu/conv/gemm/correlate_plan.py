@@ -32,8 +32,9 @@ ENOUGH_ROWS = 192
 def plan(task: Task, threads: int, only_margins: bool = False) -> Plan:
     correlation = Correlation(task, threads, only_margins)
     usual = Plan(correlation.run, correlation.workspace_bytes, correlation.macs, correlation.fuses)
-    if correlation.is_literal:
+    if correlation.takes_any_weights:
         return usual
+    # The weights are checked on each call, and get another plan if one is not finite.
     literal = task._replace(is_literal=True)
     return non_finite.if_finite(usual, lambda: plan(literal, threads, only_margins), threads)
 
@@ -55,22 +56,22 @@ class Correlation:
         source = ArrayView(
             source_shape, task.operands[0], accesses, pitch_for(source_shape[1], self.dtype)
         )
-        self.source, self.groups = self._choose_tap_groups(task, source, lengths)
-        self.packing = WeightPacking(task, self.panels, self.groups.tap_order, threads)
-        self.cache_key = "gemm", self.dtype, self.groups.tap_order.tobytes()
-        self.macs = _macs_inside(problem) if self.groups.accumulate else None
+        self.source, self.tap_groups = self._choose_tap_groups(task, source, lengths)
+        self.packing = WeightPacking(task, self.panels, self.tap_groups.tap_order, threads)
+        self.cache_key = task.pass_, self.dtype, self.tap_groups.tap_order.tobytes()
+        self.macs = _macs_inside(problem) if self.tap_groups.accumulate else None
 
         # A pixel of a margin stands for the one that it copies, as it did in the forward pass.
         same_pixels = [Access.forward(Window(mode=window.mode)) for window in windows]
         target = ArrayView(target_shape, task.results[0], same_pixels, self.panels.width)
-        in_place = target.has_vectors(self.dtype) and not self.panels.is_ragged
+        in_place = target.has_vectors_of(self.dtype) and not self.panels.is_ragged
         inside = [*map(range, lengths)]
         margins = _margins(inside, windows) if is_backward else ()
         self.margins = [self._launch(ranges, target, is_margin=True) for ranges in margins]
         self.inside = (
             [] if only_margins else [self._launch(inside, target._replace(in_place=in_place))]
         )
-        self.fuses = target.has_vectors(self.dtype) and not self.margins
+        self.fuses = target.has_vectors_of(self.dtype) and not self.margins
         self.bias_size = self.panels.total * self.panels.width
         scratch_bytes = max(
             (each.workspace.bytes for each in self.inside + self.margins), default=0
@@ -106,22 +107,22 @@ class Correlation:
         problem: ConvProblem = task.problem
         source_lengths = four_axes(source.shape[0], source.shape[2:], 1)
         useful = self.useful = tap_groups.useful_share(source.accesses, source_lengths, lengths)
-        can_stay = source.can_stay(self.dtype)
+        is_readable = source.is_readable(self.dtype)
         reads_no_padding = useful == 1 and problem.pads_with_zeros
-        usual_cost = 1 + (PACKING_COST / self.panels.per_group if can_stay else 0)
+        usual_cost = 1 + (PACKING_COST / self.panels.per_group if is_readable else 0)
         is_faster = useful < 1 and useful * (1 + GROUP_COST / self.channels) < usual_cost
-        # Weights that are not finite need just the definition's terms. It multiplies by the
-        # padding going forward, but going backward it has no term for an output that is missing.
+        # Zero times an infinite weight is NaN, so such weights need just the definition's terms
+        # (`is_literal`): forward, multiply the padding; backward, skip the taps outside dy.
         is_backward = task.pass_ is Pass.CONV_INPUT
         skips = (
             is_backward if task.is_literal else is_faster and tap_groups.can_skip_padding(problem)
         )
-        self.is_literal = skips == is_backward or reads_no_padding
+        self.takes_any_weights = skips == is_backward or reads_no_padding
         if skips:
             groups = tap_groups.by_tap(source.accesses, self.channels, source_lengths)
-            return source._replace(in_place=can_stay), groups
+            return source._replace(in_place=is_readable), groups
         groups = tap_groups.by_phase(source.accesses, self.channels)
-        return source._replace(in_place=can_stay and reads_no_padding), groups
+        return source._replace(in_place=is_readable and reads_no_padding), groups
 
     def _choose_box(self, lengths: Shape, target: ArrayView) -> tuple[int, Shape]:
         """How many threads are worth waking, and the largest block whose buffers fit the cache."""
@@ -149,7 +150,7 @@ class Correlation:
     ) -> Launch:
         lengths, panels = tuple(map(len, ranges)), self.panels
         parts, box = self._choose_box(lengths, target)
-        source = self.source if is_margin else self.source.for_box(box, lengths[-1])
+        source = self.source if is_margin else self.source.with_line_copies(box, lengths[-1])
         source_table, target_table = Buffer(source.pixels(box)), Buffer(prod(box))
         workspace = Workspace(
             Buffers,
@@ -170,7 +171,10 @@ class Correlation:
         prefetched = target if is_of_target else source
         # Only with channels innermost is a block one stretch of its array.
         distance = (
-            prod(prefetched.shape) * prod(box) // prod(lengths) * prefetched.has_vectors(self.dtype)
+            prod(prefetched.shape)
+            * prod(box)
+            // prod(lengths)
+            * prefetched.has_vectors_of(self.dtype)
         )
         source_view, tap_offsets = source.lay_out(grid)
         geometry = Geometry(
@@ -178,12 +182,12 @@ class Correlation:
             job_bounds=job_bounds,
             source=source_view,
             target=target.lay_out(grid)[0],
-            tap_groups=self.groups,
-            a_columns=source.window_offsets(tap_offsets[self.groups.tap_order], self.channels),
+            tap_groups=self.tap_groups,
+            a_columns=source.window_offsets(tap_offsets[self.tap_groups.tap_order], self.channels),
             group_step=self.channels * source.packed_channel_step,
             is_margin=is_margin,
             prefetch=Prefetch(
-                is_of_target, distance, distance // (panels.total * len(self.groups.outputs))
+                is_of_target, distance, distance // (panels.total * len(self.tap_groups.outputs))
             ),
         )
         return Launch(correlate, geometry, workspace)

@@ -41,7 +41,7 @@ class Geometry(NamedTuple):
     block_count: int
     channels: int  # of dx
     panels: Panels  # of the taps and channels
-    dy: BlockView  # its buffer is `products`
+    dy: BlockView  # its slots are those of the pixels' rows in `Buffers.products`
     dx: BlockView
     phases: TapGroups
     taps: Table  # [tap], by phase: from a window's corner in `products` to its channel 0
@@ -152,7 +152,7 @@ def plan(task: Task, threads: int) -> Plan:
     launch = Launch(multiply_and_add, geometry, workspace)
 
     def pack(weight: np.ndarray, bias: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
-        """Panels with a row for each filter, and the channels of each tap side by side."""
+        """Panels with a row for each output channel, and the channels of each tap side by side."""
         rows = weight.reshape(filters, channels, -1).mT.reshape(filters, -1)
         packed = arrays.empty((panels.total, filters, panels.width), Format(dtype))
         biases = np.zeros(lanes, dtype)

@@ -12,7 +12,7 @@ from numbaconv.cpu.common.microkernel import KC
 
 
 def margin_dtype(task: Task) -> type | None:
-    """Margins are added up in the result itself. The type to use, if its own is too short."""
+    """Margins are added up in the result itself. A wider type, if its own would lose accuracy."""
     if task.pass_ is not Pass.CONV_INPUT:
         return None
     copies = 1  # the most padded pixels that stand for one input pixel
@@ -27,14 +27,17 @@ def margin_dtype(task: Task) -> type | None:
 
 
 class Run(NamedTuple):
-    """Consecutive positions on a padded axis, and the pixel that each copies, or that all do."""
+    """Consecutive positions on a padded axis, and the pixels that they copy.
+
+    With "reflect", positions -2 and -1 copy pixels 2 and 1. With "replicate", both copy pixel 0.
+    """
 
     positions: range
     pixels: range
 
 
 def runs_onto(pixels: range, window: Window, length: int) -> Iterator[Run]:
-    """Every position that stands for one of these pixels, in runs no longer than they are."""
+    """Every position that copies one of these pixels, in runs of at most `len(pixels)`."""
     period, end = length - (window.mode == "reflect"), length + max(window.after, 0)
     # Within a period, the pixels that are copied go up by one, go down by one, or stay the same.
     for start in range(-window.before // period * period, end, period):
@@ -50,7 +53,7 @@ def runs_onto(pixels: range, window: Window, length: int) -> Iterator[Run]:
 
 
 def fold(values: np.ndarray, runs: Sequence[Run], totals: np.ndarray, box: Sequence[range]) -> None:
-    """Add the `values` at the runs' positions to the `totals` of a box. Both end in these axes."""
+    """Add the `values` at the runs' positions to the `totals` of a box, along their last axes."""
     index = [slice(None)] * (totals.ndim - len(box))
     for axis, ((positions, pixels), held) in enumerate(zip(runs, box, strict=True), -len(box)):
         if len(pixels) < len(positions):

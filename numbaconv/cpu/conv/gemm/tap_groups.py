@@ -1,7 +1,8 @@
 """Tap groups: sets of taps that serve the same outputs. Each group is one matrix product.
 
 - A forward pass is usually one group, with every tap.
-- A strided input gradient has a group for each stride phase, so no zeros are inserted.
+- A strided input gradient has a group for each stride phase. Pixels `i` with the same `i % stride`
+  get terms from the same taps, so no zeros need be inserted into `dy`.
 - Where much of the work would fall on zero padding, as on a 7x7 image, each tap is a group. It
   covers just the outputs for which that tap lies inside the image.
 """

@@ -1,12 +1,15 @@
 """The kernel of the weight gradient: the forward product, with the two tables of `A` exchanged.
 
-for each split of the outputs (split-K), shared out among the threads:
-    for each of its blocks of output pixels:
-        pack the pixels of x that the block needs
-        for each panel of NR output channels:
-            A[m, k] = packed x[the tap and channel m + the window of pixel k]
-            B[k, n] = dy[pixel k, channel n], packed
-            partial_sums[split, panel] += A @ B             # the microkernel
+    for each split of the output pixels (split-K), shared out among the threads:
+        for each of its blocks:
+            pack the pixels of x that the block needs
+            for each panel of NR output channels:
+                A[m, k] = packed x[a_rows[m] + windows[k]]      # tap and channel m; pixel k
+                B[k, n] = dy[pixel k, channel n], packed
+                sums.weights[split, panel] += A @ B             # the microkernel
+                sums.bias[split, panel] += the sum of B's rows
+
+`common/split_k.py` then adds up the splits, in order, into `dweight` and `dbias`.
 """
 
 from collections.abc import Sequence
@@ -59,10 +62,11 @@ def sum_splits(
         for block in range(job.first_block, job.block_stop):
             if not geometry.x.in_place:
                 pack_block(x, geometry.x, block, buffers.x_offsets, buffers.x_slots, packed_x)
-            if not geometry.dy.in_place:
+            if not geometry.dy.in_place:  # for the offsets; `list_rows` has the slots too
                 list_pixels(geometry.dy, block, dy_offsets, dy_slots)
             served, windows = geometry.all_outputs, buffers.windows
             pixels = list_rows(geometry.x, geometry.dy, block, served, windows, dy_slots)
+            # A split's first block starts from zeros. With no bias, `multiply` adds to C.
             initial = buffers.zeros if block == job.first_block else buffers.zeros[:0]
 
             for panel in range(job.first_panel, job.panel_stop):

@@ -39,7 +39,7 @@ def plan(task: Task, threads: int) -> Plan:
         return is_short and values * dtype.itemsize <= room
 
     box = largest_box(lengths, fits)
-    x, grid = x.for_box(box, lengths[-1]), BlockGrid.over(lengths, box)
+    x, grid = x.with_line_copies(box, lengths[-1]), BlockGrid.over(lengths, box)
     jobs = split_k.list_jobs(grid, splits, panels.total, parts)
     workspace = Workspace(
         Buffers,
@@ -73,7 +73,11 @@ def _views(task: Task, panels: Panels, dtype: np.dtype) -> tuple[ArrayView, Arra
     x = ArrayView(problem.input_shape, x_format, accesses, pitch_for(problem.in_channels, dtype))
     is_padded = any(window.before > 0 or window.after > 0 for window in problem.windows)
     # Each step along K goes to another pixel of x, so there the pixels' spacing matters.
-    x_stays = x.can_stay(dtype) and not is_padded and not crowds_cache(problem.in_channels, dtype)
+    x_in_place = (
+        x.is_readable(dtype) and not is_padded and not crowds_cache(problem.in_channels, dtype)
+    )
     dy = ArrayView(problem.output_shape, dy_format, [SAME_PIXEL] * AXES, panels.width)
-    is_panel = dy.has_vectors(dtype) and problem.out_channels == panels.width == panels.columns
-    return x._replace(in_place=x_stays), dy._replace(in_place=is_panel)
+    dy_in_place = (
+        dy.has_vectors_of(dtype) and problem.out_channels == panels.width == panels.columns
+    )
+    return x._replace(in_place=x_in_place), dy._replace(in_place=dy_in_place)

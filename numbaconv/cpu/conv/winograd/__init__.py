@@ -9,6 +9,16 @@ That takes 36 products for each pair of channels, where the definition takes 144
 in a transformed patch are its *points*. At each point, the sum over channels for all tiles and all
 filters is one matrix product, which runs on the same microkernel as `gemm`.
 
+The input gradient is the same computation on `dy`, with the filter mirrored, its two channel axes
+exchanged, and a padding of `kernel span - 1 - padding`.
+
+    panel, NR   NR neighbouring target channels, a few vectors wide: the *columns* of a product
+    block       up to 64 tiles, whose buffers fit the cache
+    item, job   one panel of one block; a run of items that one thread takes
+    part        one thread's call of a kernel
+    epilogue    what a layer does to a result as it is stored: a sum, then a ReLU or its gradient
+    frozen      weights that never change, so that their transform is made only once
+
 Read in this order:
 
     matrices.py, transforms.py   A, B and G, and the code that applies them

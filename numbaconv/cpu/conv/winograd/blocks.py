@@ -65,7 +65,7 @@ class TileBlocks:
         self.grid, self.tiles = BlockGrid.over(tiling.span_counts, box), tiling.tiles(box)
         source, target, spacings = tiling.source, tiling.target, tiling.spacings
         if source.channel_step == 1:
-            source = source.for_box(box, tiling.span_counts[-1])
+            source = source.with_line_copies(box, tiling.span_counts[-1])
         (source_view, offsets) = source.lay_out(self.grid)
         (target_view, _) = target.lay_out(self.grid)
         self.outputs, self.target_size = target.pixels(box), target.buffer_size(box)

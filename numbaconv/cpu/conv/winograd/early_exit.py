@@ -1,4 +1,4 @@
-"""Stop a kernel early when the guard doubts most of its results: `gemm` alone is then quicker.
+"""Stop a kernel early when most rows are deferred to the definition: `gemm` alone is then quicker.
 
 A sample decides that: the first item of each thread's share. Those are the same items however the
 threads are timed, so the same call always ends the same way.
@@ -9,7 +9,7 @@ import numpy as np
 from numbaconv.cpu import simd
 from numbaconv.cpu.runtime.kernel import Table, compiled
 
-# Two counts of the items that had most of their rows doubted: in the sample, and among all.
+# Two counts of the items that had most of their rows deferred: in the sample, and among all.
 IN_SAMPLE, IN_ALL = range(2)
 
 
@@ -29,10 +29,10 @@ _is_abandoned = compiled(is_abandoned)
 
 
 @compiled
-def report(counts: Table, sample: Table, item: int, doubted: int, rows: int) -> bool:
-    """Note how many of an item's rows are doubted. Return whether to stop."""
+def report(counts: Table, sample: Table, item: int, deferred: int, rows: int) -> bool:
+    """Note how many of an item's rows are deferred. Return whether to stop."""
     simd.keep_small()
-    if 2 * doubted > rows:
+    if 2 * deferred > rows:
         simd.fetch_and_increment(counts.ctypes, IN_ALL)
         for sampled in sample:
             if sampled == item:

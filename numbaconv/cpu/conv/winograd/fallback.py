@@ -2,7 +2,7 @@
 
 Integer operands must give exact results, and a causal or masked filter must not let a later input
 change a single bit. No guard can do that: each result has a rounding error from its whole tile.
-`gemm` is always right, so it is enough to look at a sample of the operands.
+A sample of the operands can prove that neither is the case. If it does not, `gemm` takes the call.
 """
 
 from contextlib import suppress
@@ -22,6 +22,7 @@ def must_be_causal(task: Task) -> bool:
 
 def with_fallback(task: Task, attempt: Plan, plain: Plan) -> Plan:
     def suits(first: np.ndarray, second: np.ndarray) -> bool:
+        """These are `x` and `dy` for the weight gradient. Otherwise the second is the weight."""
         if task.pass_ is Pass.CONV_WEIGHT:
             return _has_fractions(first) or _has_fractions(second)
         return _has_fractions(second) and _uses_every_tap(second)

@@ -1,24 +1,30 @@
 """Find the results that Winograd's rounding errors could have spoiled.
 
 The transforms mix all of a tile's inputs, and only cancellation keeps a result free of those
-outside its window. So its error follows the size of the whole tile, not of its own terms:
+outside its window. So its error follows the size of the whole tile, not of its own terms. For each
+tile and column, this estimates a *noise* that lies above any error:
 
-    error ~ sqrt(sum over k of energy(a) * energy(b)) + the peak of the tile's products
+    root  = sqrt(sum over k of energy(one operand's patch) * energy(the other's))
+    peak  = peak_weight * the largest of the tile's products
+    noise = calibration * epsilon * sqrt(terms + 16) * (root + max(peak, peak**2 / root))
 
-An energy is a patch's sum of squares, so the first part is one more matrix product beside those of
-the points. It sees terms that cancel. The second sees terms so alike that their errors add up.
+An energy is a patch's sum of squares before the transform, so `root` takes one more matrix product
+beside those of the points. It sees terms that cancel. `peak` sees errors that add up.
 
-That gives each tile and column a *noise*, above any error, and a *level*, `CLEAR` times as high.
-A result below its level is *weak*, as a few in a hundred are by chance. Beside an outlier, weak
-results come together, along a row or down a column. So a result is *doubted*
+    a result below    is called    and happens by chance
+    its noise         unsure       hardly ever. Its sign is unknown, or whether it is zero.
+    200 times that    faint        about once in a hundred
+    600 times that    weak         a few times in a hundred
 
-- if it is below its noise: its sign is then unknown, or whether it is zero;
+Beside an outlier, weak results come together, along a row or down a column. A result is *doubted*
+
+- if it is unsure, or its noise is not finite;
 - if it is weak, and so is half of its row;
-- if it is weak in a *suspect* column: one with three *faint* results in the tile, for example;
-- if its noise is not finite.
+- if it is weak in a *suspect* column: one with several faint results in the tile, or one in which
+  such a result has already had to be mended. Each `mending.py` has its exact rule.
 
-A doubted result is trusted after all if its own terms reach the level, which a few of them usually
-do. Otherwise it is computed again by the definition.
+A doubted result is trusted after all if the root of the squares of its own terms reaches 600 times
+the noise, which a few of them usually do. Otherwise it is computed again by the definition.
 
 A *row* is one pixel's results in a panel or, in a weight gradient, one tap's. A set of its columns
 is an integer's bits.
@@ -36,15 +42,14 @@ from numbaconv.cpu.simd import Vector
 
 
 class Calibration(NamedTuple):
-    """Measured, so that an outlier of any size leaves errors under 2e-4 of the signal."""
+    """Measured, so that an outlier of any size leaves errors under 2e-4 of the other results."""
 
-    noise: float  # over the formula above, in epsilons for each root of a term
-    peak_weight: float  # brings an ordinary peak to the root. Past that, errors grow as its square.
+    noise: float  # `calibration` in the formula
+    peak_weight: float  # makes an ordinary tile's `peak` about as large as its `root`
 
 
 OUTPUTS, WEIGHT_GRADIENTS = Calibration(5.0, 1.0), Calibration(19.0, 0.15)
-CLEAR = 600
-FAINT = CLEAR // 3  # few results are below this by chance, so several make a column a suspect
+FAINT_BELOW, WEAK_BELOW = 200, 600  # times the noise
 TRANSFORM_TERMS = 16  # the transforms round about as much as a sum of this many terms
 LONGEST_SUM = 256  # a longer one is added up in parts, to keep its error down
 
@@ -124,7 +129,7 @@ def find_weak(results: Flat, start: int, noise: Flat, columns: int) -> int:
     lanes, weak = simd.lanes_of(results), 0
     for column in range(0, columns, lanes):
         size = abs(simd.load(results, results, start + column, lanes))
-        weak |= simd.lane_bits(size < simd.load(size, noise, column, lanes) * CLEAR) << column
+        weak |= simd.lane_bits(size < simd.load(size, noise, column, lanes) * WEAK_BELOW) << column
     return weak & first_columns(columns)
 
 
@@ -137,8 +142,8 @@ def judge(results: Flat, start: int, noise: Flat, summary: NoiseSummary) -> tupl
         size = abs(simd.load(results, results, start + column, lanes))
         own = simd.load(size, noise, column, lanes)
         unsure |= simd.lane_bits(size < own) << column
-        faint |= simd.lane_bits(size < own * FAINT) << column
-        weak |= simd.lane_bits(size < own * CLEAR) << column
+        faint |= simd.lane_bits(size < own * FAINT_BELOW) << column
+        weak |= simd.lane_bits(size < own * WEAK_BELOW) << column
     is_beside_outlier = simd.count_bits(weak & existing) >= summary.quorum
     return (
         (weak if is_beside_outlier else unsure) | summary.non_finite
@@ -162,15 +167,15 @@ def tally(before: FaintColumns, faint: int) -> FaintColumns:
 
 @compiled
 def examine(a: Factors, b: Factors, noise: float, spare_terms: int) -> tuple[int, float, int]:
-    """Add up a doubted result's terms, until the root of their squares reaches its level.
+    """Add up a doubted result's terms, until they show that it can be trusted.
 
-    Give up after `FEW_TERMS` and the spare ones. Return the verdict, the sum, and what is to spare.
+    Beyond `FEW_TERMS`, they come out of a budget. Return the verdict, the sum, and the budget left.
     """
     simd.keep_small()
     if not noise < np.inf:
         return UNDECIDED, 0.0, spare_terms
-    count, scale, total, squares = len(a.offsets), 1 / (CLEAR * np.float64(noise)), 0.0, 0.0
-    # Neighbouring terms tend to be zero together, so take them in a scattered order.
+    count, scale, total, squares = len(a.offsets), 1 / (WEAK_BELOW * np.float64(noise)), 0.0, 0.0
+    # Neighbouring terms tend to be zero together. A prime step scatters them, and reaches all.
     step, index = 37 if count > 37 and count % 37 else 1, 0
     for taken in range(1, min(count, FEW_TERMS + spare_terms) + 1):
         factor = simd.read(a.values, simd.read(a.offsets, index))
@@ -180,5 +185,5 @@ def examine(a: Factors, b: Factors, noise: float, spare_terms: int) -> tuple[int
             return TRUSTED, total, spare_terms - max(taken - FEW_TERMS, 0)
         index += step - count if index + step >= count else step
     if count <= FEW_TERMS + spare_terms:
-        return COMPUTED, total, spare_terms - count  # all count, or short sums would never run out
+        return COMPUTED, total, spare_terms - count  # all of them, or short sums would be free
     return UNDECIDED, total, min(spare_terms, 0)

@@ -15,7 +15,7 @@ from typing import NamedTuple
 Matrix = list[list[Fraction]]
 ZERO = Fraction(0)
 
-# The finite points, by a tile's size. The textbook's 1 and 2 give over twice the rounding error.
+# The finite points, by `points`. The textbook's 1 and 2 give over twice the rounding error.
 POINTS = {
     1: (),
     4: (ZERO, Fraction(1), Fraction(-1)),

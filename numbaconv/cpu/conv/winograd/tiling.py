@@ -4,6 +4,7 @@ Height and width each get a `MinimalFilter`, if they have 3 or 5 taps. The taps 
 axis, such as the depth, are *outer taps*: the products sum over them as they do over channels.
 
 With a dilation `d`, a tile takes every `d`-th output, so `d` tiles interleave to cover one *span*.
+For F(4, 3) and a dilation of 2, a span is 8 outputs: one tile has 0, 2, 4, 6, and one the rest.
 """
 
 from collections.abc import Iterator
@@ -79,8 +80,8 @@ class Tiling:
 
         # Each of these has an entry for each of the four axes.
         self.windows = four_axes(Window(), problem.windows, Window())
-        self.filters = UNTRANSFORMED, UNTRANSFORMED, *scheme
-        axes = [*zip(self.windows, self.filters, strict=True)]
+        minimal_filters = UNTRANSFORMED, UNTRANSFORMED, *scheme
+        axes = [*zip(self.windows, minimal_filters, strict=True)]
         self.spacings = [window.dilation if own.taps > 1 else 1 for window, own in axes]
         self.spans = [own.outputs * window.dilation if own.taps > 1 else 1 for window, own in axes]
         self.outputs = four_axes(problem.batch, target_shape[2:], 1)
@@ -88,7 +89,7 @@ class Tiling:
 
         self.outer_taps = prod(window.size // own.taps for window, own in axes)
         self.k_size = self.outer_taps * self.channels
-        # To the views, the patches of a span are one window, and so are its outputs.
+        # Packing goes by windows. All the inputs of a span make one, and so do its outputs.
         patches = [self._patches(*axis) for axis in axes]
         pitch = pitch_for(self.channels, self.dtype)
         self.source = ArrayView(source_shape, task.operands[0], patches, pitch)
@@ -96,7 +97,7 @@ class Tiling:
         spans = [Access.forward(Window(span, span)) for span in self.spans]
         target_format = task.results[0] if is_result else task.operands[1]
         target = ArrayView(target_shape, target_format, spans, self.panels.width)
-        has_panels = target.has_vectors(self.dtype) and not self.panels.is_ragged
+        has_panels = target.has_vectors_of(self.dtype) and not self.panels.is_ragged
         self.target = target._replace(in_place=is_result and has_panels)
 
     def _patches(self, window: Window, own: MinimalFilter) -> Access:

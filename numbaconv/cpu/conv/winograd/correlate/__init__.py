@@ -52,8 +52,8 @@ def plan(task: Task, tiling: Tiling, threads: int) -> Plan:
         target=Buffer(blocks.target_size, dtype),
         chunk=chunk,
         filters=Buffer(0 if are_stored else scheme.products * filter_step, dtype),
-        left_windows=Buffer(blocks.outputs),
-        left_places=Buffer(blocks.outputs),
+        deferred_windows=Buffer(blocks.outputs),
+        deferred_places=Buffer(blocks.outputs),
         **blocks.buffers,
     )
     job_bounds = blocks.grid.job_bounds(workspace.parts, panels.total)
@@ -95,7 +95,7 @@ def plan(task: Task, tiling: Tiling, threads: int) -> Plan:
         packed = extras.cached((scheme, dtype), lambda: pack(weight, *bias))
         operands = flat_operand(source), flat_operand(weight), *packed
         launch(*operands, flat_result(target), flat_epilogue(extras.epilogue, dtype), counts)
-        # A weight that is not finite casts doubt on a whole panel, and needs care at the edges.
+        # An infinite weight defers its whole panel. Only `gemm` gets the padding's terms right.
         may_be_infinite = counts[early_exit.IN_ALL] > 0
         if early_exit.is_abandoned(counts, geometry.sample) or (
             may_be_infinite and not is_finite(weight, threads)
@@ -103,4 +103,6 @@ def plan(task: Task, tiling: Tiling, threads: int) -> Plan:
             raise early_exit.Abandoned
 
     workspace_bytes = (stored_size + columns) * dtype.itemsize + workspace.bytes
-    return Plan(run, workspace_bytes, tiling.macs, fuses_epilogue=tiling.target.has_vectors(dtype))
+    return Plan(
+        run, workspace_bytes, tiling.macs, fuses_epilogue=tiling.target.has_vectors_of(dtype)
+    )

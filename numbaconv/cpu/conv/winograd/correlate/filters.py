@@ -57,7 +57,7 @@ def filter_transformer(scheme: Scheme) -> Callable[..., None]:
     def transform_filters(
         geometry: Geometry, panel: Panel, first_k: int, k_stop: int, chunk: Flat, target: Flat
     ) -> None:
-        """Fill `target[point, k - first_k, column]`."""
+        """Fill `target[point, k - first_k, column]`, in whole chunks."""
         simd.keep_small()
         filters, width = geometry.filters, geometry.filters.panels.width
         for first in range(first_k, k_stop, CHUNK):
@@ -87,6 +87,6 @@ def storing_kernel(scheme: Scheme) -> Kernel:
             _, column, columns = locate_panel(panels, number)
             panel = Panel(weight[column * filters.column_step :], stored[:0], columns)
             target = stored[number * products * filters.point_step + k * panels.width :]
-            transform_filters(geometry, panel, k, k + 1, buffers.chunk, target)
+            transform_filters(geometry, panel, k, k + CHUNK, buffers.chunk, target)
 
     return parallel(store_filters, f"winograd_filters_{scheme}")

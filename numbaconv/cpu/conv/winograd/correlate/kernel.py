@@ -5,11 +5,14 @@
         inputs[point, tile, k] = B.T @ patch @ B                        # transform_inputs
         for each panel of NR target channels:
             filters[point, k, n] = G @ filter @ G.T                     # unless they are stored
-            for each point:
+            for each point, and once more for the guard's energies:
                 products[point] = inputs[point] @ filters[point]        # multiply_points
-            for each tile:
-                target[tile] = A.T @ products[:, tile] @ A + bias       # transform_outputs
-            compute again, by the definition, what the guard doubts     # mending.py
+            for each tile:                                              # transform_outputs
+                results = A.T @ products[:, tile] @ A
+                mend the results that the guard doubts, or defer their pixels
+                outputs[tile] = epilogue(results + bias)
+            compute the deferred pixels by the definition               # mending.py
+            copy the outputs to the target, unless they are in it
 
 A block's buffers stay in the cache from the first step to the last.
 """
@@ -81,10 +84,9 @@ def kernel_for(scheme: Scheme) -> Kernel:
                     columns = geometry.a_columns[k : min(k + guard.LONGEST_SUM, k_size)]
                     a = MatrixA(inputs, geometry.a_rows[:tiles], columns)
                     b = transformed[point * filters.point_step + k * panels.width :]
-                    next_inputs = inputs[step : step if k else 2 * step]
-                    multiply(
-                        panels.vectors, a, b, c, zeros[:0] if first_k or k else zeros, next_inputs
-                    )
+                    upcoming = inputs[:0] if k else inputs[step : 2 * step]  # the next point's
+                    initial = zeros[:0] if first_k or k else zeros  # no bias means: add to C
+                    multiply(panels.vectors, a, b, c, initial, upcoming)
                 inputs = inputs[step:]
 
     @compiled
@@ -111,18 +113,18 @@ def kernel_for(scheme: Scheme) -> Kernel:
             progress = guard_tile(geometry, buffers, tile, panel, suspects, progress)
             corner = tile.target
             to_next_tile = tiles[min(number + 1, len(tiles) - 1)].target - corner
-            for row in range(tile.rows):
-                for column in range(tile.columns):
-                    slot = (row * tile_width + column) * width
-                    place = corner + row * row_step + column * column_step
-                    for lane in range(0, width, lanes):
-                        simd.prefetch(target, place + to_next_tile + lane)
+            for i in range(tile.rows):
+                for j in range(tile.columns):
+                    slot = (i * tile_width + j) * width
+                    place = corner + i * row_step + j * column_step
+                    for n in range(0, width, lanes):
+                        simd.prefetch(target, place + to_next_tile + n)
                         if len(other):
-                            simd.prefetch(other, place + to_next_tile + lane)
-                        vector = simd.load(results, results, slot + lane, lanes)
-                        vector += simd.load(results, panel.bias, lane, lanes)
-                        vector = finished(vector, epilogue, place + lane, lanes)
-                        simd.store(vector, target, place + lane, lanes)
+                            simd.prefetch(other, place + to_next_tile + n)
+                        vector = simd.load(results, results, slot + n, lanes)
+                        vector += simd.load(results, panel.bias, n, lanes)
+                        vector = finished(vector, epilogue, place + n, lanes)
+                        simd.store(vector, target, place + n, lanes)
         return progress
 
     def correlate(
@@ -166,13 +168,17 @@ def kernel_for(scheme: Scheme) -> Kernel:
                     fused = FlatEpilogue(epilogue.addend[:0], False, epilogue.gate[:0])
                 arguments = geometry, buffers, tiles, panel, outputs, fused
                 progress = transform_outputs(*arguments, np.int64(0))
-                if progress.spoiled:  # those columns may hide more in their other tiles
+                if progress.spoiled:  # go through all tiles again, with those columns as suspects
                     progress = transform_outputs(*arguments, progress.spoiled)
 
-                if early_exit.report(doubt_counts, geometry.sample, item, progress.left, pixels):
+                if early_exit.report(
+                    doubt_counts, geometry.sample, item, progress.deferred, pixels
+                ):
                     return
-                if progress.left:
-                    mending.compute_left(geometry, buffers, panel, progress.left, outputs, fused)
+                if progress.deferred:
+                    mending.compute_deferred(
+                        geometry, buffers, panel, progress.deferred, outputs, fused
+                    )
                 if step > 1:
                     scatter(
                         target[column * step :], offsets[:pixels], step, outputs, slots, columns

@@ -1,6 +1,6 @@
 """Apply the rules of `guard.py` to each tile's outputs, and mend those that it doubts.
 
-A few doubted results are added up one by one. A pixel with more is *left* to the microkernel,
+A few doubted results are added up one by one. A pixel with more is *deferred* to the microkernel,
 which computes its whole panel by the definition once the block's tiles are done.
 """
 
@@ -18,14 +18,14 @@ from numbaconv.cpu.conv.winograd.guard import Factors
 from numbaconv.cpu.conv.winograd.tiling import Scheme
 from numbaconv.cpu.runtime.kernel import Flat, compiled, inlined
 
-MOST_DOUBTS = 8  # in a pixel. With more, it is left at once.
+MOST_DOUBTS = 8  # in a pixel. With more, it is deferred at once.
 SPARE_SUMS = 8  # an item may take so many whole, one by one. With more, gathering its panel pays.
 
 
 class Progress(NamedTuple):
     """How the doubts of one block and panel have been dealt with so far."""
 
-    left: int  # pixels, listed in `Buffers.left_windows`
+    deferred: int  # pixels, listed in `Buffers.deferred_windows`
     spare_terms: int  # for `guard.examine`
     spoiled: int  # the set of the suspect columns in which a result proved to need mending
 
@@ -37,7 +37,7 @@ def start(geometry: Geometry) -> Progress:
 
 def tile_guard(scheme: Scheme) -> Callable[..., Progress]:
     tile_width = scheme.width.outputs
-    # With two outputs along an axis, neither has a term from outside its own window.
+    # In F(2, r), no output's products involve an input from outside its own window.
     mixes_windows = max(axis.outputs for axis in scheme) > 2
 
     @compiled
@@ -51,34 +51,37 @@ def tile_guard(scheme: Scheme) -> Callable[..., Progress]:
     ) -> Progress:
         simd.keep_small()
         results, noise, filters = buffers.results, buffers.noise, geometry.filters
-        left, spare_terms, spoiled = progress
-        for row in range(tile.rows):
-            for column in range(tile.columns):
-                pixel = row * tile_width + column
+        deferred, spare_terms, spoiled = progress
+        for i in range(tile.rows):
+            for j in range(tile.columns):
+                pixel = i * tile_width + j
                 doubts, slot = simd.read(buffers.doubts, pixel), pixel * len(noise)
                 weak = guard.find_weak(results, slot, noise, panel.columns) if suspects else 0
                 suspected = weak & suspects & ~doubts
                 doubts |= suspected
-                window, place = locate_output(geometry.layout, tile, row, column)
+                window, place = locate_output(geometry.layout, tile, i, j)
                 while doubts and simd.count_bits(doubts) <= MOST_DOUBTS:
-                    lane = simd.lowest_bit(doubts)
+                    column = simd.lowest_bit(doubts)
                     inputs = Factors(buffers.source[window:], filters.in_source)
                     weights = Factors(
-                        panel.weight[lane * filters.column_step :], filters.in_weights
+                        panel.weight[column * filters.column_step :], filters.in_weights
                     )
                     verdict, total, spare_terms = guard.examine(
-                        inputs, weights, noise[lane], spare_terms
+                        inputs, weights, noise[column], spare_terms
                     )
                     if verdict == guard.UNDECIDED:
                         break
                     if verdict == guard.COMPUTED:
-                        results[slot + lane] = total
-                        spoiled |= suspected & 1 << lane
+                        results[slot + column] = total
+                        spoiled |= suspected & 1 << column
                     doubts &= doubts - 1
                 if doubts:
-                    buffers.left_windows[left], buffers.left_places[left] = window, place
-                    left, spoiled = left + 1, spoiled | suspected & doubts
-        return Progress(left, spare_terms, spoiled)
+                    buffers.deferred_windows[deferred], buffers.deferred_places[deferred] = (
+                        window,
+                        place,
+                    )
+                    deferred, spoiled = deferred + 1, spoiled | suspected & doubts
+        return Progress(deferred, spare_terms, spoiled)
 
     @inlined
     def guard_tile(
@@ -93,12 +96,12 @@ def tile_guard(scheme: Scheme) -> Callable[..., Progress]:
         results, noise, pixel_doubts = buffers.results, buffers.noise, buffers.doubts
         summary, faint_in = guard.summarise(noise, panel.columns), guard.FaintColumns(0, 0, 0)
         any_doubts = 0
-        for row in range(tile.rows):
-            for pixel in range(row * tile_width, row * tile_width + tile.columns):
+        for i in range(tile.rows):
+            for pixel in range(i * tile_width, i * tile_width + tile.columns):
                 doubts, faint = guard.judge(results, pixel * len(noise), noise, summary)
                 simd.write(pixel_doubts, pixel, doubts)
                 faint_in, any_doubts = guard.tally(faint_in, faint), any_doubts | doubts
-        # Of fewer outputs, an outlier misses fewer: one of four, or two of eight.
+        # A small tile has fewer outputs beyond an outlier's reach, so fewer make a suspect.
         pixels = tile.rows * tile.columns
         own = faint_in.one if pixels <= 6 else faint_in.two if pixels <= 9 else faint_in.three
         suspects = suspects | own if mixes_windows else 0
@@ -110,21 +113,21 @@ def tile_guard(scheme: Scheme) -> Callable[..., Progress]:
 
 
 @compiled
-def compute_left(
+def compute_deferred(
     geometry: Geometry,
     buffers: Buffers,
     panel: Panel,
-    left: int,
+    deferred: int,
     outputs: Flat,
     epilogue: FlatEpilogue,
 ) -> None:
-    """Overwrite the pixels that were left, as `gemm` would compute them."""
+    """Overwrite the pixels that were deferred, as `gemm` would compute them."""
     simd.keep_small()
-    filters, places, nothing = geometry.filters, buffers.left_places[:left], panel.bias[:0]
+    filters, places, nothing = geometry.filters, buffers.deferred_places[:deferred], panel.bias[:0]
     for k in range(0, filters.k_size, CHUNK):
         terms = gather_chunk(filters, panel, k, buffers.chunk) * filters.taps
         columns = filters.in_source[k * filters.taps :][:terms]
-        a = MatrixA(buffers.source, buffers.left_windows[:left], columns)
+        a = MatrixA(buffers.source, buffers.deferred_windows[:deferred], columns)
         initial = nothing if k else panel.bias
         multiply(
             filters.panels.vectors, a, buffers.chunk, MatrixC(outputs, places), initial, nothing

@@ -56,8 +56,8 @@ class Buffers(NamedTuple):
     offsets: Table  # [pixel]: its place in the source, and later in the target
     slots: Table  # [pixel]: its place in the buffer of either
     doubts: Table  # [i, j]: the set of the columns that the guard doubts
-    left_windows: Table  # [pixel left to the definition]: its window in the packed source
-    left_places: Table  # and its place in the target
+    deferred_windows: Table  # [pixel deferred to the definition]: its window in the packed source
+    deferred_places: Table  # and its place in the target
 
 
 class Panel(NamedTuple):

@@ -44,7 +44,7 @@ def plan(task: Task, tiling: Tiling, threads: int) -> Plan:
         supports=Buffer((panels.width + rows) * words, f"u{dtype.itemsize}"),
         is_noted=Buffer(1 + rows, np.bool_),
         **dict.fromkeys(("windows", "outputs"), Buffer(blocks.outputs)),
-        **dict.fromkeys(("left_taps", "left_rows"), Buffer(rows)),
+        **dict.fromkeys(("deferred_taps", "deferred_rows"), Buffer(rows)),
         **blocks.buffers,
     )
     geometry = Geometry(

@@ -1,16 +1,23 @@
 """The kernel of the weight gradient: Winograd's forward products, transposed, with split-K.
 
-for each split of the tiles, shared out among the threads, and each of its blocks:
-    pack the pixels of x that the block needs
-    inputs[point, tile, channel] = B.T @ patch @ B                  # transform_inputs
-    for each panel of NR output channels:
-        gradients[point, tile, n] = A @ dy[tile] @ A.T              # transform_gradients
-        for each chunk of input channels:
-            for each point:
-                products[point] = inputs[point].T @ gradients[point]    # multiply_points
-            for each channel:
-                partial_sums += G.T @ products[:, channel] @ G      # add_products
-        compute again, by the definition, what the guard doubts     # mending.py
+    for each split of the tiles, shared out among the threads, and each of its blocks:
+        pack the pixels of x that the block needs
+        inputs[point, tile, channel] = B.T @ patch @ B                  # transform_inputs
+        for each panel of NR output channels:
+            bias sums += the block's dy
+            gradients[point, tile, n] = A @ dy[tile] @ A.T              # transform_gradients
+            for each outer tap, and each chunk of input channels:
+                for each point, and once more for the guard's energies:
+                    products[point] = inputs[point].T @ gradients[point]    # multiply_points
+                for each channel:                                       # add_products
+                    results = partial sums + G.T @ products[:, channel] @ G
+                    partial sums = results, but mend or defer those that the guard doubts
+            add the deferred rows' terms by the definition              # mending.py
+
+`common/split_k.py` then adds up the splits, in order.
+
+The guard compares each running total with the noise of the block just added. That block's error
+matters only where the total is small beside it, and earlier blocks were checked in their turn.
 """
 
 from collections.abc import Sequence
@@ -157,9 +164,11 @@ def kernel_for(scheme: Scheme) -> Kernel:
                             inputs = inputs[product_count * geometry.input_step :]
 
                     item = number if sums.is_empty and panel == job.first_panel else -1
-                    if early_exit.report(doubt_counts, geometry.sample, item, progress.left, rows):
+                    if early_exit.report(
+                        doubt_counts, geometry.sample, item, progress.deferred, rows
+                    ):
                         return
-                    if progress.left:
-                        mending.add_left(geometry, buffers, sums, progress.left)
+                    if progress.deferred:
+                        mending.add_deferred(geometry, buffers, sums, progress.deferred)
 
     return parallel(sum_splits, f"winograd_weights_{scheme}")

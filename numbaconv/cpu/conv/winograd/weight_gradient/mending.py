@@ -2,7 +2,7 @@
 
 Only the block's own share of a sum is computed again, in the cheapest of three ways: term by term,
 if a few sums are doubted; from the terms that are not zero, if many are (`sparse_sums.py`); or
-else the whole row is *left* to the microkernel, once the panel's channels are done.
+else the whole row is *deferred* to the microkernel, once the panel's channels are done.
 """
 
 from collections.abc import Callable, Sequence
@@ -25,7 +25,7 @@ SPARE_SUMS = 4  # a block and panel may take so many whole, term by term
 class Progress(NamedTuple):
     """How the doubts of one block and panel have been dealt with so far."""
 
-    left: int  # rows, listed in `Buffers.left_rows`
+    deferred: int  # rows, listed in `Buffers.deferred_rows`
     spare_terms: int  # for `guard.examine`
     spoiled: int  # the set of the suspect columns in which a sum proved to need mending
     sparse_terms: int  # that may still be added by `sparse_sums`
@@ -104,10 +104,11 @@ def channel_guard(scheme: Scheme) -> Callable[..., Progress]:
             simd.write(last_faint, tap, faint)
             faint_in = guard.tally(faint_in, faint)
 
-        left, spare_terms, spoiled, sparse_terms = progress
+        deferred, spare_terms, spoiled, sparse_terms = progress
         for tap in range(taps):
             row, doubts = first_row + tap * rows_per_tap, simd.read(tap_doubts, tap)
-            # The taps that miss an outlier on a border include a corner: try those just once.
+            # An outlier at the edge of dy meets only padding at some taps, always with a corner
+            # among them. So in the first channel, every column (-1) is suspect at the corners.
             is_trial = first_row == 0 and corners >> tap & 1 == 1
             suspects, suspected = -1 if is_trial else spoiled | faint_in.three, 0
             if simd.unlikely(suspects != 0):
@@ -125,20 +126,20 @@ def channel_guard(scheme: Scheme) -> Callable[..., Progress]:
             elif sparse_terms > 0 and not summary.non_finite:
                 sparse_terms -= sparse_sums.store_row(geometry, buffers, sums, row, tap, doubts)
             else:
-                buffers.left_taps[left] = geometry.in_source[row]
-                buffers.left_rows[left] = row * width
-                left += 1
-        return Progress(left, spare_terms, spoiled, sparse_terms)
+                buffers.deferred_taps[deferred] = geometry.in_source[row]
+                buffers.deferred_rows[deferred] = row * width
+                deferred += 1
+        return Progress(deferred, spare_terms, spoiled, sparse_terms)
 
     return store_guarded
 
 
 @compiled
-def add_left(geometry: Geometry, buffers: Buffers, sums: PanelSums, left: int) -> None:
-    """Add the block's share to the rows that were left, as `gemm` would compute it."""
+def add_deferred(geometry: Geometry, buffers: Buffers, sums: PanelSums, deferred: int) -> None:
+    """Add the block's share to the rows that were deferred, as `gemm` would compute it."""
     simd.keep_small()
     b, zeros = buffers.gradients, buffers.zeros
     gather(buffers.dy, buffers.outputs[: sums.pixels], 1, b, geometry.panel_rows, len(zeros))
-    a = MatrixA(buffers.source, buffers.left_taps[:left], buffers.windows[: sums.pixels])
-    c = MatrixC(sums.values, buffers.left_rows[:left])
+    a = MatrixA(buffers.source, buffers.deferred_taps[:deferred], buffers.windows[: sums.pixels])
+    c = MatrixC(sums.values, buffers.deferred_rows[:deferred])
     multiply(geometry.panels.vectors, a, b, c, zeros if sums.is_empty else zeros[:0], zeros[:0])

@@ -54,8 +54,8 @@ class Buffers(NamedTuple):
     outputs: Table  # [output pixel]: its place in the packed dy
     supports: Flat  # see `sparse_sums.py`
     is_noted: Flat
-    left_taps: Table  # [row left to the definition]: its entry of `Geometry.in_source`
-    left_rows: Table  # and its place in the partial sums
+    deferred_taps: Table  # [row deferred to the definition]: its entry of `Geometry.in_source`
+    deferred_rows: Table  # and its place in the partial sums
 
 
 class PanelSums(NamedTuple):

@@ -11,7 +11,7 @@ for each of the block's output pixels. The terms that count are the bits that bo
 import numpy as np
 
 from numbaconv.cpu import simd
-from numbaconv.cpu.conv.winograd.guard import CLEAR
+from numbaconv.cpu.conv.winograd.guard import WEAK_BELOW
 from numbaconv.cpu.conv.winograd.weight_gradient.records import Buffers, Geometry, PanelSums
 from numbaconv.cpu.runtime.kernel import Flat, Table, compiled, inlined
 from numbaconv.cpu.simd import read
@@ -68,7 +68,7 @@ def store_row(
 ) -> int:
     """Store a tap's results in a row of the sums, but add terms where doubted; count the terms.
 
-    As in `guard.examine`, a result is trusted after all once its terms reach its level.
+    As in `guard.examine`, a result is trusted after all once its terms are large enough.
     """
     supports, words, noise = buffers.supports, geometry.support_words, buffers.noise
     width, lanes, length = len(noise), simd.lanes_of(noise), 8 * supports.itemsize
@@ -89,7 +89,7 @@ def store_row(
         with_terms |= (shared_words(supports, x_support, column * words, words) != 0) << column
     while with_terms:
         column, with_terms = simd.lowest_bit(with_terms), with_terms & (with_terms - 1)
-        total, squares, scale = 0.0, 0.0, 1 / (CLEAR * np.float64(noise[column]))
+        total, squares, scale = 0.0, 0.0, 1 / (WEAK_BELOW * np.float64(noise[column]))
         shared = shared_words(supports, x_support, column * words, words)
         while shared and squares < 1:
             word, shared = simd.lowest_bit(shared), shared & (shared - 1)
