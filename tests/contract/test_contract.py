@@ -52,7 +52,7 @@ CPU_EDGES = [
         {"padding": (0, 1, 1), "dilation": (2, 1, 1)},
     ),
     ("conv", (1, 18, 8, 8), (17, 18, 3, 3), {"padding": 1, "padding_mode": "circular"}),
-    # Depthwise tiles, and strips of planes that run on into the next image.
+    # Depthwise tiles, and channel blocks that run on into the next image.
     *(
         ("conv", (3, channels, 5, width), (channels, 1, 3, 3), {"groups": channels, **options})
         for channels, width in zip(around(LANES), (7, 16, 25), strict=True)

@@ -1,4 +1,4 @@
-"""Panels: the microkernel's `B`, cut into strips of NR columns. Weights are packed into them.
+"""Panels: the microkernel's `B`, cut into runs of NR columns. Weights are packed into them.
 
 packed[panel, k, n] = the weight of column `n` of the panel, for tap and channel `k`
 """

@@ -76,7 +76,7 @@ def correlate(
     buffers: Buffers,
 ) -> None:
     simd.keep_small()
-    panels, groups = geometry.panels, geometry.tap_groups
+    panels, tap_groups = geometry.panels, geometry.tap_groups
     prefetch = geometry.prefetch
     source_view, target_view, a_columns = geometry.source, geometry.target, geometry.a_columns
     offsets, slots, sums = buffers.target_offsets, buffers.target_slots, buffers.sums
