@@ -17,8 +17,7 @@ from trials import arranged, operands, trials
 
 import numbaconv as nc
 from numbaconv import dispatch, nn
-from numbaconv.cuda import gemm, tensor_core
-from numbaconv.cuda.tile import FLOAT32_TILES
+from numbaconv.cuda.conv import gemm, tensor_core
 from numbaconv.profiling.checking import relative_error
 
 TOLERANCES = {"full": 1e-4, "tf32": 2e-2}
@@ -99,8 +98,8 @@ def launch_cost(host: Any) -> list[str]:
 def tile_sweep(host: Any) -> list[str]:
     """Time every tile, and name the rule wherever its choice was not the fastest."""
     ladders = (
-        (gemm, "cuda/tile.py", FLOAT32_TILES, "float32"),
-        (tensor_core, "cuda/tensor_core/pipeline.py", tensor_core.pipeline.TILES, "float16"),
+        (gemm, "cuda/conv/gemm/__init__.py", gemm.FLOAT32_TILES, "float32"),
+        (tensor_core, "cuda/conv/tensor_core/__init__.py", tensor_core.TILES, "float16"),
     )
     notes, tried = [], 0
     for (module, file, tiles, dtype), case in product(

@@ -9,7 +9,7 @@ from numbaconv import dispatch
 from numbaconv.core import arrays
 from numbaconv.cpu import limits as cpu_limits
 from numbaconv.cpu import threads
-from numbaconv.cuda import limits as cuda_limits
+from numbaconv.cuda.common import limits as cuda_limits
 
 gc.set_threshold(50_000)  # compiling makes millions of objects, and few of them are garbage
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

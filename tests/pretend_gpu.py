@@ -4,7 +4,6 @@ numba-cuda really compiles, links, caches and packs the arguments. Only the driv
 pretended, as far as numbaconv uses them, and the launch itself goes to the emulator.
 """
 
-import ctypes
 import sys
 from contextlib import contextmanager
 from functools import cache, partial
@@ -13,7 +12,7 @@ from types import ModuleType, SimpleNamespace
 import numpy as np
 
 from numbaconv.core import arrays
-from numbaconv.cuda import toolchain
+from numbaconv.cuda.runtime import numba_internals
 from numbaconv.emulator import Program
 
 state = SimpleNamespace(
@@ -153,10 +152,9 @@ def launch(stream, config, ptx, *arguments):
     assert state.numba_gpu == state.cupy_gpu
     state.launches.append((state.numba_gpu, stream))
     pointed_at = cache(partial(memory_at, [each for each in arguments if type(each) is int]))
+    # Numba passes an address as a Python integer, and a number as one of ctypes.
     values = [
-        pointed_at(each)
-        if type(each) is int
-        else np.dtype(f"i{ctypes.sizeof(each)}").type(each.value)
+        pointed_at(each) if type(each) is int else np.dtype(type(each)).type(each.value)
         for each in arguments
     ]
     program(ptx).run(config["grid"], config["block"], values)
@@ -164,6 +162,8 @@ def launch(stream, config, ptx, *arguments):
 
 def memory_at(addresses, address):
     """Up to the end of its allocation, or to the next argument that lies in it."""
+    if address == 0:
+        return np.int64(0)
     start = next(
         s for s, memory in reversed(state.allocations.items()) if s <= address < s + len(memory)
     )
@@ -192,5 +192,7 @@ gpu = SimpleNamespace(compute_capability=(9, 0))
 codegen = sys.modules["numba.cuda.codegen"]
 codegen.CUDACodeLibrary.get_cufunc = get_cufunc
 codegen.devices = SimpleNamespace(get_context=lambda: SimpleNamespace(device=gpu))
-vars(toolchain.dispatcher).update(get_current_device=lambda: gpu, launch=launch, LaunchConfig=dict)
-toolchain.cuda.gpus, toolchain.launch_stream = Gpus(), int
+vars(numba_internals.dispatcher).update(
+    get_current_device=lambda: gpu, launch=launch, LaunchConfig=dict
+)
+numba_internals.cuda.gpus, numba_internals.launch_stream = Gpus(), int

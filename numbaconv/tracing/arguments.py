@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from numbaconv.cuda.toolchain import typeof
+from numbaconv.cuda.runtime.numba_internals import typeof
 from numbaconv.emulator.memory import Label
 
 

@@ -1,17 +1,19 @@
 """Compile a kernel for the arguments that it is given, and launch it on the emulator."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from inspect import signature
 from operator import index
 from typing import Any
 
-from numbaconv.cuda import emulated, toolchain
-from numbaconv.cuda.emulated import CAPABILITY
-from numbaconv.cuda.launch import Launch
+import numpy as np
+
+from numbaconv.cuda.runtime import compiler, emulated, numba_internals
+from numbaconv.cuda.runtime.emulated import CAPABILITY
+from numbaconv.cuda.runtime.launch import Launch
 from numbaconv.emulator import Program
 from numbaconv.emulator.memory import Label
-from numbaconv.tracing.arguments import Arguments, named_leaves
+from numbaconv.tracing.arguments import Arguments
 from numbaconv.tracing.recording import Recording
 from numbaconv.tracing.report import Trace
 
@@ -20,7 +22,7 @@ LAUNCH = "[blocks, threads] or [blocks, threads, stream, bytes of dynamic shared
 
 class Tracer:
     def __init__(self, kernel: Any) -> None:
-        self._kernel, self._is_kernel = kernel, toolchain.is_kernel(kernel)
+        self._kernel, self._is_kernel = kernel, numba_internals.is_kernel(kernel)
         self._programs: dict[tuple, Program] = {}
         if not self._is_kernel and not _takes_device(kernel):
             raise TypeError(
@@ -54,7 +56,7 @@ class Tracer:
     def _launch(self, blocks: tuple, threads: tuple, dynamic_bytes: int, *given: Any) -> Trace:
         arguments = Arguments(self._kernel.py_func, given)
         if arguments.types not in self._programs:
-            text = toolchain.compile_ptx(self._kernel, arguments.types, CAPABILITY)
+            text = compiler.compile_ptx(self._kernel, arguments.types, CAPABILITY)
             self._programs[arguments.types] = Program(text)
         program = self._programs[arguments.types]
         recording = Recording(
@@ -70,17 +72,28 @@ def _library_launch(launch: Launch, arrays: tuple) -> Trace:
     names = signature(launch.kernel.py_func).parameters
     labels = {
         place: Label(name, array.shape, array.itemsize)
-        for place, (name, array) in enumerate(named_leaves(names, arrays))
+        for place, (name, array) in enumerate(_named_fields(names, arrays))
+        if isinstance(array, np.ndarray)
     }
     values = [*emulated.flatten(arrays + launch.constants)]
     recording = Recording(program, (launch.blocks,), (launch.threads,), 0, values, labels)
     return _trace(launch.kernel, recording)
 
 
+def _named_fields(names: Iterable[str], values: tuple) -> Iterator[tuple[str, Any]]:
+    """The members of records, by their fields' names. A tensor's data has the tensor's name."""
+    for name, value in zip(names, values, strict=False):
+        if isinstance(value, tuple):
+            fields = getattr(value, "_fields", [f"{name}[{place}]" for place in range(len(value))])
+            yield from _named_fields((name if each == "data" else each for each in fields), value)
+        else:
+            yield name, value
+
+
 def _trace(kernel: Any, recording: Recording) -> Trace:
     lines = dict(sorted(recording.run().lines.items()))
-    most_registers = kernel.targetoptions.get("max_registers")
-    resources = toolchain.resources(recording.program.text, CAPABILITY, most_registers)
+    most_registers = numba_internals.jit_option(kernel, "max_registers")
+    resources = compiler.resources(recording.program.text, CAPABILITY, most_registers)
     return Trace(kernel.py_func.__name__, lines, *resources, recording)
 
 

@@ -215,7 +215,7 @@ def test_contract(device, algorithm, dtype, machine, random, guarded, replan):
     dtype = dtype_named("float32" if precision else dtype)
     if machine != "this one":
         # Tiny limits bring out the edges of blocks and slices; few multiprocessors, the big tiles.
-        tiny = {"SMALLEST_PART": 1, "BLOCK_BYTES": 6000, "BLOCK_ROWS": 7, "SHORTEST_SLICE": 1}
+        tiny = {"SMALLEST_PART": 1, "BLOCK_BYTES": 6000, "BLOCK_ROWS": 7, "SHORTEST_SPLIT": 1}
         replan(5 if device == "cpu" else 1, **tiny)
     served = set()
     for (name, arrays, options), order in product(calls(device, dtype, random), ORDERS):
@@ -248,7 +248,7 @@ def test_contract(device, algorithm, dtype, machine, random, guarded, replan):
 
 @pytest.mark.parametrize("dtype", TOLERANCES)
 def test_formulas(device, dtype, random, guarded, replan):
-    replan(3, SMALLEST_PART=1, SHORTEST_SLICE=1)
+    replan(3, SMALLEST_PART=1, SHORTEST_SPLIT=1)
     dtype = dtype_named(dtype)
     kernels, oracle = Kernels(device), ReferenceKernels()
     shapes = [(2, 1, 3), (37, 5), *((3, channels, 9, 7) for channels in around(LANES))]

@@ -294,11 +294,11 @@ def test_a_missing_extra_is_named(missing, device, advice):
 def test_cuda_kernels_are_cached_on_disk():
     code = """
         import numbaconv as nc
-        from numbaconv.cuda import toolchain
+        from numbaconv.cuda.runtime import compiler
         {}
         print(nc.avg_pool1d([1.0, 2.0], 2, device="emulator"))
     """
-    assert run_python(code.format("")) == run_python(code.format("del toolchain.cuda.compile_ptx"))
+    assert run_python(code.format("")) == run_python(code.format("del compiler.cuda.compile_ptx"))
 
 
 def test_kernels_cached_by_different_processes_work_together(tmp_path):

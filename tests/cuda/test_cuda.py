@@ -11,8 +11,8 @@ from numbaconv.emulator.counts import Counts
 from tests.helpers import ORDERS, assert_close, needs, stand_in
 
 pytest.importorskip("numba_cuda")
-from numbaconv.cuda import emulated, gemm
-from numbaconv.cuda.tile import FLOAT32_TILES
+from numbaconv.cuda.conv import gemm
+from numbaconv.cuda.runtime import emulated
 
 pytestmark = needs("emulator")
 on_cuda = pytest.mark.parametrize(
@@ -54,7 +54,7 @@ def check_all_passes(x, weight, device, random, **options):
         ((8, 96, 56, 56), (96, 1, 7, 7), {"groups": 96}, "depthwise depthwise depthwise"),
         ((1, 1, 1024, 1024), (1, 1, 15, 15), {}, "tiled tiled depthwise"),
         ((1, 1, 10**6), (1, 1, 65), {}, "tiled tiled depthwise"),
-        ((1024, 64, 224, 224), (64, 64, 3, 3), {}, "gemm gemm gemm"),  # over 2**31, in pieces
+        ((1024, 64, 224, 224), (64, 64, 3, 3), {}, "gemm gemm gemm"),  # over 2**31, in chunks
         ((1, 64, 6000, 6000), (64, 64, 3, 3), {}, "direct direct direct"),  # and in one image
         (
             (1, 16, 8, 8),
@@ -89,7 +89,7 @@ def test_rejections(algorithm, x_shape, options, message):
 
 @on_cuda
 @pytest.mark.parametrize("order", ORDERS.values(), ids=ORDERS)
-@pytest.mark.parametrize("tile", FLOAT32_TILES, ids=str)
+@pytest.mark.parametrize("tile", gemm.FLOAT32_TILES, ids=str)
 def test_each_tile_is_right_and_free_of_bank_conflicts(
     tile, order, device, random, replan, monkeypatch
 ):
@@ -111,7 +111,7 @@ def test_each_tile_is_right_and_free_of_bank_conflicts(
 @pytest.mark.parametrize(
     "limits", [{"MOST_ELEMENTS": 1000}, {"SPARE_BYTES": 0}, {"LONGEST_SUM": 8}]
 )
-def test_a_batch_in_pieces(limits, device, random, replan):
+def test_a_batch_in_chunks(limits, device, random, replan):
     x, weight = random.random((5, 8, 3, 3), np.float32), random.random((4, 8, 3, 3), np.float32)
     options = {"padding": 2, "padding_mode": "reflect"}
     before = [

@@ -1,11 +1,11 @@
 """What only a GPU can show: CuPy arrays, streams, and agreement with the emulator."""
 
 import sys
+from contextlib import contextmanager
 from itertools import product
 
 import numpy as np
 import pytest
-from graphs import captured
 
 import numbaconv as nc
 from tests.helpers import ORDERS, assert_close, every_layer, needs, train_briefly
@@ -180,10 +180,32 @@ def test_a_stray_label_on_the_gpu_makes_the_loss_nan():
     assert np.isnan(float(nc.nn.cross_entropy(logits, cupy.asarray(np.array([0, 3])))[0]))
 
 
+@contextmanager
+def without_the_host(step):
+    """Give `step` to run. A real GPU replays it from a graph; a pretended one counts transfers."""
+    if hasattr(cupy, "pretended"):
+        before = cupy.pretended.transfers
+        yield step
+        assert cupy.pretended.transfers == before
+        return
+    # The graph goes on using the memory that the step frees, so that has a pool of its own.
+    stream, pool = cupy.cuda.Stream(non_blocking=True), cupy.cuda.MemoryPool()
+    cupy.cuda.Device().synchronize()
+    with stream, cupy.cuda.using_allocator(pool.malloc):
+        stream.begin_capture()
+        step()
+        graph = stream.end_capture()
+    yield lambda: graph.launch(cupy.cuda.get_current_stream())
+    cupy.cuda.Device().synchronize()  # before the pool is freed
+
+
+def assert_same_state(model, on_cpu, tolerance):
+    for key, array in model.state_dict().items():
+        np.testing.assert_allclose(array, on_cpu.state_dict()[key], atol=tolerance, err_msg=key)
+
+
 @pytest.mark.parametrize("name", ["SGD", "Adam"])
 def test_a_warm_training_step_needs_no_host(name):
-    """A real GPU replays the step from a graph. A pretended one counts its transfers."""
-
     def stepper(model, x, labels):
         optimizer = getattr(nc.nn, name)(
             model.parameters(), **{"momentum": 0.9} if name == "SGD" else {}
@@ -200,22 +222,14 @@ def test_a_warm_training_step_needs_no_host(name):
 
     batch = np.random.default_rng(0).random((2, 2, 12, 12), np.float32), np.array([0, 2])
     model, on_cpu = every_layer().to("cuda"), every_layer()
-    (step, optimizer), (cpu_step, cpu_optimizer) = (
-        stepper(model, *map(cupy.asarray, batch)),
-        stepper(on_cpu, *batch),
-    )
-    if hasattr(cupy, "pretended"):
-        before = cupy.pretended.transfers
-    else:
-        step = captured(step)
-    for rate in (1e-3, 5e-3):
-        optimizer.lr = cpu_optimizer.lr = rate
-        step()
-        cpu_step()
-    if hasattr(cupy, "pretended"):
-        assert cupy.pretended.transfers == before
-    for key, array in model.state_dict().items():
-        np.testing.assert_allclose(array, on_cpu.state_dict()[key], atol=5e-4, err_msg=key)
+    step, optimizer = stepper(model, *map(cupy.asarray, batch))
+    cpu_step, cpu_optimizer = stepper(on_cpu, *batch)
+    with without_the_host(step) as replay:
+        for rate in (1e-3, 5e-3):
+            optimizer.lr = cpu_optimizer.lr = rate
+            replay()
+            cpu_step()
+    assert_same_state(model, on_cpu, 5e-4)
 
 
 def test_edits_on_the_gpu_do_not_reach_a_gradient(operands):
@@ -257,15 +271,9 @@ def test_layers_that_take_turns_need_no_host():
     model, on_cpu = (nc.nn.Sequential(Shift(), Shift(), Shift()) for _ in range(2))
     x = np.float32([1, -2, 3])
     step, cpu_step = stepper(model.to("cuda"), cupy.asarray(x)), stepper(on_cpu, x)
-    if hasattr(cupy, "pretended"):
-        before = cupy.pretended.transfers
-    else:
-        step = captured(step)
-    for _ in range(2):
-        step()
-        cpu_step()
-    if hasattr(cupy, "pretended"):
-        assert cupy.pretended.transfers == before
-    for key, array in model.state_dict().items():
-        np.testing.assert_allclose(array, on_cpu.state_dict()[key], atol=1e-5, err_msg=key)
+    with without_the_host(step) as replay:
+        for _ in range(2):
+            replay()
+            cpu_step()
+    assert_same_state(model, on_cpu, 1e-5)
     assert (model[2].shift.data.get() == 1).all()

@@ -35,7 +35,8 @@ def tool(package, name):
 @cache
 def launches(dtype, tile=None):
     """Each kernel that some call launches, with its signature. Nothing is run."""
-    from numbaconv.cuda import emulated, gemm
+    from numbaconv.cuda.conv import gemm
+    from numbaconv.cuda.runtime import emulated
 
     found = {}
 
@@ -73,7 +74,7 @@ def launch_formulas(x):
 
 
 def every_launch(dtype):
-    from numbaconv.cuda.tile import FLOAT32_TILES, FLOAT64_TILES
+    from numbaconv.cuda.conv.gemm import FLOAT32_TILES, FLOAT64_TILES
 
     found = dict(launches(dtype))
     for tile in {"float16": (), "float32": FLOAT32_TILES, "float64": FLOAT64_TILES}[dtype]:
@@ -83,7 +84,8 @@ def every_launch(dtype):
 
 @cache
 def tensor_core_launches(dtype):
-    from numbaconv.cuda import emulated, tensor_core
+    from numbaconv.cuda.conv import tensor_core
+    from numbaconv.cuda.runtime import emulated
 
     found = {}
 
@@ -95,7 +97,7 @@ def tensor_core_launches(dtype):
         np.ones((16, 16, 3, 3), dtype_named(dtype)),
         {"device": "emulator", "precision": "tf32"},
     )
-    for tile in tensor_core.pipeline.TILES:
+    for tile in tensor_core.TILES:
         with (
             mock.patch.object(emulated.Emulated, "launch", record),
             mock.patch.object(tensor_core, "choose_tile", return_value=tile),
@@ -107,10 +109,10 @@ def tensor_core_launches(dtype):
 
 def assemble(kernel, signature, capability, folder):
     """The assembler's report, and the path of the machine code."""
-    from numbaconv.cuda import toolchain
+    from numbaconv.cuda.runtime import compiler
 
     source, binary = folder / "kernel.ptx", folder / "kernel.cubin"
-    source.write_text(toolchain.ptx(kernel, signature, capability))
+    source.write_text(compiler.ptx(kernel, signature, capability))
     command = tool("nvidia-cuda-nvcc", "ptxas"), "-v", "-arch", "sm_{}{}".format(*capability)
     report = subprocess.run([*command, source, "-o", binary], capture_output=True, text=True)
     assert report.returncode == 0, report.stderr
@@ -138,13 +140,13 @@ def main_loop(listing, multiply="FFMA"):
 
 
 def faults(name, kernel, signature, capability, folder):
-    from numbaconv.cuda import toolchain
+    from numbaconv.cuda.runtime import compiler
 
     report, _ = assemble(kernel, signature, capability, folder)
     local_bytes = re.search(r"(\d+) bytes stack frame, (\d+) bytes spill", report).groups()
     if name.startswith((*TUNED, "tensor_core")) and local_bytes != ("0", "0"):
         yield f"{name} uses local memory: {local_bytes} bytes of stack and spills"
-    if "float64" not in str(signature) and ".f64" in toolchain.ptx(kernel, signature, capability):
+    if "float64" not in str(signature) and ".f64" in compiler.ptx(kernel, signature, capability):
         yield f"{name} does float64 arithmetic"
 
 
@@ -172,7 +174,7 @@ def test_no_kernel_is_left_out():
 
 
 def test_both_faults_are_noticed(tmp_path):
-    from numbaconv.cuda.toolchain import cuda, kernel, signature
+    from numbaconv.cuda.runtime.compiler import cuda, kernel, signature
 
     @kernel
     def gemm_with_faults(x, count):
@@ -189,7 +191,7 @@ def test_both_faults_are_noticed(tmp_path):
 
 @pytest.mark.parametrize("capability", CAPABILITIES, ids="sm_{0[0]}{0[1]}".format)
 @pytest.mark.parametrize("stem", ["gemm", "gemm_weight"])
-@pytest.mark.parametrize("loads", ["quads", "singles"])
+@pytest.mark.parametrize("loads", ["vec4", "scalar"])
 def test_the_largest_tile_mostly_multiplies(stem, loads, capability, tmp_path):
     kernel, signature = every_launch("float32")[f"{stem}_128x128_float32_{loads}"]
     _, binary = assemble(kernel, signature, capability, tmp_path)

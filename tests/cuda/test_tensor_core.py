@@ -10,11 +10,11 @@ from numbaconv.emulator.counts import Counts
 from tests.helpers import assert_close, dtype_named, needs, stand_in
 
 pytest.importorskip("numba_cuda")
-from numbaconv.cuda import _device, emulated, tensor_core
-from numbaconv.cuda.intrinsics import advance
-from numbaconv.cuda.launch import Launch
-from numbaconv.cuda.tensor_core import instructions
-from numbaconv.cuda.tensor_core.instructions import (
+from numbaconv.cuda import _device
+from numbaconv.cuda.common.intrinsics import advance
+from numbaconv.cuda.conv import tensor_core
+from numbaconv.cuda.conv.tensor_core import TILES, instructions
+from numbaconv.cuda.conv.tensor_core.instructions import (
     commit_copies,
     global_address,
     load_matrices,
@@ -22,8 +22,9 @@ from numbaconv.cuda.tensor_core.instructions import (
     shared_address,
     start_copy,
 )
-from numbaconv.cuda.tensor_core.pipeline import TILES
-from numbaconv.cuda.toolchain import cuda, kernel
+from numbaconv.cuda.runtime import emulated
+from numbaconv.cuda.runtime.compiler import cuda, kernel
+from numbaconv.cuda.runtime.launch import Launch
 
 pytestmark = needs("emulator")
 DTYPES = "float16", "bfloat16", "float32"
@@ -38,7 +39,7 @@ def run_warp(device, function, *arrays):
     if device == "emulator":
         runtime = emulated.Emulated()
     else:
-        from numbaconv.cuda.gpu import Gpu
+        from numbaconv.cuda.runtime.gpu import Gpu
 
         runtime = Gpu(int(device[5:]))
     *inputs, result = (array.ravel() for array in arrays)
@@ -73,8 +74,8 @@ def test_mma_is_a_matrix_product(device, dtype, random):
         )
 
     product.__qualname__ = f"product_of_{dtype}"
-    depth = 8 if dtype == "float32" else 16
-    a, b, c = (random.integers(-9, 9, shape) for shape in ((16, depth), (8, depth), (16, 8)))
+    k = 8 if dtype == "float32" else 16
+    a, b, c = (random.integers(-9, 9, shape) for shape in ((16, k), (8, k), (16, 8)))
     words = [each.astype(dtype_named(dtype)).view(np.uint32) for each in (a, b)]
     d = run_warp(device, kernel(product), *words, np.float32(c), np.empty((16, 8), np.float32))
     np.testing.assert_array_equal(d, a @ b.T + c)

@@ -13,10 +13,10 @@ from numbaconv.emulator.counts import Counts
 from tests.helpers import needs
 
 pytest.importorskip("numba_cuda")
-from numbaconv.cuda import emulated, toolchain
-from numbaconv.cuda.intrinsics import read_quad
-from numbaconv.cuda.quads import Divisor, divide
-from numbaconv.cuda.toolchain import cuda, kernel
+from numbaconv.cuda.common.fast_divmod import FastDivmod, fast_divmod
+from numbaconv.cuda.common.intrinsics import read_vec4
+from numbaconv.cuda.runtime import compiler, emulated
+from numbaconv.cuda.runtime.compiler import cuda, kernel
 
 pytestmark = needs("emulator")
 
@@ -24,7 +24,7 @@ pytestmark = needs("emulator")
 def run(function, blocks, threads, *arguments, counts=None):
     pointers = [each for each in arguments if isinstance(each, np.ndarray)]
     constants = arguments[len(pointers) :]
-    signature = toolchain.signature(tuple(each.dtype for each in pointers), constants)
+    signature = compiler.signature(tuple(each.dtype for each in pointers), constants)
     values = [*pointers, *emulated.flatten(constants)]
     emulated.program(function, signature).run(blocks, threads, values, counts)
 
@@ -50,7 +50,7 @@ def reverse_twice(x, y, bug):
         index = (2 * block + turn) * 64 + thread
         value = x[index + (bug == PAST_INPUT) - (bug == BEFORE_INPUT)]  # load
         if bug == MISALIGNED:
-            value = read_quad(x, 2 * thread)[1] * read_quad(x, 2 * thread)[3]  # wide load
+            value = read_vec4(x, 2 * thread)[1] * read_vec4(x, 2 * thread)[3]  # wide load
         if bug == WRITES_INPUT:
             x[index] = 0  # overwrite
         if bug != SHORT_FILL or thread != 5:
@@ -227,7 +227,7 @@ def test_arithmetic_is_numpys(random):
 
 @kernel
 def quotients(values, divisor):
-    values[cuda.threadIdx.x] = divide(values[cuda.threadIdx.x], divisor)[0]
+    values[cuda.threadIdx.x] = fast_divmod(values[cuda.threadIdx.x], divisor)[0]
 
 
 @pytest.mark.parametrize("divisor", [1, 2, 3, 7, 641, 65536, 65537, 2**30 + 1, 2**31 - 1])
@@ -237,7 +237,7 @@ def test_division_by_multiplication(divisor, random):
         [0, divisor - 1, divisor, top - 1, top, 2**31 - 1, *random.integers(2**31, size=99)]
     )
     results = values.copy()
-    run(quotients, 1, len(values), results, Divisor(*map(np.int32, Divisor.of(divisor))))
+    run(quotients, 1, len(values), results, FastDivmod(*map(np.int32, FastDivmod.of(divisor))))
     np.testing.assert_array_equal(results, values // divisor)
 
 
@@ -248,7 +248,7 @@ def strided(y, stride, wide):
         slots[slot] = slot
     cuda.syncthreads()
     slot = cuda.threadIdx.x * stride
-    y[cuda.threadIdx.x] = sum(read_quad(slots, slot)) if wide else slots[slot]
+    y[cuda.threadIdx.x] = sum(read_vec4(slots, slot)) if wide else slots[slot]
 
 
 @pytest.mark.parametrize(
@@ -274,7 +274,7 @@ def test_bank_conflicts(stride, wide, extra_passes):
 
 def test_damaged_ptx_runs_or_is_refused(random, monkeypatch):
     monkeypatch.setattr(scheduler, "MOST_INSTRUCTIONS", 2000)
-    signature = toolchain.signature((np.dtype(np.float32),) * 2, (0,))
+    signature = compiler.signature((np.dtype(np.float32),) * 2, (0,))
     words = re.findall(r"[\w$%]+|\s+|.", emulated.program(reverse_twice, signature).text)
     refusals = 0
     for _ in range(300):

@@ -1,0 +1,1 @@
+"""What kernels of any kind are made of."""

@@ -1,0 +1,125 @@
+"""One tile of C = A x B on the tensor cores, with a multistage pipeline of asynchronous copies.
+
+    for each tile of C, and each split of K:            # a block each
+        start to copy the first two stages of A and B to shared memory
+        for k in range(k_start, k_stop, BLOCK_K):       # BLOCK_K is 64 bytes
+            wait for the oldest stage, and at a barrier
+            start to copy the stage after the next
+            for each half of the stage, and each band of 16 rows:       # in each warp
+                load fragments of A and B, and `mma` them into the band's sums
+        store the sums
+
+A warp computes 32 columns of two or four bands. Addresses in shared memory are in bytes.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from numbaconv.cuda.common.vectors import Patch, splat
+from numbaconv.cuda.conv.implicit_gemm import BlockTile, GemmArrays, GemmBlock, TileGrid, own_block
+from numbaconv.cuda.conv.plain_conv import PlainConv
+from numbaconv.cuda.conv.tensor_core import instructions
+from numbaconv.cuda.conv.tensor_core.copies import BLOCK_K_BYTES, own_copies
+from numbaconv.cuda.runtime.aliases import DeviceFunction, KernelFunction
+from numbaconv.cuda.runtime.compiler import cuda, device_function, int32, named_kernel
+
+STAGES, BAND, WARP_COLUMNS = 3, 16, 32
+wait_for_oldest = instructions.wait_for_copies(STAGES - 2)
+
+Fragment = tuple[int, ...]  # a thread's four registers of 16 rows of A, or of 16 columns of B
+WarpSums = tuple[Patch, Patch, Patch, Patch]  # a thread's share of each band
+
+
+class MmaFactor(NamedTuple):
+    """How a pass moves A or B. `buffer` is the address of that factor in one stage."""
+
+    # (block, buffer, k, number) starts that one of a stage's copies
+    copy: DeviceFunction
+    # (buffer, first, half) -> the fragment from row or column `first` on, in one half of the stage
+    load: DeviceFunction
+
+
+def rounding_to_tf32(load: DeviceFunction) -> DeviceFunction:
+    """Left to themselves, the tensor cores would cut a float32 short, always toward zero."""
+    rounded = instructions.round_to_tf32  # it returns a tuple of one word
+
+    @device_function
+    def load_rounded(buffer: int, first: int, half: int) -> Fragment:
+        words = load(buffer, first, half)
+        return rounded(words[0]) + rounded(words[1]) + rounded(words[2]) + rounded(words[3])
+
+    return load_rounded
+
+
+def mma_kernel(
+    name: str, tile: BlockTile, dtype: np.dtype, a: MmaFactor, b: MmaFactor, store: DeviceFunction
+) -> KernelFunction:
+    """`store(block, row, column, band)` stores a thread's share of a band."""
+    rows, columns, threads = tile.rows, tile.columns, tile.threads
+    copy_a, copy_b = own_copies(a.copy, rows, threads), own_copies(b.copy, columns, threads)
+    load_a, load_b = a.load, b.load
+    if dtype == np.float32:
+        load_a, load_b = rounding_to_tf32(load_a), rounding_to_tf32(load_b)
+    mma, block_k = instructions.PRODUCTS[dtype.name], BLOCK_K_BYTES // dtype.itemsize
+    b_start, stage = rows * BLOCK_K_BYTES, (rows + columns) * BLOCK_K_BYTES
+    size, has_four_bands = STAGES * stage, tile.patches == 4
+    warps_across, warp_rows = columns // WARP_COLUMNS, tile.patches * BAND
+
+    @device_function
+    def add_band(band: Patch, a: Fragment, left: Fragment, right: Fragment) -> Patch:
+        """`left` and `right` each hold two blocks of eight columns of B."""
+        return (
+            mma(*(a + (left[0], left[2]) + band[0])),
+            mma(*(a + (left[1], left[3]) + band[1])),
+            mma(*(a + (right[0], right[2]) + band[2])),
+            mma(*(a + (right[1], right[3]) + band[3])),
+        )
+
+    @device_function
+    def add_half(sums: WarpSums, buffer: int, row: int, column: int, half: int) -> WarpSums:
+        first, second, third, fourth = sums  # the last two are optimised away if they are not used
+        left = load_b(int32(buffer + b_start), column, half)
+        right = load_b(int32(buffer + b_start), int32(column + BAND), half)
+        first = add_band(first, load_a(buffer, row, half), left, right)
+        second = add_band(second, load_a(buffer, int32(row + BAND), half), left, right)
+        if has_four_bands:
+            third = add_band(third, load_a(buffer, int32(row + 2 * BAND), half), left, right)
+            fourth = add_band(fourth, load_a(buffer, int32(row + 3 * BAND), half), left, right)
+        return first, second, third, fourth
+
+    @device_function
+    def start_stage(block: GemmBlock, buffer: int, k: int) -> None:
+        if k < block.k_stop:
+            copy_a(block, buffer, k)
+            copy_b(block, int32(buffer + b_start), k)
+        # Even an empty group, so that the count of those under way stays right.
+        instructions.commit_copies()
+
+    @named_kernel(name, threads)
+    def gemm(given: GemmArrays, conv: PlainConv, grid: TileGrid) -> None:
+        stages = cuda.shared.array(size, np.uint8, alignment=128)
+        block = own_block(given, conv, grid, rows, columns, True)
+        warp, sums = int32(cuda.threadIdx.x >> 5), splat(splat(splat(np.float32(0))))
+        row = int32(warp // warps_across * warp_rows)
+        column = int32(warp % warps_across * WARP_COLUMNS)
+
+        k, ready = block.k_start, instructions.shared_address(stages)
+        coming, free = int32(ready + stage), int32(ready + 2 * stage)
+        start_stage(block, ready, k)
+        start_stage(block, coming, int32(k + block_k))
+        while k < block.k_stop:
+            wait_for_oldest()
+            # Past this, everyone's part of this stage is here, and no one still reads the last.
+            cuda.syncthreads()
+            start_stage(block, free, int32(k + 2 * block_k))
+            sums = add_half(add_half(sums, ready, row, column, 0), ready, row, column, 1)
+            ready, coming, free, k = coming, free, ready, int32(k + block_k)
+
+        store(block, row, column, sums[0])
+        store(block, int32(row + BAND), column, sums[1])
+        if has_four_bands:
+            store(block, int32(row + 2 * BAND), column, sums[2])
+            store(block, int32(row + 3 * BAND), column, sums[3])
+
+    return gemm
