@@ -14,7 +14,7 @@ from numbaconv.cuda.common.layout import ArraySteps, with_flat_pixels
 from numbaconv.cuda.common.reduction import SumTree, start_sum, value_of
 from numbaconv.cuda.runtime.aliases import DeviceArray, KernelFunction, Pointer
 from numbaconv.cuda.runtime.compiler import cuda, device_function, named_kernel
-from numbaconv.cuda.runtime.launch import Launch, Runtime
+from numbaconv.cuda.runtime.launch import GpuLaunch, Runtime
 
 
 class FormulaArrays(NamedTuple):
@@ -92,7 +92,7 @@ def sum_kernel(formula: Formula) -> KernelFunction:
 def plan_apply(task: Task, multiprocessors: int) -> Plan:
     problem: ElementwiseProblem = task.problem
     function = apply_kernel(problem.formula)
-    launch = Launch.for_each(prod(problem.shape), function, problem.period or 1)
+    launch = GpuLaunch.for_each(prod(problem.shape), function, problem.period or 1)
 
     def run(runtime: Runtime, *given: DeviceArray, extras: Extras) -> None:
         runtime.launch(launch, FormulaArrays.of(task, given))
@@ -106,7 +106,7 @@ def plan_sums(task: Task, multiprocessors: int) -> Plan:
     parts, form = limits.thread_splits(images * pixels, channels, multiprocessors), task.operands[0]
     steps = ArraySteps(*arrays.dense_steps((images, channels, pixels), form.channels_last))
     sums = ChannelSums(channels, pixels, images * pixels, parts, steps, form.channels_last)
-    launch = Launch.for_each(parts * channels, sum_kernel(problem.formula), sums)
+    launch = GpuLaunch.for_each(parts * channels, sum_kernel(problem.formula), sums)
     tree = SumTree(parts, channels, arrays.sum_dtype(task.results[0].dtype))
 
     def run(runtime: Runtime, *flat: DeviceArray, extras: Extras) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from numbaconv.cuda.runtime import compiler, emulated, numba_internals
 from numbaconv.cuda.runtime.emulated import CAPABILITY
-from numbaconv.cuda.runtime.launch import Launch
+from numbaconv.cuda.runtime.launch import GpuLaunch
 from numbaconv.emulator import Program
 from numbaconv.emulator.memory import Label
 from numbaconv.tracing.arguments import Arguments
@@ -67,7 +67,7 @@ class Tracer:
         return trace
 
 
-def _library_launch(launch: Launch, arrays: tuple) -> Trace:
+def _library_launch(launch: GpuLaunch, arrays: tuple) -> Trace:
     program = emulated.program(launch.kernel, launch.signature(arrays))
     names = signature(launch.kernel.py_func).parameters
     labels = {

@@ -3,6 +3,7 @@
 import ast
 import inspect
 from pathlib import Path
+from threading import Thread
 
 import numpy as np
 import pytest
@@ -62,6 +63,7 @@ def test_row_stack_is_as_it_was_after_an_import_and_a_compilation(has_row_stack)
     code = f"""
         import numpy as np, numba
         vars(np).pop("row_stack", None)
+        np.__all__ = [name for name in np.__all__ if name != "row_stack"]
         own = lambda arrays: np.vstack(arrays)
         if {has_row_stack}:
             np.row_stack = own
@@ -85,6 +87,7 @@ def test_numba_cuda_still_needs_row_stack():
     code = """
         import numpy as np, numba
         vars(np).pop("row_stack", None)
+        np.__all__ = [name for name in np.__all__ if name != "row_stack"]
         try:
             from numba.cuda import cudaimpl
         except AttributeError as error:
@@ -159,14 +162,21 @@ def test_patches_hold_the_compilers_lock_and_are_undone_after_an_error():
 
     def fail_while_patched():
         with numba_internals.compiling_for_emulator((9, 0)):
-            assert numba_internals.global_compiler_lock.is_locked()
+            other.start()
+            other.join(timeout=0.2)
+            assert not seen  # the other thread waits for the lock
             assert all(new is not old for new, old in zip(current(), before, strict=True))
             raise KeyError
 
-    before = current()
+    def compile_elsewhere():
+        with numba_internals.global_compiler_lock:
+            seen.append(current())
+
+    before, seen, other = current(), [], Thread(target=compile_elsewhere)
     with pytest.raises(KeyError):
         fail_while_patched()
-    assert current() == before
+    other.join()
+    assert seen == [before]
 
 
 def test_a_kernel_for_a_gpu_is_cached_loaded_and_launched(tmp_path):
@@ -177,7 +187,7 @@ def test_a_kernel_for_a_gpu_is_cached_loaded_and_launched(tmp_path):
         import numpy as np, tests.pretend_gpu, numbaconv as nc
         from numbaconv.cuda.runtime import numba_internals
         if {cached}:
-            numba_internals.compile_for_gpu = None
+            numba_internals.compile_for_gpu = lambda *_: sys.exit("compiled again")
         print(nc.max_pool1d(np.float32([1, 4, 3, 2]), 2, device="cuda"))
     """
     for cached in (False, True):

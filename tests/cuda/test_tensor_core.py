@@ -24,7 +24,7 @@ from numbaconv.cuda.conv.tensor_core.instructions import (
 )
 from numbaconv.cuda.runtime import emulated
 from numbaconv.cuda.runtime.compiler import cuda, kernel
-from numbaconv.cuda.runtime.launch import Launch
+from numbaconv.cuda.runtime.launch import GpuLaunch
 
 pytestmark = needs("emulator")
 DTYPES = "float16", "bfloat16", "float32"
@@ -35,7 +35,7 @@ on_cuda = pytest.mark.parametrize(
 
 
 def run_warp(device, function, *arrays):
-    """Launch one warp, and return the last array."""
+    """GpuLaunch one warp, and return the last array."""
     if device == "emulator":
         runtime = emulated.Emulated()
     else:
@@ -45,7 +45,7 @@ def run_warp(device, function, *arrays):
     *inputs, result = (array.ravel() for array in arrays)
     with runtime.active():
         target = runtime.empty(result.size, result.dtype)
-        runtime.launch(Launch(function, 1, 32, ()), *map(runtime.upload, inputs), target)
+        runtime.launch(GpuLaunch(function, 1, 32, ()), *map(runtime.upload, inputs), target)
         runtime.download(target, result)
     return arrays[-1]
 

@@ -1,8 +1,10 @@
 """The fused epilogue: what a kernel does to a sum on its way to memory.
 
-result = sum + bias[channel] + addend
-result = max(result, 0)                   if relu
-result = 0                                where gate <= 0
+    result = sum + bias[channel] + addend
+    result = max(result, 0)                   if relu
+    result = 0                                where gate <= 0
+
+That saves a layer's residual sum and its ReLU each a pass over memory.
 """
 
 from typing import NamedTuple

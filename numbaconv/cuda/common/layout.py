@@ -11,16 +11,13 @@ from numbaconv.cuda.runtime.aliases import DeviceArray, Pointer, Scalar
 from numbaconv.cuda.runtime.compiler import device_function
 from numbaconv.cuda.runtime.launch import NullPointer
 
-# An integer for each axis. Declared as a tuple, mypy would take it for a tensor's element type.
+# An integer for each axis. If this were a tuple, mypy would think that `x[n, c]` might be one.
 PerAxis: TypeAlias = Any
 Triple = tuple[int, int, int]  # something for each of depth, height and width
 
 
 class ArraySteps(NamedTuple):
-    """The distances, in elements, in an array `[image, channel, pixel]`.
-
-    The spatial axes count as one. For a weight, read `[filter, channel, tap]`.
-    """
+    """The distances, in elements, in an array `[image, channel, pixel]`. Pixels are flat."""
 
     image: int
     channel: int

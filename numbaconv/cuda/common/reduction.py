@@ -16,7 +16,7 @@ from numbaconv.core.window import ceil_div
 from numbaconv.cuda.common.intrinsics import like, read, write, zero_for
 from numbaconv.cuda.runtime.aliases import DeviceArray, NumbaType, Pointer, Scalar
 from numbaconv.cuda.runtime.compiler import INLINED, cuda, device_function, extending, kernel
-from numbaconv.cuda.runtime.launch import Launch, Runtime
+from numbaconv.cuda.runtime.launch import GpuLaunch, Runtime
 
 FAN_IN = 64  # the most partial sums that one thread adds up
 
@@ -73,7 +73,9 @@ class SumTree:
             parts = ceil_div(parts, FAN_IN)
             self.sizes.append(parts * size)
         levels = zip([*self.sizes[1:], size], self.sizes, strict=True)
-        self.launches = [Launch.for_each(fewer, add_partial_sums, more) for fewer, more in levels]
+        self.launches = [
+            GpuLaunch.for_each(fewer, add_partial_sums, more) for fewer, more in levels
+        ]
         self.workspace_bytes = sum(self.sizes) * dtype.itemsize  # the partial sums included
 
     def empty_parts(self, runtime: Runtime) -> DeviceArray:

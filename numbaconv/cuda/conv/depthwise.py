@@ -26,10 +26,10 @@ from numbaconv.cuda.common.vectors import add_products, load_scalars, load_vec4,
 from numbaconv.cuda.conv.phases import by_pass, forward_conv, plan_phases
 from numbaconv.cuda.conv.plain_conv import PlainConv, locate_output, result_offset, source_offset
 from numbaconv.cuda.conv.results import PlainArrays, load_bias, store_result
-from numbaconv.cuda.conv.split_k import GradientArrays, PartialSums, plan_split_gradient
+from numbaconv.cuda.conv.split_k import GradientArrays, SplitLayout, plan_split_gradient
 from numbaconv.cuda.runtime.aliases import KernelFunction
 from numbaconv.cuda.runtime.compiler import cuda, device_function, int32, named_kernel, uint32
-from numbaconv.cuda.runtime.launch import Launch, as_int32
+from numbaconv.cuda.runtime.launch import GpuLaunch, as_int32
 
 
 class ThreadOrder(NamedTuple):
@@ -84,10 +84,10 @@ def forward_kernel(loads_vec4: bool) -> KernelFunction:
 
 
 def plan(task: Task, multiprocessors: int) -> Plan:
-    def launch_for(conv: PlainConv, splits: int) -> Launch:
+    def launch_for(conv: PlainConv, splits: int) -> GpuLaunch:
         conv = as_one_group(conv)
         count, order = conv.outputs * conv.padded_filters // 4, ThreadOrder.of(conv, conv.outputs)
-        return Launch.for_each(count, forward_kernel(conv.loads_vec4), *as_int32((conv, order)))
+        return GpuLaunch.for_each(count, forward_kernel(conv.loads_vec4), *as_int32((conv, order)))
 
     return plan_phases(task, launch_for, lambda axes: [*axes.taps, axes.group.padded()])
 
@@ -128,8 +128,8 @@ def plan_weight_gradient(task: Task, multiprocessors: int) -> Plan:
     splits = max(splits, ceil_div(conv.outputs, limits.LONGEST_SUM))
     constants = conv, ThreadOrder.of(conv, conv.taps * splits), FastDivmod.of(splits)
     function = weight_gradient_kernel(conv.loads_vec4 and conv.stores_vec4)
-    launch = Launch.for_each(splits * size // 4, function, *as_int32(constants))
-    parts = PartialSums(splits, size, group_step=1, tap_step=conv.padded_filters)
+    launch = GpuLaunch.for_each(splits * size // 4, function, *as_int32(constants))
+    parts = SplitLayout(splits, size, group_step=1, tap_step=conv.padded_filters)
     return plan_split_gradient(task, launch, parts)
 
 

@@ -5,7 +5,8 @@
             y[n, k, o, p, q] += x[n, c, d, h, w] * weight[k, c, t, r, s]
 
 The input pixel `d, h, w` lies under tap `t, r, s` of output `o, p, q`. The two gradients are the
-same loops in another order, so that each thread owns the result that it adds to.
+same loops in another order, so that each thread owns the result that it adds to. A 1-D or 2-D
+convolution has axes of length one in front.
 
 It accepts everything: its indices have 64 bits, and its sums are compensated (Kahan summation).
 Nothing is shared between threads, so every multiply-add costs two loads from global memory.
@@ -18,11 +19,11 @@ from numbaconv.core.task import Extras, Pass, Plan, Task
 from numbaconv.cuda.common.intrinsics import index_at, is_given
 from numbaconv.cuda.common.layout import Tensor
 from numbaconv.cuda.common.reduction import CompensatedSum, start_sum, value_of
-from numbaconv.cuda.conv.geometry import ConvGeometry, copy_from, pixel_at
+from numbaconv.cuda.conv.geometry import ConvAxes, copy_from, pixel_at
 from numbaconv.cuda.conv.operands import ConvArrays, ConvTensors
 from numbaconv.cuda.runtime.aliases import Scalar
 from numbaconv.cuda.runtime.compiler import cuda, device_function, kernel
-from numbaconv.cuda.runtime.launch import Launch, Runtime
+from numbaconv.cuda.runtime.launch import GpuLaunch, Runtime
 
 
 @device_function
@@ -32,9 +33,7 @@ def pixel_under(axis: ConvAxis, output: int, tap: int) -> int:
 
 
 @kernel
-def forward(
-    x: Tensor, weight: Tensor, y: Tensor, bias: Tensor, count: int, conv: ConvGeometry
-) -> None:
+def forward(x: Tensor, weight: Tensor, y: Tensor, bias: Tensor, count: int, conv: ConvAxes) -> None:
     thread = cuda.grid(1)
     if thread >= count:
         return
@@ -56,7 +55,7 @@ def forward(
 
 
 @kernel
-def weight_gradient(x: Tensor, dy: Tensor, dweight: Tensor, count: int, conv: ConvGeometry) -> None:
+def weight_gradient(x: Tensor, dy: Tensor, dweight: Tensor, count: int, conv: ConvAxes) -> None:
     thread = cuda.grid(1)
     if thread >= count:
         return
@@ -92,7 +91,7 @@ def tap_on(axis: ConvAxis, output: int, position: int) -> int:
 
 @device_function
 def add_outputs_over(
-    total: CompensatedSum, dy: Tensor, weight: Tensor, conv: ConvGeometry, index: tuple[int, ...]
+    total: CompensatedSum, dy: Tensor, weight: Tensor, conv: ConvAxes, index: tuple[int, ...]
 ) -> CompensatedSum:
     """Add the terms of every output that has a tap on one element of the padded input."""
     n, channel, layer, row, column = index
@@ -111,7 +110,7 @@ def add_outputs_over(
 
 @device_function
 def input_gradient_at(
-    dy: Tensor, weight: Tensor, conv: ConvGeometry, index: tuple[int, ...], bias: Scalar
+    dy: Tensor, weight: Tensor, conv: ConvAxes, index: tuple[int, ...], bias: Scalar
 ) -> Scalar:
     """One element of `dx`. With zero padding, a pixel has one position, and each loop one turn."""
     n, c, d, h, w = index
@@ -131,7 +130,7 @@ def input_gradient_at(
 
 @kernel
 def input_gradient(
-    dy: Tensor, weight: Tensor, dx: Tensor, bias: Tensor, count: int, conv: ConvGeometry
+    dy: Tensor, weight: Tensor, dx: Tensor, bias: Tensor, count: int, conv: ConvAxes
 ) -> None:
     """With a bias, this is the transposed convolution."""
     thread = cuda.grid(1)
@@ -146,9 +145,9 @@ KERNELS = {Pass.CONV: forward, Pass.CONV_INPUT: input_gradient, Pass.CONV_WEIGHT
 
 
 def plan(task: Task, multiprocessors: int) -> Plan:
-    tensors, geometry = ConvTensors.of(task), ConvGeometry.of(task.problem)
+    tensors, geometry = ConvTensors.of(task), ConvAxes.of(task.problem)
     bias = tensors.result._replace(steps=(1,), shape=())
-    launch = Launch.for_each(prod(tensors.result.shape), KERNELS[task.pass_], geometry)
+    launch = GpuLaunch.for_each(prod(tensors.result.shape), KERNELS[task.pass_], geometry)
 
     def run(runtime: Runtime, given: ConvArrays, extras: Extras) -> None:
         biases = [] if task.pass_ is Pass.CONV_WEIGHT else [bias.over(given.bias)]

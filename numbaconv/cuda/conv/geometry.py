@@ -1,4 +1,4 @@
-"""A convolution's axes, with any padding mode, in 64 bits.
+"""A convolution's axes, with any padding mode, for the kernels that index in 64 bits.
 
 A position counts along the padded input, from the start of its padding. With a mode other than
 zeros, several positions are copies of one pixel.
@@ -16,14 +16,14 @@ from numbaconv.cuda.runtime.compiler import device_function
 source_index = device_function(indexing.source_index)
 
 
-class ConvGeometry(NamedTuple):
+class ConvAxes(NamedTuple):
     depth: ConvAxis
     height: ConvAxis
     width: ConvAxis
     filters: int  # output channels in a group
 
     @classmethod
-    def of(cls, problem: ConvProblem) -> "ConvGeometry":
+    def of(cls, problem: ConvProblem) -> "ConvAxes":
         lengths = with_three_axes(problem.input_shape)[2:]
         depth, height, width = map(ConvAxis.of, three_windows(problem), lengths)
         return cls(depth, height, width, problem.out_channels // problem.groups)

@@ -21,10 +21,10 @@ from numbaconv.cuda.common.intrinsics import like
 from numbaconv.cuda.common.vectors import Vec4, add_products, round_up, splat
 from numbaconv.cuda.conv.plain_conv import PlainConv, locate_output, result_offset
 from numbaconv.cuda.conv.results import PlainArrays, load_bias, store_result
-from numbaconv.cuda.conv.split_k import GradientArrays, PartialSums, plan_split_gradient
+from numbaconv.cuda.conv.split_k import GradientArrays, SplitLayout, plan_split_gradient
 from numbaconv.cuda.runtime.aliases import KernelFunction
 from numbaconv.cuda.runtime.compiler import cuda, device_function, int32
-from numbaconv.cuda.runtime.launch import Launch, as_int32
+from numbaconv.cuda.runtime.launch import GpuLaunch, as_int32
 
 LARGEST_BLOCK_K = 32  # every kernel's BLOCK_K divides this, and this divides a split of K
 SMALLEST_BLOCK_K = 8
@@ -39,7 +39,7 @@ class BlockTile(NamedTuple):
 
     @property
     def patches(self) -> int:
-        """A thread's sums, in sixteens."""
+        """How many patches of 16 sums each thread has."""
         return self.rows * self.columns // (16 * self.threads)
 
     def count_in(self, m: int, n: int) -> int:
@@ -102,19 +102,19 @@ def own_block(
 def store_row(block: GemmBlock, row: int, column: int, sums: Vec4) -> None:
     """Store four filters of one output, with the bias and the epilogue. `row` is the tile's."""
     given, conv, one = block.given, block.conv, like(sums[0], 1)
-    output, k = int32(block.top + row), int32(block.left + column)
+    output, n = int32(block.top + row), int32(block.left + column)
     if output < conv.outputs:
-        bias = load_bias(given.epilogue, conv, block.group, k, like(one, 0))
+        bias = load_bias(given.epilogue, conv, block.group, n, like(one, 0))
         offset = result_offset(conv, locate_output(conv, output))
         offset = int32(block.split * block.split_size + offset)
-        store_result(given, conv, offset, block.group, k, add_products(bias, sums, splat(one)))
+        store_result(given, conv, offset, block.group, n, add_products(bias, sums, splat(one)))
 
 
 @device_function
-def partial_sums_offset(block: GemmBlock, entry: int, k: int) -> int:
+def partial_sums_offset(block: GemmBlock, entry: int, n: int) -> int:
     """A weight gradient's partial sums are `[split, group, window entry, padded filter]`."""
     line = int32((block.split * block.conv.groups + block.group) * block.conv.window_size + entry)
-    return int32(line * block.conv.padded_filters + k)
+    return int32(line * block.conv.padded_filters + n)
 
 
 def count_waves(tile: BlockTile, m: int, n: int, products: int, multiprocessors: int) -> int:
@@ -135,11 +135,13 @@ def _grid(tile: BlockTile, conv: PlainConv, m: int, k: int, length: int, size: i
     return TileGrid(across, down, groups, k, round_up(length, LARGEST_BLOCK_K), size)
 
 
-def forward_launch(kernel: KernelFunction, tile: BlockTile, conv: PlainConv, splits: int) -> Launch:
+def forward_launch(
+    kernel: KernelFunction, tile: BlockTile, conv: PlainConv, splits: int
+) -> GpuLaunch:
     m, k = conv.outputs, conv.window_size
     grid = _grid(tile, conv, m, k, ceil_div(k, splits), m * conv.groups * conv.filters)
     blocks = tile.count_in(m, conv.filters) * conv.groups * splits
-    return Launch(kernel, blocks, tile.threads, as_int32((conv, grid)))
+    return GpuLaunch(kernel, blocks, tile.threads, as_int32((conv, grid)))
 
 
 def plan_weight_gradient(
@@ -158,6 +160,6 @@ def plan_weight_gradient(
     splits = max(min(to_fill, most_splits, limits.SPARE_BYTES // (2 * size * itemsize)), 1)
     grid = _grid(tile, conv, m, k, min(ceil_div(k, splits), limits.LONGEST_SUM), size)
     splits, tap_step = ceil_div(k, grid.k_per_split), conv.padded_channels.value * pitch
-    launch = Launch(kernel_for(tile), blocks * splits, tile.threads, as_int32((conv, grid)))
-    parts = PartialSums(splits, size, m * pitch, tap_step, filter_step=1, channel_step=pitch)
+    launch = GpuLaunch(kernel_for(tile), blocks * splits, tile.threads, as_int32((conv, grid)))
+    parts = SplitLayout(splits, size, m * pitch, tap_step, filter_step=1, channel_step=pitch)
     return plan_split_gradient(task, launch, parts)

@@ -16,19 +16,17 @@ from numbaconv.core.task import Extras, Pass, Plan, Planner, Task
 from numbaconv.cuda.common.epilogue import KernelEpilogue, apply_epilogue, bias_of
 from numbaconv.cuda.common.intrinsics import write
 from numbaconv.cuda.common.layout import Tensor, unravel
-from numbaconv.cuda.conv.geometry import ConvGeometry
+from numbaconv.cuda.conv.geometry import ConvAxes
 from numbaconv.cuda.conv.operands import ConvArrays, ConvTensors
 from numbaconv.cuda.runtime.aliases import DeviceFunction, KernelFunction
 from numbaconv.cuda.runtime.compiler import THREADS, cuda, named_kernel
-from numbaconv.cuda.runtime.launch import Launch, Runtime
+from numbaconv.cuda.runtime.launch import GpuLaunch, Runtime
 
 
 @cache
 def redo_kernel(input_gradient_at: DeviceFunction) -> KernelFunction:
     @named_kernel("redo_non_finite")
-    def redo(
-        dy: Tensor, weight: Tensor, dx: Tensor, then: KernelEpilogue, conv: ConvGeometry
-    ) -> None:
+    def redo(dy: Tensor, weight: Tensor, dx: Tensor, then: KernelEpilogue, conv: ConvAxes) -> None:
         images, channels, depth, height, width = dx.shape
         share, channel = divmod(cuda.blockIdx.x, channels)
         group, c = divmod(channel, weight.shape[1])
@@ -61,8 +59,8 @@ def with_any_weights(planner: Planner, input_gradient_at: DeviceFunction) -> Pla
             return inner
         tensors, pixels = ConvTensors.of(task), problem.batch * math.prod(problem.lengths)
         shares = max(min(multiprocessors // problem.in_channels, pixels // THREADS), 1)
-        blocks, geometry = problem.in_channels * shares, ConvGeometry.of(problem)
-        launch = Launch(redo_kernel(input_gradient_at), blocks, THREADS, (geometry,))
+        blocks, geometry = problem.in_channels * shares, ConvAxes.of(problem)
+        launch = GpuLaunch(redo_kernel(input_gradient_at), blocks, THREADS, (geometry,))
 
         def run(runtime: Runtime, given: ConvArrays, extras: Extras) -> None:
             inner.run(runtime, given, extras)

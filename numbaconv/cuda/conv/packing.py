@@ -20,7 +20,7 @@ from numbaconv.cuda.common.vectors import round_up
 from numbaconv.cuda.conv.operands import ConvTensors
 from numbaconv.cuda.runtime.aliases import DeviceArray, Pointer
 from numbaconv.cuda.runtime.compiler import cuda, device_function, int32, kernel
-from numbaconv.cuda.runtime.launch import Launch, Runtime, as_int32
+from numbaconv.cuda.runtime.launch import GpuLaunch, Runtime, as_int32
 
 AXES = 6
 
@@ -65,7 +65,7 @@ class PackedCopy:
         self.size, self.dtype = prod(axis.length.value for axis in axes), dtype
         self.nbytes, self.key = self.size * dtype.itemsize, (dtype, start, *axes)
         every_axis = (PackedAxis.of(1, 0),) * (AXES - len(axes)) + tuple(axes)
-        self.launch = Launch.for_each(self.size, pack, *as_int32((start, every_axis)))
+        self.launch = GpuLaunch.for_each(self.size, pack, *as_int32((start, every_axis)))
 
     def of(self, runtime: Runtime, array: DeviceArray) -> DeviceArray:
         copy = runtime.empty(self.size, self.dtype)

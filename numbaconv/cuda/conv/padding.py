@@ -17,14 +17,14 @@ from numbaconv.cuda.common.epilogue import KernelEpilogue, apply_epilogue, bias_
 from numbaconv.cuda.common.intrinsics import index_at, write
 from numbaconv.cuda.common.layout import Tensor
 from numbaconv.cuda.common.reduction import start_sum, value_of
-from numbaconv.cuda.conv.geometry import ConvGeometry, copy_from, pixel_at
+from numbaconv.cuda.conv.geometry import ConvAxes, copy_from, pixel_at
 from numbaconv.cuda.conv.operands import ConvArrays, ConvTensors
 from numbaconv.cuda.runtime.compiler import cuda, kernel
-from numbaconv.cuda.runtime.launch import Launch, Runtime
+from numbaconv.cuda.runtime.launch import GpuLaunch, Runtime
 
 
 @kernel
-def pad(x: Tensor, padded: Tensor, count: int, conv: ConvGeometry) -> None:
+def pad(x: Tensor, padded: Tensor, count: int, conv: ConvAxes) -> None:
     thread = cuda.grid(1)
     if thread < count:
         n, c, layer, row, column = index_at(padded, thread)
@@ -34,7 +34,7 @@ def pad(x: Tensor, padded: Tensor, count: int, conv: ConvGeometry) -> None:
 
 
 @kernel
-def fold(padded: Tensor, dx: Tensor, then: KernelEpilogue, count: int, conv: ConvGeometry) -> None:
+def fold(padded: Tensor, dx: Tensor, then: KernelEpilogue, count: int, conv: ConvAxes) -> None:
     thread = cuda.grid(1)
     if thread < count:
         n, c, d, h, w = index_at(dx, thread)
@@ -85,7 +85,7 @@ def with_any_mode(planner: Planner) -> Planner:
 def _pad_before(task: Task, inner: Plan) -> Plan:
     x, padded = ConvTensors.of(task).source, ConvTensors.of(inner_task(task)).source
     size, dtype = prod(padded.shape), padded.data.dtype
-    launch = Launch.for_each(size, pad, ConvGeometry.of(task.problem))
+    launch = GpuLaunch.for_each(size, pad, ConvAxes.of(task.problem))
 
     def run(runtime: Runtime, given: ConvArrays, extras: Extras) -> None:
         copy = runtime.empty(size, dtype)
@@ -98,7 +98,7 @@ def _pad_before(task: Task, inner: Plan) -> Plan:
 def _fold_after(task: Task, inner: Plan) -> Plan:
     dx, padded = ConvTensors.of(task).result, ConvTensors.of(inner_task(task)).result
     size, dtype = prod(padded.shape), padded.data.dtype
-    launch = Launch.for_each(prod(dx.shape), fold, ConvGeometry.of(task.problem))
+    launch = GpuLaunch.for_each(prod(dx.shape), fold, ConvAxes.of(task.problem))
 
     def run(runtime: Runtime, given: ConvArrays, extras: Extras) -> None:
         # The sums are complete only after the fold, so the bias and the epilogue wait for it.

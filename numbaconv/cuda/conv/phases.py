@@ -27,7 +27,7 @@ from numbaconv.cuda.conv.plain_conv import PlainAxis, PlainConv
 from numbaconv.cuda.conv.results import PlainArrays
 from numbaconv.cuda.conv.split_k import finish_splits
 from numbaconv.cuda.runtime.aliases import DeviceArray
-from numbaconv.cuda.runtime.launch import Launch, NullPointer, Runtime
+from numbaconv.cuda.runtime.launch import GpuLaunch, NullPointer, Runtime
 
 
 def by_pass(forward: Planner, weight_gradient: Planner) -> dict[Pass, Planner]:
@@ -91,7 +91,7 @@ def forward_conv(task: Task) -> PlainConv:
 
 def plan_phases(
     task: Task,
-    launch_for: Callable[[PlainConv, int], Launch],
+    launch_for: Callable[[PlainConv, int], GpuLaunch],
     weight_order: WeightOrder = filters_innermost,
     count_splits: Callable[[PlainConv], int] = lambda conv: 1,
     packed_dtype: np.dtype | None = None,
@@ -109,7 +109,7 @@ def plan_phases(
     has_gaps = sum(conv.outputs for conv in convs) * result.shape[1] < size
     splits = 1 if has_gaps or len(convs) > 1 else count_splits(convs[0])
     launches = [launch_for(conv, splits) for conv in convs]
-    finish = Launch.for_each(size, finish_splits, 0 if has_gaps else splits)
+    finish = GpuLaunch.for_each(size, finish_splits, 0 if has_gaps else splits)
 
     def run(runtime: Runtime, given: ConvArrays, extras: Extras) -> None:
         def convolve(sums: DeviceArray, then: KernelEpilogue) -> None:

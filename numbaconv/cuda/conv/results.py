@@ -20,19 +20,19 @@ class PlainArrays(NamedTuple):
 
 
 @device_function
-def load_bias(epilogue: KernelEpilogue, conv: PlainConv, group: int, k: int, zero: Scalar) -> Vec4:
-    """That of filters `k` to `k + 3` of a group, or zero where there is no filter or no bias."""
-    offset, count = int32(group * conv.filters + k), int32(conv.filters - k)
+def load_bias(epilogue: KernelEpilogue, conv: PlainConv, group: int, n: int, zero: Scalar) -> Vec4:
+    """That of filters `n` to `n + 3` of a group, or zero where there is no filter or no bias."""
+    offset, count = int32(group * conv.filters + n), int32(conv.filters - n)
     return load_scalars(epilogue.bias, offset, 1, count, is_given(epilogue.bias), zero)
 
 
 @device_function
 def store_result(
-    given: PlainArrays, conv: PlainConv, offset: int, group: int, k: int, sums: Vec4
+    given: PlainArrays, conv: PlainConv, offset: int, group: int, n: int, sums: Vec4
 ) -> None:
     """Apply the epilogue to those four filters of the output at `offset`, and store them."""
-    step, count, then = conv.result.channel, int32(conv.filters - k), given.epilogue
-    offset = int32(offset + (group * conv.filters + k) * step)
+    step, count, then = conv.result.channel, int32(conv.filters - n), given.epilogue
+    offset = int32(offset + (group * conv.filters + n) * step)
     if then.is_more_than_bias:
         sums = (
             apply_epilogue(then, offset, sums[0]) if count > 0 else sums[0],

@@ -20,7 +20,7 @@ from numbaconv.cuda.conv.operands import ConvArrays
 from numbaconv.cuda.conv.packing import PackedAxis, PackedCopy
 from numbaconv.cuda.runtime.aliases import Pointer
 from numbaconv.cuda.runtime.compiler import cuda, kernel
-from numbaconv.cuda.runtime.launch import Launch, Runtime
+from numbaconv.cuda.runtime.launch import GpuLaunch, Runtime
 
 
 class GradientArrays(NamedTuple):
@@ -28,10 +28,10 @@ class GradientArrays(NamedTuple):
 
     source: Pointer  # x: [image, group and channel, pixel], with the steps `conv.source`
     dy: Pointer  # [image, group and filter, pixel], with the steps `conv.result`
-    partial_sums: Pointer  # laid out as a `PartialSums` says
+    partial_sums: Pointer  # laid out as a `SplitLayout` says
 
 
-class PartialSums(NamedTuple):
+class SplitLayout(NamedTuple):
     """A weight gradient's partial sums: so many splits of `size` elements, with these steps."""
 
     splits: int
@@ -55,7 +55,7 @@ def finish_splits(
         write(result.data, offset, apply_epilogue(then, offset, value))
 
 
-def plan_split_gradient(task: Task, launch: Launch, parts: PartialSums) -> Plan:
+def plan_split_gradient(task: Task, launch: GpuLaunch, parts: SplitLayout) -> Plan:
     """Run a kernel on `GradientArrays`, add up its splits, and unpack the sums as a weight."""
     (form,), groups = task.results, task.problem.groups
     out_channels, channels, taps = with_flat_pixels(task.problem.weight_shape)

@@ -4,7 +4,7 @@
         for t, c:                                       # tap along the depth, and channel
             copy the pixels under the tile (its halo) from x[n, c, d] to shared memory
             for r, s:                                   # tap along the height and the width
-                sums[output, filter] += halo[h, w] * weight[t, r, s, c, filter]
+                sums[output, filter] += halo[pixel under the tap] * weight[t, r, s, c, filter]
 
 Neighbouring windows overlap, so every value that is fetched serves many taps. Each thread sums
 four outputs by four filters. That suits layers with few filters.
@@ -30,7 +30,7 @@ from numbaconv.cuda.conv.plain_conv import OutputPixel, PlainAxis, PlainConv, re
 from numbaconv.cuda.conv.results import PlainArrays, load_bias, store_result
 from numbaconv.cuda.runtime.aliases import KernelFunction
 from numbaconv.cuda.runtime.compiler import THREADS, cuda, device_function, int32, named_kernel
-from numbaconv.cuda.runtime.launch import Launch, as_int32
+from numbaconv.cuda.runtime.launch import GpuLaunch, as_int32
 
 TILE_OUTPUTS = 4 * THREADS
 HALO_PIXELS = 6000  # as float64, that is just under the 48 KiB that a block may declare
@@ -159,7 +159,7 @@ def plan(task: Task, multiprocessors: int) -> Plan:
     function = tiled_kernel(arrays.sum_dtype(task.results[0].dtype))
     x_steps = ConvTensors.of(task).source.steps
 
-    def launch_for(conv: PlainConv, splits: int) -> Launch:
+    def launch_for(conv: PlainConv, splits: int) -> GpuLaunch:
         depth, height, width, tile = conv.depth, conv.height, conv.width, fitting_tiles(conv)[0]
         taps = depth.taps.value, height.taps.value, width.taps.value
         weight_shape = conv.groups, *taps, conv.padded_channels.value, conv.padded_filters
@@ -169,7 +169,7 @@ def plan(task: Task, multiprocessors: int) -> Plan:
         weight_steps = arrays.dense_steps(weight_shape, False)
         grid = TiledLaunch(tile, x_steps, weight_steps, *map(FastDivmod.of, counts))
         blocks = prod(counts) * depth.outputs.value * task.problem.batch
-        return Launch(function, blocks, THREADS, as_int32((conv, grid)))
+        return GpuLaunch(function, blocks, THREADS, as_int32((conv, grid)))
 
     return plan_phases(task, launch_for)
 

@@ -14,7 +14,7 @@ from numbaconv.cuda.pooling.wide_windows import wide_average_kernel, wide_maximu
 from numbaconv.cuda.pooling.windows import PoolGeometry
 from numbaconv.cuda.runtime.aliases import DeviceArray, KernelFunction
 from numbaconv.cuda.runtime.compiler import THREADS
-from numbaconv.cuda.runtime.launch import Launch, NullPointer, Runtime
+from numbaconv.cuda.runtime.launch import GpuLaunch, NullPointer, Runtime
 
 WIDE_WINDOW = 1024  # a window of so many pixels gets a block of threads
 
@@ -35,14 +35,14 @@ def _geometry(task: Task) -> PoolGeometry:
     return PoolGeometry(depth, height, width, task.problem.divisor or 0)
 
 
-def _over_outputs(task: Task, by_thread: KernelFunction, by_block: KernelFunction) -> Launch:
+def _over_outputs(task: Task, by_thread: KernelFunction, by_block: KernelFunction) -> GpuLaunch:
     count = prod(task.problem.output_shape)
     if task.problem.reads < count * WIDE_WINDOW:
-        return Launch.for_each(count, by_thread, _geometry(task))
-    return Launch(by_block, count, THREADS, (_geometry(task),))
+        return GpuLaunch.for_each(count, by_thread, _geometry(task))
+    return GpuLaunch(by_block, count, THREADS, (_geometry(task),))
 
 
-def _one_launch(launch: Launch, *tensors: Tensor) -> Plan:
+def _one_launch(launch: GpuLaunch, *tensors: Tensor) -> Plan:
     """A tensor whose array is `None`, or is left out, keeps its null pointer."""
 
     def run(runtime: Runtime, *given: DeviceArray, extras: Extras) -> None:
@@ -66,12 +66,14 @@ def plan_average(task: Task, multiprocessors: int) -> Plan:
 
 def plan_average_gradient(task: Task, multiprocessors: int) -> Plan:
     dx, dy = _tensors(task)
-    return _one_launch(Launch.for_each(prod(dx.shape), average_gradient, _geometry(task)), dy, dx)
+    return _one_launch(
+        GpuLaunch.for_each(prod(dx.shape), average_gradient, _geometry(task)), dy, dx
+    )
 
 
 def plan_gradient_by_indices(task: Task, multiprocessors: int) -> Plan:
     (dx, dy), must_check = _tensors(task), task.pass_ is Pass.MAX_ROUTE
-    launch = Launch.for_each(prod(dx.shape), maximum_gradient, _geometry(task), must_check)
+    launch = GpuLaunch.for_each(prod(dx.shape), maximum_gradient, _geometry(task), must_check)
     return _one_launch(launch, dy, _indices_like(dy), dx)
 
 

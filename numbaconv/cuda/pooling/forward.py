@@ -1,8 +1,10 @@
 """Pooling with one thread for each output. The tensors are `[image, channel, pixel]`.
 
-for n, c, output:                   # a thread each
-    for pixel in the output's window:
-        y[n, c, output] = max or sum of x[n, c, pixel]
+    for n, c, output:                   # a thread each
+        for pixel in the output's window:
+            y[n, c, output] = max or sum of x[n, c, pixel]
+
+A thread's number is also the offset of its result, so a warp's stores coalesce.
 """
 
 from numbaconv.cuda.common.intrinsics import index_at, is_given, like, write

@@ -1,10 +1,12 @@
 """Pools whose windows are too large for one thread: a tree reduction in shared memory.
 
-for n, c, output:                   # a block each
-    each thread reduces every 256th pixel of the window
-    for half in 128, 64, ..., 1:
-        each thread below `half` takes over the result of thread + half
-    thread 0 stores the result
+    for n, c, output:                   # a block each
+        each thread reduces every 256th pixel of the window
+        for half in 128, 64, ..., 1:
+            each thread below `half` takes over the result of thread + half
+        thread 0 stores the result
+
+A global pool of a large image is the usual case.
 """
 
 from functools import cache

@@ -11,7 +11,7 @@ from numbaconv.core import arrays
 from numbaconv.core.arrays import Format
 from numbaconv.cuda.runtime import compiler
 from numbaconv.cuda.runtime.aliases import KernelFunction
-from numbaconv.cuda.runtime.launch import Launch, NullPointer
+from numbaconv.cuda.runtime.launch import GpuLaunch, NullPointer
 from numbaconv.emulator import Program
 
 # Plans and PTX are those of an H100.
@@ -41,17 +41,17 @@ class Emulated:
     def download(self, array: np.ndarray, destination: np.ndarray) -> None:
         destination[:] = array
 
-    def launch(self, launch: Launch, *arrays: object) -> None:
+    def launch(self, launch: GpuLaunch, *arrays: object) -> None:
         launcher.get()(launch, arrays)
 
 
-def _run(launch: Launch, arrays: tuple) -> None:
+def _run(launch: GpuLaunch, arrays: tuple) -> None:
     arguments = [*flatten(arrays + launch.constants)]
     program(launch.kernel, launch.signature(arrays)).run(launch.blocks, launch.threads, arguments)
 
 
 # The tracer puts its own in its place.
-launcher: ContextVar[Callable[[Launch, tuple], None]] = ContextVar("launcher", default=_run)
+launcher: ContextVar[Callable[[GpuLaunch, tuple], None]] = ContextVar("launcher", default=_run)
 
 
 @cache

@@ -10,7 +10,7 @@ import numpy as np
 from numbaconv.cuda.runtime import compiler, numba_internals
 from numbaconv.cuda.runtime.aliases import DeviceArray
 from numbaconv.cuda.runtime.compiler import cuda
-from numbaconv.cuda.runtime.launch import Launch, NullPointer, map_arrays
+from numbaconv.cuda.runtime.launch import GpuLaunch, NullPointer, map_arrays
 
 
 class Gpu:
@@ -41,7 +41,7 @@ class Gpu:
     def download(self, array: DeviceArray, destination: np.ndarray) -> None:
         array.get(out=destination)  # on the current stream, and waits for it
 
-    def launch(self, launch: Launch, *arrays: object) -> None:
+    def launch(self, launch: GpuLaunch, *arrays: object) -> None:
         kernel = _loaded(launch.kernel, launch.signature(arrays), self.capability)
         arguments = *map_arrays(_address, arrays), *launch.constants
         stream = _stream(cupy.cuda.get_current_stream().ptr)

@@ -26,7 +26,7 @@ class NullPointer:
 
 
 @dataclass(frozen=True)
-class Launch:
+class GpuLaunch:
     """A kernel with its grid and its last arguments, which are fixed when the plan is made."""
 
     kernel: KernelFunction
@@ -36,7 +36,7 @@ class Launch:
     _signatures: dict[tuple, tuple] = field(default_factory=dict, compare=False, repr=False)
 
     @classmethod
-    def for_each(cls, count: int, kernel: KernelFunction, *constants: object) -> "Launch":
+    def for_each(cls, count: int, kernel: KernelFunction, *constants: object) -> "GpuLaunch":
         """A thread for each of `count` items. The kernel gets `count` as its first constant."""
         return cls(kernel, ceil_div(count, THREADS), THREADS, (count, *constants))
 
@@ -62,7 +62,7 @@ class Runtime(Protocol):
 
     def download(self, array: DeviceArray, destination: np.ndarray) -> None: ...
 
-    def launch(self, launch: Launch, *arrays: object) -> None:
+    def launch(self, launch: GpuLaunch, *arrays: object) -> None:
         """`arrays` are the kernel's first arguments: arrays, or records that hold some."""
 
 

@@ -22,9 +22,21 @@ Read the files in this order:
     forward.py            A, B and C of the forward pass and the input gradient
     weight_gradient.py    A, B and C of the weight gradient
 
-This file chooses the tile. `plan_phases` packs the weights as B before each launch, and where a
-product has too few tiles to fill the GPU, blocks share out its K, and a second kernel adds up their
-partial sums (split-K).
+This file chooses the tile, and hands the kernels to shared planning code. That packs the weights as
+B before each launch. Where a product has too few tiles to fill the GPU, it also has several blocks
+share a tile's K, and a second kernel add up their partial sums (split-K).
+
+The kernels use these shared names:
+
+    conv      a `PlainConv`: the sizes. `channels` and `filters` count within a group, `outputs`
+              is the pixels of the whole batch, and `window_size` is the number of window entries.
+    block     a `GemmBlock`: the arrays (`given`), `conv`, this block's group, its tile's first
+              row and column (`top`, `left`), and its range of K.
+    vec4      four values in a tuple, and so in registers. A patch is four vec4s.
+    load_vec4, load_scalars(array, offset, step, count, is_inside, zero)
+              four values, `step` apart, by one access or by four. All after the first `count`
+              are zero, and so is every one if they are not inside.
+    int32()   keeps a result in 32 bits, which Numba would otherwise widen to 64.
 """
 
 from functools import partial
@@ -40,7 +52,7 @@ from numbaconv.cuda.conv.gemm.weight_gradient import weight_gradient_kernel
 from numbaconv.cuda.conv.implicit_gemm import SMALL_TILE, BlockTile
 from numbaconv.cuda.conv.phases import by_pass, forward_conv, plan_phases
 from numbaconv.cuda.conv.plain_conv import PlainConv
-from numbaconv.cuda.runtime.launch import Launch
+from numbaconv.cuda.runtime.launch import GpuLaunch
 
 # Rows, columns and threads; the small tile is 64, 64 and 128. A float64 takes two registers, so
 # it cannot have the two largest.
@@ -64,7 +76,7 @@ def plan(task: Task, multiprocessors: int) -> Plan:
     """The forward pass or the input gradient."""
     dtype = arrays.sum_dtype(task.results[0].dtype)
 
-    def launch_for(conv: PlainConv, splits: int) -> Launch:
+    def launch_for(conv: PlainConv, splits: int) -> GpuLaunch:
         tile = choose_tile(dtype, conv.outputs, conv.filters, conv.groups, multiprocessors)
         tile = SMALL_TILE if splits > 1 else tile
         function = forward_kernel(dtype, conv.loads_vec4, tile)

@@ -12,11 +12,11 @@
 A thread keeps its sums in registers, as one, two or four patches of 4x4. Its patches lie half a
 tile apart, so that neighbouring threads read neighbouring vec4s (fours of values) of shared memory:
 
-    +-------------+-------------+
-    | top_left    | top_right   |       one patch:    top_left
-    +-------------+-------------+       two patches:  the left half
-    | bottom_left | bottom_right|       four patches: all
-    +-------------+-------------+
+    +-------------+--------------+
+    | top_left    | top_right    |      one patch:    top_left
+    +-------------+--------------+      two patches:  top_left and bottom_left
+    | bottom_left | bottom_right |      four patches: all
+    +-------------+--------------+
 
 A block has two threads for each row of its tile. So BLOCK_K steps of A are one vec4 for each
 thread. Those of B are too if the tile is square; if it is narrower, only the first threads fetch B.
@@ -87,7 +87,7 @@ def gemm_kernel(tile: BlockTile, dtype: np.dtype, pass_: GemmPass) -> KernelFunc
         block = own_block(given, conv, grid, rows, columns, may_split)
         thread, zero = uint32(cuda.threadIdx.x), zero_for(a)
         row, column = int32(thread // threads_across * 4), int32(thread % threads_across * 4)
-        sums = splat(splat(splat(zero)))  # four patches of four rows of four zeros
+        sums = splat(splat(splat(zero)))  # four patches, each of four rows of four zeros
 
         k = block.k_start
         a_values, b_values = fetch(block, k, zero)
@@ -100,7 +100,7 @@ def gemm_kernel(tile: BlockTile, dtype: np.dtype, pass_: GemmPass) -> KernelFunc
             # One barrier is enough: whoever passes it is done with the buffer that is filled next.
             cuda.syncthreads()
             k = int32(k + BLOCK_K)
-            a_values, b_values = fetch(block, k, zero)
+            a_values, b_values = fetch(block, k, zero)  # the last of these is never used
             own_a, own_b = advance(a, int32(a_start + row)), advance(b, int32(b_start + column))
             sums = all_steps(sums, own_a, own_b, 0)
 

@@ -34,7 +34,7 @@ from numbaconv.cuda.conv.tensor_core.copies import COPY_BYTES
 from numbaconv.cuda.conv.tensor_core.forward import forward_kernel
 from numbaconv.cuda.conv.tensor_core.weight_gradient import weight_gradient_kernel
 from numbaconv.cuda.runtime.aliases import DeviceArray
-from numbaconv.cuda.runtime.launch import Launch, Runtime
+from numbaconv.cuda.runtime.launch import GpuLaunch, Runtime
 
 LEAST_CAPABILITY = 8, 0
 LEAST_CHANNELS = 16  # in a group, on both sides
@@ -115,7 +115,7 @@ def plan(task: Task, multiprocessors: int) -> Plan:
     """The forward pass or the input gradient."""
     source, dtype = AlignedOperand(task, ConvTensors.of(task).source), _dtype(task)
 
-    def launch_for(conv: PlainConv, splits: int) -> Launch:
+    def launch_for(conv: PlainConv, splits: int) -> GpuLaunch:
         tile = choose_tile(conv.outputs, conv.filters, conv.groups * splits, multiprocessors)
         conv = source.as_source_of(conv)
         return implicit_gemm.forward_launch(forward_kernel(dtype, tile), tile, conv, splits)

@@ -29,9 +29,9 @@ def copy_x(address: int, block: GemmBlock, output: int, row: int) -> None:
 
 @device_function
 def copy_dy(address: int, block: GemmBlock, output: int, column: int) -> None:
-    conv, k = block.conv, int32(block.left + column)
-    offset = int32(int32(output * conv.groups + block.group) * conv.padded_filters + k)
-    copy_slot(address, block.given.dy, offset, (output < conv.outputs) & (k < conv.filters))
+    conv, n = block.conv, int32(block.left + column)
+    offset = int32(int32(output * conv.groups + block.group) * conv.padded_filters + n)
+    copy_slot(address, block.given.dy, offset, (output < conv.outputs) & (n < conv.filters))
 
 
 @cache
@@ -76,9 +76,9 @@ def transposed_factor(copy_from: DeviceFunction, width: int, itemsize: int) -> M
 @device_function
 def store_pair(block: GemmBlock, row: int, column: int, pair: tuple) -> None:
     """Two filters of one entry. Four threads together fill a sector."""
-    entry, k = int32(block.top + row), int32(block.left + column)
-    if entry < block.conv.window_size and k < block.conv.filters:
-        write_vec4(block.given.partial_sums, uint32(partial_sums_offset(block, entry, k)), pair)
+    entry, n = int32(block.top + row), int32(block.left + column)
+    if entry < block.conv.window_size and n < block.conv.filters:
+        write_vec4(block.given.partial_sums, uint32(partial_sums_offset(block, entry, n)), pair)
 
 
 @device_function
