@@ -163,9 +163,9 @@ def weight_gradient(normal):
 
 
 def matrix_product(normal):
-    for rows, depth, columns in (32, 32, 32), (21, 40, 35), (3, 5, 17):
-        a, b = normal(rows, depth), normal(depth, columns)
-        (across, down), _ = grid = in_tiles((rows, columns))
+    for m, k, n in (32, 32, 32), (21, 40, 35), (3, 5, 17):
+        a, b = normal(m, k), normal(k, n)
+        (across, down), _ = grid = in_tiles((m, n))
         yield Case((a, b), a @ b, grid, {"global_reads": across * a.size + down * b.size})
 
 

@@ -45,7 +45,7 @@ def picture(axes, values, title="", *, signed=False, limit=None):
 
 
 def numbers(axes, values, title="", *, limit=None, decimals=2):
-    """A small array, with its value written in each cell."""
+    """A small array, with its value written on each element."""
     values = np.atleast_2d(values)
     limit = limit or np.abs(values).max()
     picture(axes, values, title, signed=True, limit=2 * limit)  # pale enough for black text
@@ -63,7 +63,7 @@ def wiring(axes, matrix, padding, title):
         for source in sources:
             axes.plot([source, sources.mean()], [0, 1], colour, zorder=1 + (output == 1))
         axes.scatter(sources.mean(), 1, 130, "C1", edgecolors="black", zorder=3)
-    fills = ["C0" if padding <= cell < inputs - padding else "white" for cell in range(inputs)]
+    fills = ["C0" if padding <= each < inputs - padding else "white" for each in range(inputs)]
     axes.scatter(range(inputs), [0] * inputs, 130, fills, "s", edgecolors="black", zorder=3)
     axes.set(xlim=(padding - 2, inputs - padding + 1), ylim=(-0.25, 1.25))
     axes.set_title(f"{title}: {outputs} outputs", fontsize=10)

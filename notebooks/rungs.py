@@ -16,7 +16,7 @@ def source_of(*functions):
 
 
 def main_kernel(traces):
-    """A call also launches small kernels that pack weights and add up slices."""
+    """A call also launches small kernels that pack weights and add up partial sums."""
     return max(traces, key=lambda trace: trace.total.flops)
 
 

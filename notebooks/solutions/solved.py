@@ -28,9 +28,9 @@ def convolve(x, weight, y):
     if output < y.size:
         total = float32(0)
         for tap in range(weight.size):
-            cell = output + tap - weight.size // 2
-            if 0 <= cell < x.size:  # x[-1] is no fault: it is the last cell
-                total += x[cell] * weight[tap]
+            position = output + tap - weight.size // 2
+            if 0 <= position < x.size:  # x[-1] is no fault: it is the last element
+                total += x[position] * weight[tap]
         y[output] = total
 
 
@@ -63,8 +63,8 @@ def convolve_shared(x, weight, y):
     taps = cuda.shared.array(MOST_TAPS, float32)
     thread, start = cuda.threadIdx.x, cuda.blockIdx.x * THREADS
     for slot in range(thread, THREADS + weight.size - 1, THREADS):
-        cell = start + slot - weight.size // 2
-        halo[slot] = x[cell] if 0 <= cell < x.size else float32(0)
+        position = start + slot - weight.size // 2
+        halo[slot] = x[position] if 0 <= position < x.size else float32(0)
     if thread < weight.size:
         taps[thread] = weight[thread]
     cuda.syncthreads()
@@ -127,13 +127,13 @@ def block_sums(x, y):
 
 @cuda.jit
 def input_gradient(dy, weight, dx):
-    cell = cuda.grid(1)  # a thread owns a cell of dx, and gathers from the outputs over it
-    if cell < dx.size:
+    position = cuda.grid(1)  # a thread owns one element of dx, and gathers from the outputs
+    if position < dx.size:
         total = float32(0)
         for tap in range(weight.size):
-            if 0 <= cell - tap < dy.size:
-                total += dy[cell - tap] * weight[tap]
-        dx[cell] = total
+            if 0 <= position - tap < dy.size:
+                total += dy[position - tap] * weight[tap]
+        dx[position] = total
 
 
 @cuda.jit
