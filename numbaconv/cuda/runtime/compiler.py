@@ -27,8 +27,8 @@ THREADS = 256  # of a block, unless its kernel says otherwise
 # Line information costs nothing at run time. It lets the emulator and the sanitizer name a line.
 # Two blocks must fit a multiprocessor, which holds a thread to 128 registers.
 kernel = partial(cuda.jit, lineinfo=True, launch_bounds=(THREADS, 2), lto=False)
-INLINED = {"lineinfo": True, "forceinline": True}
-device_function = partial(cuda.jit, device=True, **INLINED)
+INLINED = {"device": True, "lineinfo": True, "forceinline": True}
+device_function = partial(cuda.jit, **INLINED)
 
 _CACHE = DiskCache("cuda")
 
