@@ -48,9 +48,7 @@ def checks(rehearsal: bool) -> dict[str, list[str]]:
         )
         for name, dtype in contracts
     }
-    commands["tiles and batch chunks"] = pytest(
-        "cuda/test_cuda", "cuda:0" + " and 128x32" * rehearsal
-    )
+    commands["tiles and pieces"] = pytest("cuda/test_cuda", "cuda:0" + " and 128x32" * rehearsal)
     commands["tensor cores"] = pytest(
         "cuda/test_tensor_core", "cuda:0" + " and (mma or 64x64)" * rehearsal
     )
