@@ -9,7 +9,7 @@ from numbaconv import dispatch
 from numbaconv.core import arrays
 from numbaconv.cpu.runtime import limits as cpu_limits
 from numbaconv.cpu.runtime import threads
-from numbaconv.cuda import limits as cuda_limits
+from numbaconv.cuda.common import limits as cuda_limits
 from tests.helpers import DEVICES
 
 gc.set_threshold(50_000)  # compiling makes millions of objects, and few of them are garbage

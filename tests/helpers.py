@@ -44,9 +44,6 @@ def fake_array(*shape):
     return FakeArray.new(Ledger(), shape, dense_steps(shape, True, 4), np.dtype(np.float32))
 
 
-stand_in = fake_array
-
-
 def run_python(code, **environment):
     """Run `code` in a new process, and return what it prints."""
     result = subprocess.run(
