@@ -98,3 +98,17 @@ def test_an_infinite_weight_keeps_the_epilogue_of_a_folded_gradient(random):
     call = nc.conv2d_backward.prepare(dy, x, weight, **options, device="emulator", algorithm="gemm")
     assert call.steps[0].fuse(Epilogue(gate=gate))
     np.testing.assert_allclose(call.run().input, np.where(gate > 0, plain, 0), atol=1e-4)
+
+
+def test_cached_weights_are_complete_before_another_stream_can_use_them(launched, monkeypatch):
+    waits = []
+    monkeypatch.setattr(emulated.Emulated, "synchronize", lambda _: waits.append(dict(launched)))
+    x, weight = np.ones((1, 8, 4, 5), np.float32), np.ones((8, 8, 3, 3), np.float32)
+    (step,) = nc.conv2d.prepare(x, weight, device="emulator", algorithm="gemm").steps
+    step.run()
+    assert waits == []
+    launched.clear()
+    step.keep_weights_in({})
+    step.run()
+    step.run()
+    assert waits == [{"pack": 1}]

@@ -22,7 +22,7 @@ from numbaconv.cuda.common.layout import Tensor
 from numbaconv.cuda.common.vectors import round_up
 from numbaconv.cuda.conv.geometry import three_windows
 from numbaconv.cuda.conv.operands import ConvArrays, ConvTensors
-from numbaconv.cuda.conv.packing import WeightOrder, filters_innermost, weight_packing
+from numbaconv.cuda.conv.packing import PackedCopy, WeightOrder, filters_innermost, weight_packing
 from numbaconv.cuda.conv.plain_conv import PlainAxis, PlainConv
 from numbaconv.cuda.conv.results import PlainArrays
 from numbaconv.cuda.conv.split_k import finish_splits
@@ -112,9 +112,15 @@ def plan_phases(
     finish = GpuLaunch.for_each(size, finish_splits, 0 if has_gaps else splits)
 
     def run(runtime: Runtime, given: ConvArrays, extras: Extras) -> None:
+        def pack(packing: PackedCopy) -> DeviceArray:
+            weights = packing.of(runtime, given.factor)
+            if extras.weight_cache is not None:  # a later call may use them on another stream
+                runtime.synchronize()
+            return weights
+
         def convolve(sums: DeviceArray, then: KernelEpilogue) -> None:
             for packing, launch in zip(packings, launches, strict=True):
-                weights = extras.cached(packing.key, partial(packing.of, runtime, given.factor))
+                weights = extras.cached(packing.key, partial(pack, packing))
                 runtime.launch(launch, PlainArrays(given.source, weights, sums, then))
 
         epilogue = KernelEpilogue.of(given.result, given.bias, extras.epilogue)

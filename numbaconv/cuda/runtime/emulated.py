@@ -41,6 +41,9 @@ class Emulated:
     def download(self, array: np.ndarray, destination: np.ndarray) -> None:
         destination[:] = array
 
+    def synchronize(self) -> None:
+        """An emulated launch has finished when it returns."""
+
     def launch(self, launch: GpuLaunch, *arrays: object) -> None:
         launcher.get()(launch, arrays)
 

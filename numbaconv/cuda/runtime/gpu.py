@@ -41,6 +41,9 @@ class Gpu:
     def download(self, array: DeviceArray, destination: np.ndarray) -> None:
         array.get(out=destination)  # on the current stream, and waits for it
 
+    def synchronize(self) -> None:
+        cupy.cuda.get_current_stream().synchronize()
+
     def launch(self, launch: GpuLaunch, *arrays: object) -> None:
         kernel = _loaded(launch.kernel, launch.signature(arrays), self.capability)
         arguments = *map_arrays(_address, arrays), *launch.constants

@@ -62,6 +62,9 @@ class Runtime(Protocol):
 
     def download(self, array: DeviceArray, destination: np.ndarray) -> None: ...
 
+    def synchronize(self) -> None:
+        """Wait for the launches so far."""
+
     def launch(self, launch: GpuLaunch, *arrays: object) -> None:
         """`arrays` are the kernel's first arguments: arrays, or records that hold some."""
 

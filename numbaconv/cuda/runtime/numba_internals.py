@@ -3,6 +3,7 @@
 `tests/cuda/test_numba_internals.py` has a test for each, which fails if the internal changes.
 """
 
+import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -10,6 +11,7 @@ from typing import Any
 
 import numpy as np
 from numba import cuda
+from numba.core.serialize import dumps
 
 from numbaconv.cuda.runtime.aliases import KernelFunction
 
@@ -130,17 +132,17 @@ def _variable_name(function_ir: Any, target: Any) -> str:
     return next((name for name in names if name.isascii() and name.isidentifier()), "array")
 
 
-def compile_for_gpu(function: KernelFunction, signature: tuple) -> dict:
+def compile_for_gpu(function: KernelFunction, signature: tuple) -> bytes:
     """A kernel for the current GPU, as a state that the library's own disk cache can hold."""
     with compiling():
         compiled = function.compile(signature)
         compiled.bind()  # makes the machine code, so that it is saved too
-    return compiled._reduce_states()
+    return dumps(compiled._reduce_states())  # plain pickle cannot save all that it refers to
 
 
-def load(state: dict) -> Any:
+def load(state: bytes) -> Any:
     """The kernel that `compile_for_gpu` described."""
-    return dispatcher._Kernel._rebuild(**state)
+    return dispatcher._Kernel._rebuild(**pickle.loads(state))
 
 
 def launch_stream(handle: int) -> object:

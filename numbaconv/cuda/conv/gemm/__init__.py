@@ -1,6 +1,7 @@
 """The third rung: implicit GEMM. A convolution is a matrix product whose left factor is not built.
 
-A window entry is one tap and one channel. The im2col matrix has a row for each output pixel of the
+A tap is one position of the filter's window, and a window entry is a tap and a channel.
+The im2col matrix has a row for each output pixel of the
 batch and a column for each window entry, and holds the input value there, or a zero of the
 padding. Then each pass is a product C = A x B for each group, of A (M x K) and B (K x N):
 
@@ -11,8 +12,9 @@ The im2col matrix would repeat each input once for every tap, so it is never sto
 out where an element lies in the input, and reads it from there.
 
 The input gradient needs no kernel of its own. It is the forward product again, with `dy` as its
-input and the taps reversed. With a stride, there is one such product for each stride phase: the
-pixels of `dx` that the same taps reach.
+input, the taps reversed, and channels and filters exchanged. With a stride of 2 and three taps,
+every other pixel of `dx` gets taps 2 and 0, and the rest get tap 1. Each such set of pixels, a
+stride phase, is a product of its own, with a stride of 1.
 
 Read the files in this order:
 
@@ -22,20 +24,27 @@ Read the files in this order:
     forward.py            A, B and C of the forward pass and the input gradient
     weight_gradient.py    A, B and C of the weight gradient
 
-This file chooses the tile, and hands the kernels to shared planning code. That packs the weights as
-B before each launch. Where a product has too few tiles to fill the GPU, it also has several blocks
-share a tile's K, and a second kernel add up their partial sums (split-K).
+This file chooses the tile. `../phases.py` packs the weights as B, for each call or once for a frozen
+layer, and launches the phases. Where a lone product has too few tiles to fill the GPU, several
+blocks share a tile's K (split-K). A second kernel then adds up their partial sums, and applies the
+bias and the epilogue. `../__init__.py` names the wrappers that add the padding modes.
 
 The kernels use these shared names:
 
     conv      a `PlainConv`: the sizes. `channels` and `filters` count within a group, `outputs`
-              is the pixels of the whole batch, and `window_size` is the number of window entries.
+              is the pixels of the whole batch, and `window_size` is the taps times the channels,
+              rounded up to four. `source` and `result` hold the arrays' strides, in elements.
+              `loads_vec4` and `stores_vec4` say that the one or the other has whole vec4s of
+              channels innermost. In a weight gradient, `dy` takes the place of the result.
     block     a `GemmBlock`: the arrays (`given`), `conv`, this block's group, its tile's first
               row and column (`top`, `left`), and its range of K.
     vec4      four values in a tuple, and so in registers. A patch is four vec4s.
     load_vec4, load_scalars(array, offset, step, count, is_inside, zero)
               four values, `step` apart, by one access or by four. All after the first `count`
               are zero, and so is every one if they are not inside.
+    store_four(array, offset, step, count, as_vec4, values)
+              the reverse
+    zero      has the dtype of the sums, to which loads convert.
     int32()   keeps a result in 32 bits, which Numba would otherwise widen to 64.
 """
 
@@ -61,10 +70,11 @@ FLOAT32_TILES = BlockTile(128, 128, 256), BlockTile(128, 64, 256), *FLOAT64_TILE
 
 
 def choose_tile(dtype: np.dtype, m: int, n: int, products: int, multiprocessors: int) -> BlockTile:
-    """The tile that should finish so many products of this size soonest."""
+    """The tile that should finish so many products (groups times splits) of this size soonest."""
 
     def time(tile: BlockTile) -> int:
-        # A step of K is a thread's multiply-adds, and loads that each take as long as six of those.
+        # A step of K is a thread's multiply-adds, and its loads of vec4s from shared memory, which
+        # each take as long as six of those. Waves are the blocks of the busiest multiprocessor.
         loads = {1: 2, 2: 3, 4: 4}[tile.patches]
         waves = implicit_gemm.count_waves(tile, m, n, products, multiprocessors)
         return waves * tile.threads * (16 * tile.patches + 6 * loads)

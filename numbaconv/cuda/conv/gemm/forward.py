@@ -22,7 +22,7 @@ from numbaconv.cuda.runtime.compiler import device_function, int32
 
 @device_function
 def store_patch(block: GemmBlock, row: int, column: int, patch: Patch) -> None:
-    """Four outputs by four filters. `store_row` adds the bias, and any fused sum or ReLU."""
+    """Four outputs by four filters. `store_row` adds the bias, and applies any epilogue."""
     store_row(block, row, column, patch[0])
     store_row(block, int32(row + 1), column, patch[1])
     store_row(block, int32(row + 2), column, patch[2])

@@ -4,6 +4,7 @@
     entry = tap * padded_channels + channel
     im2col[output, entry] = source[image, channel, pixel * stride + tap * dilation + origin]
 
+`origin` is minus the leading padding; each phase of an input gradient has its own.
 `locate_output` and `source_offset` do that sum along the depth, the height and the width.
 
 The channels are padded with zeros to a multiple of four, so four entries in a row share one tap.

@@ -18,8 +18,8 @@ tile apart, so that neighbouring threads read neighbouring vec4s (fours of value
     | bottom_left | bottom_right |      four patches: all
     +-------------+--------------+
 
-A block has two threads for each row of its tile. So BLOCK_K steps of A are one vec4 for each
-thread. Those of B are too if the tile is square; if it is narrower, only the first threads fetch B.
+A block has twice as many threads as its tile has rows. So BLOCK_K steps of A are one vec4 for each
+thread to fetch. Those of B are too if the tile is square; if it is narrower, only some fetch B.
 """
 
 from typing import NamedTuple
