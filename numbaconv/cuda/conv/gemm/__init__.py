@@ -24,8 +24,8 @@ Read the files in this order:
     forward.py            A, B and C of the forward pass and the input gradient
     weight_gradient.py    A, B and C of the weight gradient
 
-This file chooses the tile. `../phases.py` packs the weights as B, for each call or once for a frozen
-layer, and launches the phases. Where a lone product has too few tiles to fill the GPU, several
+This file chooses the tile. `../phases.py` packs the weights as B, on each call or once for a
+frozen layer, and launches the phases. Where a lone product has too few tiles for the GPU, several
 blocks share a tile's K (split-K). A second kernel then adds up their partial sums, and applies the
 bias and the epilogue. `../__init__.py` names the wrappers that add the padding modes.
 
