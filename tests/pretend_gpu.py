@@ -1,22 +1,24 @@
-"""A pytest plugin that rehearses the GPU runtime with no GPU: `pytest -p tests.pretend_gpu`.
+"""A pytest plugin that runs the GPU's runtime with no GPU: `pytest -p tests.pretend_gpu`.
 
-numba-cuda really compiles, links, caches and packs the arguments. Only the driver and CuPy are
+Kernels are really compiled and assembled, and their arguments packed. Only the driver and CuPy are
 pretended, as far as numbaconv uses them, and the launch itself goes to the emulator.
 """
 
+import ctypes
 import sys
-from contextlib import contextmanager
-from functools import cache, partial
+from bisect import bisect_right
+from functools import partial
 from types import ModuleType, SimpleNamespace
 
 import numpy as np
+from cuda.bindings import driver
 
 from numbaconv.core import arrays
-from numbaconv.cuda.runtime import numba_internals
+from numbaconv.cuda.runtime import compiler
 from numbaconv.emulator import Program
 
 state = SimpleNamespace(
-    cupy_gpu=0, numba_gpu=None, stream=0, launches=[], allocations={}, transfers=0
+    cupy_gpu=0, context=None, stream=0, launches=[], allocations={}, transfers=0
 )
 
 
@@ -135,49 +137,69 @@ def filled(values):
     return array
 
 
-class Gpus:
-    @contextmanager
-    def __getitem__(self, number):
-        state.numba_gpu = number
-        yield
-        state.numba_gpu = None
+def ok(*results):
+    return driver.CUresult.CUDA_SUCCESS, *results
 
 
-def get_cufunc(library):
-    assert library.get_cubin()  # by NVIDIA's real linker
-    return SimpleNamespace(kernel=library.get_asm_str(), module=SimpleNamespace(initialized=True))
+def set_context(context):
+    state.context = context
+    return ok()
 
 
-def launch(stream, config, ptx, *arguments):
-    assert state.numba_gpu == state.cupy_gpu
-    state.launches.append((state.numba_gpu, stream))
-    pointed_at = cache(partial(memory_at, [each for each in arguments if type(each) is int]))
-    # Numba passes an address as a Python integer, and a number as one of ctypes.
+def assemble(text, capability, assemble=compiler.machine_code):
+    """The real assembler runs. The emulator needs the PTX, so that is noted beside its cubin."""
+    cubin = assemble(text, capability)
+    sources[cubin] = text
+    return cubin
+
+
+def get_function(module, name):
+    context, cubin = module
+    assert cubin.startswith(b"\x7fELF")
+    assert name + b"\0" in cubin
+    return ok((context, Program(sources[cubin])))
+
+
+def launch(function, *geometry_and_arguments):
+    """Read the arguments as the driver does: by pointers, and by the kernel's own parameters."""
+    *sizes, shared_bytes, stream, first_pointer, extra = geometry_and_arguments
+    context, program = function
+    assert context == state.context == state.cupy_gpu
+    assert (shared_bytes, extra) == (0, 0)
+    state.launches.append((context, int(stream)))
+    widths = [bits // 8 for _, bits in program.kernel.parameters]
+    pointers = (ctypes.c_void_p * len(widths)).from_address(first_pointer)
     values = [
-        pointed_at(each) if type(each) is int else np.dtype(type(each)).type(each.value)
-        for each in arguments
+        np.frombuffer(ctypes.string_at(pointer, width), f"u{width}")[0]
+        for pointer, width in zip(pointers, widths, strict=True)
     ]
-    program(ptx).run(config["grid"], config["block"], values)
+    starts = sorted(state.allocations)
+    addresses = {int(value) for value in values if allocation_of(int(value), starts) is not None}
+    memory = {address: memory_at(address, addresses, starts) for address in addresses}
+    program.run(sizes[:3], sizes[3:], [memory.get(int(value), value) for value in values])
+    return ok()
 
 
-def memory_at(addresses, address):
+def allocation_of(address, starts):
+    start = starts[bisect_right(starts, address) - 1]
+    return start if start <= address < start + len(state.allocations[start]) else None
+
+
+def memory_at(address, addresses, starts):
     """Up to the end of its allocation, or to the next argument that lies in it."""
-    if address == 0:
-        return np.int64(0)
-    start = next(
-        s for s, memory in reversed(state.allocations.items()) if s <= address < s + len(memory)
-    )
+    start = allocation_of(address, starts)
     length = min((other - address for other in addresses if other > address), default=None)
     return state.allocations[start][address - start : -1][:length]
 
 
-program = cache(Program)
+sources = {}
 properties = {"name": b"a pretended GPU", "multiProcessorCount": 4, "major": 9, "minor": 0}
 cupy = sys.modules["cupy"] = ModuleType("cupy")
 cupy.ndarray, cupy.empty, cupy.asarray, cupy.pretended = Array, empty, asarray, state
 cupy.arange = lambda count, dtype: filled(np.arange(count, dtype=dtype))
 cupy.cuda = SimpleNamespace(
     Device=Device,
+    alloc=lambda size: empty(size, np.uint8).data,
     Stream=Stream,
     get_current_stream=lambda: SimpleNamespace(ptr=state.stream, synchronize=lambda: None),
     using_allocator=lambda allocator: Device(state.cupy_gpu),
@@ -188,11 +210,13 @@ cupy.cuda = SimpleNamespace(
     ),
 )
 
-gpu = SimpleNamespace(compute_capability=(9, 0))
-codegen = sys.modules["numba.cuda.codegen"]
-codegen.CUDACodeLibrary.get_cufunc = get_cufunc
-codegen.devices = SimpleNamespace(get_context=lambda: SimpleNamespace(device=gpu))
-vars(numba_internals.dispatcher).update(
-    get_current_device=lambda: gpu, launch=launch, LaunchConfig=dict
+compiler.machine_code = assemble
+vars(driver).update(
+    cuInit=lambda flags: ok(),
+    cuDeviceGet=ok,
+    cuDevicePrimaryCtxRetain=ok,  # a context is its GPU's number
+    cuCtxSetCurrent=set_context,
+    cuModuleLoadData=lambda cubin: ok((state.context, cubin)),
+    cuModuleGetFunction=get_function,
+    cuLaunchKernel=launch,
 )
-numba_internals.cuda.gpus, numba_internals.launch_stream = Gpus(), int

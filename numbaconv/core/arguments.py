@@ -86,7 +86,7 @@ class ImplicitAxes(NamedTuple):
         return full_shape[self.omitted : len(full_shape) - self.collapsed]
 
     def _expand_result(self, array: np.ndarray) -> np.ndarray:
-        return self.expand(array[(...,) + (None,) * self.collapsed])
+        return self.expand(array[(...,) + (None,) * self.collapsed] if self.collapsed else array)
 
 
 FULL, UNBATCHED, BARE = _BY_OMITTED = ImplicitAxes(0), ImplicitAxes(1), ImplicitAxes(2)
@@ -153,7 +153,7 @@ def read_bias(value: Any, channels: int) -> np.ndarray:
         raise ValueError(
             f"bias must have shape ({channels},), one value per output channel, got {bias.shape}"
         )
-    return bias.reshape(channels)
+    return bias if bias.ndim == 1 else bias.reshape(channels)
 
 
 def read_indices(value: Any, pool: PoolInput) -> np.ndarray:

@@ -1,6 +1,6 @@
 """A public call, checked and planned but not yet run."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
 from itertools import zip_longest
 from typing import Concatenate, Generic, NamedTuple
@@ -14,6 +14,7 @@ from numbaconv.core.device import Device
 from numbaconv.core.problem import ConvProblem, Problem, Shape
 from numbaconv.core.ranks import RANKS, Arguments, Result, for_rank, named_for_rank
 from numbaconv.core.task import NO_EXTRAS, Epilogue, Pass, Task
+from numbaconv.functional import repeats
 
 
 class Step:
@@ -44,11 +45,17 @@ class Step:
         self.choice = dispatch.choose(self.device, self.task, self.algorithm)
         self.extras = self.extras._replace(weight_cache=cache)
 
-    def with_first(self, operand: Array) -> "Step":
-        """The same step for another first operand, which must have the same layout."""
+    def with_operands(self, operands: Sequence[Array]) -> "Step":
+        """The same step for other operands, which must have the same layouts."""
         step = object.__new__(Step)
-        vars(step).update(vars(self), operands=[operand, *self.operands[1:]])
+        vars(step).update(vars(self), operands=operands)
         return step
+
+    def repeat(self, operands: Sequence[Array]) -> Array:
+        """The one result for other operands of the same layouts."""
+        step = self.with_operands(operands)
+        step.choice = dispatch.choose(self.device, self.task, self.algorithm)  # for today's threads
+        return step.run()[0]
 
     def fuse(self, epilogue: Epilogue) -> bool:
         """Have the kernel apply `epilogue` as it stores its result. Return whether it can."""
@@ -116,6 +123,7 @@ def _task_for(
 class Call(NamedTuple, Generic[Result]):
     steps: Sequence[Step]
     run: Callable[[], Result]
+    is_bare: bool = False  # whether `run` does nothing but return its one step's one result
 
 
 def kernels(
@@ -131,8 +139,20 @@ def _kernel(
     """The public function, which prepares a call and runs it. `explain` only prepares it."""
     prepare_for_rank = for_rank(prepare, rank)
 
+    known: dict[Hashable, Step] = {}
+
     def function(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        return prepare_for_rank(*args, **kwargs).run()
+        key, given = repeats.describe(args, kwargs)
+        if (step := known.get(key)) is not None:
+            return step.repeat(given)
+        call = prepare_for_rank(*args, **kwargs)
+        if key and call.is_bare and repeats.are_same(call.steps[0].operands, given):
+            if len(known) >= repeats.MOST_REMEMBERED:
+                known.clear()
+            step = call.steps[0].with_operands(())
+            del step.choice  # only `dispatch` keeps plans, and so bounds their memory
+            known[key] = step
+        return call.run()
 
     vars(function)["prepare"] = prepare_for_rank
     return named_for_rank(function, prepare, rank)

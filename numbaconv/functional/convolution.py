@@ -164,7 +164,8 @@ def _forward(
     result = Format(dtype, arrays.format_of(x).channels_last)
     target = given.implicit.read_out(out, shape, dtype, operands)
     step = Step(device, algorithm, pass_, problem, operands, shape, (result,), target, precision)
-    return Call([step], lambda: given.implicit.finish(step.run()[0], out))
+    is_bare = out is None and given.implicit == arguments.FULL
+    return Call([step], lambda: given.implicit.finish(step.run()[0], out), is_bare)
 
 
 def _backward(

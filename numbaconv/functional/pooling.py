@@ -5,6 +5,7 @@ from numpy.typing import ArrayLike
 
 from numbaconv.core import arrays, options
 from numbaconv.core.arguments import (
+    FULL,
     Maxima,
     PoolInput,
     check_windows,
@@ -74,7 +75,9 @@ def _average(
     result, shape = Format(dtype, arrays.format_of(x).channels_last), problem.output_shape
     target = implicit.read_out(out, shape, result.dtype, [x])
     step = Step(device, algorithm, Pass.AVERAGE, problem, [x], shape, (result,), target)
-    return Call([step], lambda: implicit.finish(step.run()[0], out))
+    return Call(
+        [step], lambda: implicit.finish(step.run()[0], out), out is None and implicit == FULL
+    )
 
 
 def _maximum(
@@ -96,7 +99,7 @@ def _maximum(
         values = implicit.finish(values, out)
         return (values, implicit.finish(indices[0], None)) if indices else values
 
-    return Call([step], run)
+    return Call([step], run, out is None and implicit == FULL and not with_indices)
 
 
 def _average_backward(

@@ -76,9 +76,11 @@ class FrozenKernels(Kernels):
         if last is None or last[0] != layout:
             (step,) = getattr(functional, name).prepare(*args, **options, device=self.device).steps
             step.keep_weights_in(self._packed)
-            last = self._last = layout, step.with_first(None)
+            last = self._last = layout, step.with_operands([None, *step.operands[1:]])
         missing = len(last[1].shape) - x.ndim  # an input may lack its batch axis
-        step = last[1].with_first(x[(None,) * missing] if missing else x)
+        step = last[1].with_operands(
+            [x[(None,) * missing] if missing else x, *last[1].operands[1:]]
+        )
         if then and step.fuse(then):
             then = NO_EPILOGUE
         (y,) = step.run()

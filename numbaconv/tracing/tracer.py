@@ -10,7 +10,7 @@ import numpy as np
 
 from numbaconv.cuda.runtime import compiler, emulated, numba_internals
 from numbaconv.cuda.runtime.emulated import CAPABILITY
-from numbaconv.cuda.runtime.launch import GpuLaunch
+from numbaconv.cuda.runtime.launch import GpuLaunch, flatten
 from numbaconv.emulator import Program
 from numbaconv.emulator.memory import Label
 from numbaconv.tracing.arguments import KernelArguments
@@ -75,7 +75,7 @@ def _library_launch(launch: GpuLaunch, arrays: tuple) -> Trace:
         for place, (name, array) in enumerate(_named_fields(names, arrays))
         if isinstance(array, np.ndarray)
     }
-    values = [*emulated.flatten(arrays + launch.constants)]
+    values = [*flatten(arrays + launch.constants)]
     recording = Recording(program, (launch.blocks,), (launch.threads,), 0, values, labels)
     return _trace(launch.kernel, recording)
 

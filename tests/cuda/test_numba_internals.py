@@ -152,7 +152,7 @@ def test_a_kernel_with_no_source_file_gives_no_warning(recwarn):
     exec("@cuda.jit\ndef typed_at_a_prompt(x):\n    x[0] = 1", names)
     compiler.compile_ptx(names["typed_at_a_prompt"], SIGNATURE, (9, 0))
     assert not recwarn
-    with pytest.warns(numba_internals.NumbaDebugInfoWarning), numba_internals.compiling():
+    with pytest.warns(numba_internals.NumbaDebugInfoWarning), numba_internals.compiling((9, 0)):
         cuda.compile_ptx(names["typed_at_a_prompt"].py_func, SIGNATURE, cc=(9, 0), lineinfo=True)
 
 
@@ -161,7 +161,7 @@ def test_patches_hold_the_compilers_lock_and_are_undone_after_an_error():
         return [getattr(owner, name) for owner, name in PATCHED]
 
     def fail_while_patched():
-        with numba_internals.compiling_for_emulator((9, 0)):
+        with numba_internals.compiling((9, 0)):
             other.start()
             other.join(timeout=0.2)
             assert not seen  # the other thread waits for the lock
@@ -177,28 +177,6 @@ def test_patches_hold_the_compilers_lock_and_are_undone_after_an_error():
         fail_while_patched()
     other.join()
     assert seen == [before]
-
-
-def test_a_kernel_for_a_gpu_is_cached_loaded_and_launched(tmp_path):
-    """The second process can only load it. The driver is pretended, and numba-cuda is real."""
-    code = """
-        import sys
-        sys.path.insert(0, {root!r})
-        import numpy as np, tests.pretend_gpu, numbaconv as nc
-        from numbaconv.cuda.runtime import numba_internals
-        if {cached}:
-            numba_internals.compile_for_gpu = lambda *_: sys.exit("compiled again")
-        print(nc.max_pool1d(np.float32([1, 4, 3, 2]), 2, device="cuda"))
-    """
-    for cached in (False, True):
-        program = code.format(root=str(Path(__file__).parents[2]), cached=cached)
-        assert run_python(program, NUMBA_CACHE_DIR=tmp_path) == "[4. 3.]"
-
-
-def test_a_streams_handle_reaches_the_launch(monkeypatch):
-    stream = numba_internals.driver.Stream(handle=0x1234, external=True)
-    monkeypatch.setattr(cuda, "external_stream", {0x1234: stream}.get)
-    assert int(numba_internals.launch_stream(0x1234).handle) == 0x1234
 
 
 def test_importing_the_cuda_device_brings_in_no_mock():

@@ -17,6 +17,7 @@ from numbaconv.cuda.common.fast_divmod import FastDivmod, fast_divmod
 from numbaconv.cuda.common.intrinsics import read_vec4
 from numbaconv.cuda.runtime import compiler, emulated
 from numbaconv.cuda.runtime.compiler import cuda, kernel
+from numbaconv.cuda.runtime.launch import flatten
 
 pytestmark = needs("emulator")
 
@@ -25,7 +26,7 @@ def run(function, blocks, threads, *arguments, counts=None):
     pointers = [each for each in arguments if isinstance(each, np.ndarray)]
     constants = arguments[len(pointers) :]
     signature = compiler.signature(tuple(each.dtype for each in pointers), constants)
-    values = [*pointers, *emulated.flatten(constants)]
+    values = [*pointers, *flatten(constants)]
     emulated.program(function, signature).run(blocks, threads, values, counts)
 
 

@@ -1,4 +1,4 @@
-"""Declare kernels, and compile them: to PTX for the emulator, or to machine code for a GPU."""
+"""Declare kernels, and compile them to PTX. The emulator runs that; a GPU gets it assembled."""
 
 import re
 import warnings
@@ -62,7 +62,7 @@ def compile_ptx(function: KernelFunction, signature: tuple, capability: tuple[in
     option = partial(numba_internals.jit_option, function)
     options = {name: option(name) for name in ("fastmath", "launch_bounds")}
     with (
-        numba_internals.compiling_for_emulator(capability),
+        numba_internals.compiling(capability),
         warnings.catch_warnings(action="ignore", category=numba_internals.NumbaDebugInfoWarning),
     ):
         void = types.void(*signature)
@@ -72,17 +72,15 @@ def compile_ptx(function: KernelFunction, signature: tuple, capability: tuple[in
 def ptx(function: KernelFunction, signature: tuple, capability: tuple[int, int]) -> str:
     """The same through the disk cache, which notices edits to the library's own kernels only."""
     build = partial(compile_ptx, function, signature, capability)
-    return _cached(build, function, signature, capability, "ptx")
+    return _cached(build, function.py_func.__qualname__, signature, capability)
 
 
-def loaded(function: KernelFunction, signature: tuple, capability: tuple[int, int]) -> object:
-    """A kernel for the current GPU, through the disk cache."""
-    build = partial(numba_internals.compile_for_gpu, function, signature)
-    return numba_internals.load(_cached(build, function, signature, capability, "gpu"))
+def machine_code(text: str, capability: tuple[int, int]) -> bytes:
+    """A cubin, through the disk cache. A driver would refuse PTX that is newer than itself."""
+    return _cached(lambda: _assemble(text, capability, "-lineinfo")[0], "cubin", text, capability)
 
 
-def _cached(build: Callable[[], Any], function: KernelFunction, *key: object) -> Any:
-    name = function.py_func.__qualname__
+def _cached(build: Callable[[], Any], name: str, *key: object) -> Any:
     # NVVM's own version does not tell CUDA 12 from 13.
     key += version("numba-cuda"), version("cuda-bindings"), numba_internals.compiler_version()
     result = _CACHE.load(name, *key)
@@ -92,23 +90,31 @@ def _cached(build: Callable[[], Any], function: KernelFunction, *key: object) ->
     return result
 
 
+def _assemble(text: str, capability: tuple[int, int], *more: str) -> tuple[bytes, str]:
+    """The machine code, and the assembler's log."""
+    options = ["-arch=sm_{}{}".format(*capability), *more]
+    linker, source = nvjitlink.create(len(options), options), text.encode()
+    try:
+        nvjitlink.add_data(linker, nvjitlink.InputType.PTX, source, len(source), "kernel")
+        nvjitlink.complete(linker)
+        cubin = bytearray(nvjitlink.get_linked_cubin_size(linker))
+        nvjitlink.get_linked_cubin(linker, cubin)
+        log = bytearray(nvjitlink.get_info_log_size(linker))
+        nvjitlink.get_info_log(linker, log)
+    finally:
+        nvjitlink.destroy(linker)
+    return bytes(cubin), log.decode()
+
+
 @lru_cache(maxsize=64)
 def resources(
     text: str, capability: tuple[int, int], most_registers: int | None
 ) -> tuple[int, int, int]:
     """A thread's registers, spilled bytes and bytes of local memory, by NVIDIA's assembler."""
-    options = ["-arch=sm_{}{}".format(*capability), "-verbose", "-no-cache", "-Xptxas=-v"]
-    options += [f"-maxrregcount={most_registers}"] if most_registers else []
-    linker, source = nvjitlink.create(len(options), options), text.encode()
-    try:
-        nvjitlink.add_data(linker, nvjitlink.InputType.PTX, source, len(source), "kernel")
-        nvjitlink.complete(linker)
-        log = bytearray(nvjitlink.get_info_log_size(linker))
-        nvjitlink.get_info_log(linker, log)
-    finally:
-        nvjitlink.destroy(linker)
+    limit = [f"-maxrregcount={most_registers}"] if most_registers else []
+    _, log = _assemble(text, capability, "-verbose", "-no-cache", "-Xptxas=-v", *limit)
     registers, spilled, local = (
-        max(map(int, re.findall(rf"(\d+) {unit}", log.decode())))
+        max(map(int, re.findall(rf"(\d+) {unit}", log)))
         for unit in ("registers", "bytes spill stores", "bytes stack frame")
     )
     return registers, spilled, local

@@ -1,17 +1,18 @@
 """The runtime that executes kernels' PTX on the CPU."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 
 from numbaconv.core import arrays
 from numbaconv.core.arrays import Format
+from numbaconv.core.task import Plan
 from numbaconv.cuda.runtime import compiler
 from numbaconv.cuda.runtime.aliases import KernelFunction
-from numbaconv.cuda.runtime.launch import GpuLaunch, NullPointer
+from numbaconv.cuda.runtime.launch import GpuLaunch, flatten
 from numbaconv.emulator import Program
 
 # Plans and PTX are those of an H100.
@@ -44,6 +45,9 @@ class Emulated:
     def synchronize(self) -> None:
         """An emulated launch has finished when it returns."""
 
+    def runner(self, plan: Plan) -> Callable[..., object]:
+        return partial(plan.run, self)
+
     def launch(self, launch: GpuLaunch, *arrays: object) -> None:
         launcher.get()(launch, arrays)
 
@@ -60,14 +64,3 @@ launcher: ContextVar[Callable[[GpuLaunch, tuple], None]] = ContextVar("launcher"
 @cache
 def program(kernel: KernelFunction, signature: tuple) -> Program:
     return Program(compiler.ptx(kernel, signature, CAPABILITY))
-
-
-def flatten(arguments: tuple) -> Iterator[np.generic | np.ndarray]:
-    """In PTX, every member of a tuple is a parameter of its own."""
-    for value in arguments:
-        if isinstance(value, tuple):
-            yield from flatten(value)
-        elif isinstance(value, NullPointer):
-            yield np.int64(0)
-        else:
-            yield np.int64(value) if isinstance(value, int) else value

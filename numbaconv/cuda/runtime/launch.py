@@ -4,7 +4,7 @@ Kernels take bare pointers and numbers, usually gathered in named tuples. So Num
 an array or waits for a stream, and a negative index is a fault, not a count from the end.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from operator import attrgetter
@@ -12,6 +12,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from numbaconv.core.task import Plan
 from numbaconv.core.window import ceil_div
 from numbaconv.cuda.runtime import compiler
 from numbaconv.cuda.runtime.aliases import DeviceArray, KernelFunction
@@ -65,6 +66,9 @@ class Runtime(Protocol):
     def synchronize(self) -> None:
         """Wait for the launches so far."""
 
+    def runner(self, plan: Plan) -> Callable[..., object]:
+        """`plan.run` on this runtime, for arrays that are on it. It needs `active()`."""
+
     def launch(self, launch: GpuLaunch, *arrays: object) -> None:
         """`arrays` are the kernel's first arguments: arrays, or records that hold some."""
 
@@ -74,6 +78,17 @@ def map_arrays(function: Callable[[DeviceArray], object], value: Any) -> Any:
     if isinstance(value, tuple):
         return _like(value, [map_arrays(function, each) for each in value])
     return value if isinstance(value, int | np.generic | None) else function(value)
+
+
+def flatten(arguments: tuple) -> Iterator[np.generic | DeviceArray]:
+    """In PTX, every member of a tuple is a parameter of its own."""
+    for value in arguments:
+        if isinstance(value, tuple):
+            yield from flatten(value)
+        elif isinstance(value, NullPointer):
+            yield np.int64(0)
+        else:
+            yield np.int64(value) if isinstance(value, int) else value
 
 
 def as_int32(value: Any) -> Any:

@@ -3,15 +3,12 @@
 `tests/cuda/test_numba_internals.py` has a test for each, which fails if the internal changes.
 """
 
-import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-from numba import cuda
-from numba.core.serialize import dumps
 
 from numbaconv.cuda.runtime.aliases import KernelFunction
 
@@ -46,7 +43,7 @@ with _lending_row_stack():
     from numba.cuda import cudaimpl, dispatcher
     from numba.cuda.core.compiler_lock import global_compiler_lock
     from numba.cuda.core.errors import NumbaDebugInfoWarning
-    from numba.cuda.cudadrv import driver, nvvm
+    from numba.cuda.cudadrv import nvvm
     from numba.cuda.debuginfo import CUDADIBuilder
     from numba.cuda.lowering import Lower
     from numba.cuda.np.numpy_support import from_dtype
@@ -73,33 +70,28 @@ def is_kernel(function: object) -> bool:
 
 
 @contextmanager
-def compiling() -> Iterator[None]:
-    """Hold the compiler's lock, so that no other thread meets a patch, and describe no variables.
-
-    Line information brings notes on variables along, and those can make NVVM 13.0 fail.
-    """
-
-    def skip(*_: object, **__: object) -> None: ...
-
-    with global_compiler_lock, _patched(CUDADIBuilder, mark_variable=skip, update_variable=skip):
-        yield
-
-
-@contextmanager
-def compiling_for_emulator(capability: tuple[int, int]) -> Iterator[None]:
+def compiling(capability: tuple[int, int]) -> Iterator[None]:
     """Compile with no GPU, and keep what the emulator's messages need: lines and arrays' names.
 
     A device function asks the driver which GPU to compile for, so this answers in its place. It
-    also gets line information only if its own decorator says so, which a user's seldom does.
+    also gets line information only if its own decorator says so, which a user's seldom does. That
+    information brings notes on variables along, and those can make NVVM 13.0 fail. The compiler's
+    lock keeps other threads from meeting the patches.
     """
     gpu = SimpleNamespace(compute_capability=capability)
-    with compiling(), _naming_shared_arrays():
+
+    def skip(*_: object, **__: object) -> None: ...
+
+    with global_compiler_lock, _naming_shared_arrays():
         compile_cuda = dispatcher.compile_cuda
 
         def with_lines(*given: object, **options: object) -> object:
             return compile_cuda(*given, **options | {"lineinfo": True})
 
-        with _patched(dispatcher, get_current_device=lambda: gpu, compile_cuda=with_lines):
+        with (
+            _patched(CUDADIBuilder, mark_variable=skip, update_variable=skip),
+            _patched(dispatcher, get_current_device=lambda: gpu, compile_cuda=with_lines),
+        ):
             yield
 
 
@@ -130,26 +122,3 @@ def _variable_name(function_ir: Any, target: Any) -> str:
     copies = (each.target for each in statements if getattr(each, "value", None) is target)
     names = (each.unversioned_name for each in (target, *copies))
     return next((name for name in names if name.isascii() and name.isidentifier()), "array")
-
-
-def compile_for_gpu(function: KernelFunction, signature: tuple) -> bytes:
-    """A kernel for the current GPU, as a state that the library's own disk cache can hold."""
-    with compiling():
-        compiled = function.compile(signature)
-        compiled.bind()  # makes the machine code, so that it is saved too
-    return dumps(compiled._reduce_states())  # plain pickle cannot save all that it refers to
-
-
-def load(state: bytes) -> Any:
-    """The kernel that `compile_for_gpu` described."""
-    return dispatcher._Kernel._rebuild(**pickle.loads(state))
-
-
-def launch_stream(handle: int) -> object:
-    """A CuPy stream, which Numba rejects, in the form that `launch` takes."""
-    return driver._to_core_stream(cuda.external_stream(handle))
-
-
-def launch(kernel: Any, arguments: tuple, blocks: int, threads: int, on: object) -> None:
-    """`function[blocks, threads]` would take an address for an integer, and warn of small grids."""
-    kernel.launch(arguments, (blocks, 1, 1), (threads, 1, 1), on)

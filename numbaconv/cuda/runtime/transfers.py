@@ -2,6 +2,8 @@
 
 from functools import partial
 
+import numpy as np
+
 from numbaconv.core import arrays
 from numbaconv.core.arrays import Array
 from numbaconv.core.device import Algorithm
@@ -18,21 +20,22 @@ def on_runtime(runtime: Runtime, algorithm: Algorithm) -> Algorithm:
 
 def _plan(runtime: Runtime, planner: Planner, task: Task, multiprocessors: int) -> Plan:
     inner, count = planner(task, multiprocessors), len(task.operands)
+    run_there = runtime.runner(inner)
+
+    def upload(array: Array) -> DeviceArray:
+        return runtime.upload(arrays.flat(array))
 
     def run(*given: Array, extras: Extras) -> None:
-        operands, results, stays = given[:count], given[count:], arrays.on_gpu(given[0])
-
-        def flat(array: Array) -> DeviceArray:
-            return arrays.flat(array) if stays else runtime.upload(arrays.flat(array))
-
+        if not isinstance(
+            given[0], np.ndarray
+        ):  # the step has made the arrays' GPU the current one
+            run_there(*given, extras=extras)
+            return
+        operands, results = given[:count], given[count:]
         with runtime.active():
-            if extras.epilogue:
-                extras = extras._replace(epilogue=map_arrays(flat, extras.epilogue))
-            if stays:
-                inner.run(runtime, *map(flat, given), extras=extras)
-                return
+            extras = extras._replace(epilogue=map_arrays(upload, extras.epilogue))
             copies = [runtime.empty(result.size, result.dtype) for result in results]
-            inner.run(runtime, *map(flat, operands), *copies, extras=extras)
+            run_there(*map(upload, operands), *copies, extras=extras)
             for copy, result in zip(copies, results, strict=True):
                 runtime.download(copy, arrays.flat(result))
 
