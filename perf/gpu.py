@@ -2,7 +2,8 @@
 
 It uses the packages that are there, installs nothing, and needs no network. First come the checks,
 side by side: the contract test on hardware, hardware against the emulator, and compute-sanitizer.
-Then the benchmark beside cuDNN has the GPU to itself, for the time that is left.
+Then the benchmark beside cuDNN has the GPU to itself, for the time that is left. Results are
+written as they come, the most important first, so a run that is cut short keeps what it has.
 """
 
 import argparse
@@ -103,15 +104,25 @@ def main() -> None:
 
     if options.dry_run:
         print("A dry run on the emulator: nothing below runs on a GPU.", flush=True)
+    log = output.with_suffix(".log")
+    log.write_text("")
+
+    def run_and_log(*arguments: object) -> tuple[bool, str]:
+        passed, text = run(*arguments)
+        with log.open("a", encoding="utf-8") as file:
+            file.write(text)
+        return passed, text
+
     commands = {} if options.skip_checks else checks(options.dry_run)
     with ThreadPoolExecutor(os.cpu_count() if options.dry_run else len(commands) or 1) as pool:
-        outcomes = [*pool.map(run, commands, commands.values(), [CHECK_SECONDS] * len(commands))]
+        outcomes = [
+            *pool.map(run_and_log, commands, commands.values(), [CHECK_SECONDS] * len(commands))
+        ]
     left = deadline - monotonic()
     benchmark = [sys.executable, "-m", "gpu_benchmark", str(output)]
     benchmark += [str(time() + left - CLOSING_SECONDS), *options.family]
     benchmark += ["--dry-run"] * options.dry_run
-    outcomes.append(run("benchmark", benchmark, left, ROOT / "perf"))
-    output.with_suffix(".log").write_text("".join(text for _, text in outcomes), encoding="utf-8")
+    outcomes.append(run_and_log("benchmark", benchmark, left, ROOT / "perf"))
     print(outcomes[-1][1][-4000:])
     sys.exit(not all(passed for passed, _ in outcomes))
 

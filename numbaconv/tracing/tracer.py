@@ -46,7 +46,7 @@ class Tracer:
         if self._is_kernel:
             raise TypeError("a kernel needs a grid: trace(kernel)[blocks, threads](...)")
         traces: list[Trace] = []
-        token = emulated.launcher.set(lambda *given: traces.append(_library_launch(*given)))
+        token = emulated.launcher.set(lambda *given: traces.append(trace_launch(*given)))
         try:
             self._kernel(*arguments, **options, device="emulator")
         finally:
@@ -67,7 +67,8 @@ class Tracer:
         return trace
 
 
-def _library_launch(launch: GpuLaunch, arrays: tuple) -> Trace:
+def trace_launch(launch: GpuLaunch, arrays: tuple) -> Trace:
+    """Run one of the library's own launches."""
     program = emulated.program(launch.kernel, launch.signature(arrays))
     names = signature(launch.kernel.py_func).parameters
     labels = {

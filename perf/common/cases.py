@@ -135,4 +135,34 @@ FAMILIES: dict[str, list[Conv] | list[Pool] | list[Network]] = {
         *(Network(name, batch) for name in ("vgg16", "resnet18", "resnet50") for batch in (1, 8)),
     ],
 }
+
+# Just outside the common shapes. So far only the GPU benchmark has these.
+EDGE_FAMILIES: dict[str, list[Conv] | list[Pool]] = {
+    "small": [
+        *layers("small", 1, (14, 96, 576, 1), (7, 960, 160, 1), (1, 576, 144, 1)),
+        Conv("small", (1, 576, 14, 14), 576, groups=576),
+        Conv("small", (1, 960, 7, 7), 960, 5, groups=960),
+    ],
+    "narrow groups": [
+        Conv("ResNeXt", (8, 128, 56, 56), 128, groups=32),
+        Conv("RegNet", (8, 208, 14, 14), 208, groups=26),
+        Conv("ResNeXt", (8, 512, 14, 14), 512, groups=32),
+        Conv("two filters a channel", (8, 64, 56, 56), 128, groups=64),
+    ],
+    "other layers": [
+        Conv("patch embedding", (8, 3, 224, 224), 384, 16, 16, 0),
+        Conv("ConvNeXt stem", (8, 3, 224, 224), 96, 4, 4, 0),
+        Conv("upsampling", (8, 256, 16, 16), 128, 4, 2, 1, transposed=True),
+        Conv("audio front end", (2, 1, 64000), 512, 10, 5, 0),
+        Conv("vocoder", (2, 256, 400), 128, 16, 8, 4, transposed=True),
+    ],
+    "long kernels": [
+        Conv("gray image", (1, 1, 512, 512), 1, 25),
+        Conv("signal", (1, 1, 100_000), 1, 501),
+    ],
+    "pools of planes": [
+        Pool("image", (1, 3, 1080, 1920), "avg_pool2d", {"kernel_size": 2}),
+        Pool("image", (1, 1, 1024, 1024), "max_pool2d", {"kernel_size": 13, "stride": 1}),
+    ],
+}
 # fmt: on

@@ -4,7 +4,7 @@ import json
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 
 Row = dict[str, Any]
 PASSES = "forward", "input gradient", "weight gradient"
+HOST_KEYS = "host_seconds", "peer_host_seconds"
 COLORS = {"C-contiguous": "C0", "channels-last": "C1"}
 
 
@@ -72,8 +73,20 @@ def summary(results: dict[str, Any]) -> str:
         f"{limits['bytes_per_second'] / 1e9:.0f} GB/s from memory.\n\n"
         f"{table(header, families)}"
         + (_fixed_costs(results["startup"]) if "startup" in results else "")
+        + _host_times([row for row in rows if "host_seconds" in row])
         + "".join(f"\n{note}\n" for note in results.get("notes", []))
         + "".join(f"\nNot measured: {case}\n" for case in results.get("not_measured", []))
+    )
+
+
+def _host_times(rows: list[Row]) -> str:
+    """On a GPU, the ratios are of its own time. These are the host's, for one call."""
+    lines = [
+        [name, *(f"{median(row[key] for row in own) * 1e6:.0f}" for key in HOST_KEYS)]
+        for (name,), own in grouped(rows, "pass").items()
+    ]
+    return (
+        "\n" + table(("Median on the host", "Our microseconds", "PyTorch's"), lines) if rows else ""
     )
 
 
@@ -88,9 +101,13 @@ def _fixed_costs(startup: dict[str, float]) -> str:
     return "\n" + table(("Fixed cost", "Measured"), costs)
 
 
-def write(results: dict[str, Any], output: Path) -> None:
+def write_text(results: dict[str, Any], output: Path) -> None:
     output.with_suffix(".json").write_text(json.dumps(results, indent=0) + "\n")
     output.with_suffix(".md").write_text(markdown(results), encoding="utf-8")
+
+
+def write(results: dict[str, Any], output: Path) -> None:
+    write_text(results, output)
     plot(results, output.with_suffix(".png"))
 
 

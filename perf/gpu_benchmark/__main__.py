@@ -1,10 +1,9 @@
 """Time numbaconv beside cuDNN, through PyTorch. `gpu.py` runs this."""
 
 import argparse
-import json
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
@@ -14,11 +13,11 @@ from typing import Any
 
 import torch
 from common import report
-from common.cases import FAMILIES, Conv, Network, Pool
+from common.cases import EDGE_FAMILIES, FAMILIES, Conv, Network, Pool
 from common.trials import ORDERS, arranged, checked_error, expected, facts, operands, trials
 
 from gpu_benchmark import extras
-from gpu_benchmark.hosts import DryRun, Hardware, Host
+from gpu_benchmark.hosts import Case, DryRun, Hardware, Host, Times
 from numbaconv.core.arrays import Array
 
 DENSE = "3x3", "other dense"
@@ -27,10 +26,16 @@ PRECISIONS = {
     "TF32": {"precision": "tf32"},
     "bfloat16": {"dtype": "bfloat16"},
 }
-GPU_FAMILIES = FAMILIES | {
+OTHER_PRECISIONS = {
     f"dense, {name}": [case._replace(**change) for family in DENSE for case in FAMILIES[family]]
     for name, change in PRECISIONS.items()
 }
+# The most important come first in each turn. Networks compile the most kernels, so they come last.
+FIRST = "3x3", "depthwise", "pooling", "few channels", "dense, float16"
+GPU_FAMILIES = dict.fromkeys(FIRST) | FAMILIES | OTHER_PRECISIONS | EDGE_FAMILIES
+GPU_FAMILIES["networks"] = GPU_FAMILIES.pop("networks")
+# What is measured once, after which turn.
+EXTRAS = {0: extras.launch_cost, 1: extras.traced_counts, 3: extras.tile_sweep}
 ROUNDS, RUNS = 3, 4
 CACHE_BYTES = 2**27  # rotating through this much input keeps it out of the second-level cache
 
@@ -60,13 +65,16 @@ def measure(case: Conv | Pool, host: Host) -> Iterator[dict[str, Any]]:
     for order in ORDERS:
         sets = [[*trials(case, arranged(arrays, order), host.device)] for _ in range(copies)]
         for same, error in zip(zip(*sets, strict=True), checked[order], strict=True):
-            times: dict[str, list[float]] = {"ours": [], "peer": []}
+            times: dict[str, list[Times]] = {"ours": [], "peer": []}
             for side in islice(cycle(times), 2 * (ROUNDS if host.device == "cuda" else 1)):
                 _, *timed = (
                     host.seconds(getattr(each, side)) for each in islice(cycle(same), 1 + RUNS)
                 )
                 times[side] += timed
-            best = {"seconds": min(times["ours"]), "peer_seconds": min(times["peer"])}
+            best = {}
+            for prefix, side in (("", "ours"), ("peer_", "peer")):
+                best[f"{prefix}seconds"] = min(each.gpu for each in times[side])
+                best[f"{prefix}host_seconds"] = min(each.host for each in times[side])
             row = {"order": order, "tf32": case.precision == "tf32", "error": error}
             yield known | same[0].facts | row | best
 
@@ -78,12 +86,8 @@ def limits(host: Host) -> dict[str, float]:
     for name in ("tf32", "float16", "bfloat16", "float32", "float64"):
         torch.backends.cuda.matmul.allow_tf32 = name == "tf32"
         matrix = torch.randn(size, size, dtype=getattr(torch, name, torch.float32), device=place)
-        found[f"{name}_flops"] = (
-            2 * size**3 / min(host.seconds(partial(torch.mm, matrix, matrix)) for _ in range(3))
-        )
-    found["bytes_per_second"] = (
-        2 * matrix.nbytes / min(host.seconds(matrix.clone) for _ in range(5))
-    )
+        found[f"{name}_flops"] = 2 * size**3 / extras.best(host, partial(torch.mm, matrix, matrix))
+    found["bytes_per_second"] = 2 * matrix.nbytes / extras.best(host, matrix.clone)
     return found
 
 
@@ -105,40 +109,38 @@ def main() -> None:
         "notes": [],
     }
 
-    for extra in (extras.launch_cost, extras.tile_sweep):
+    def attempt(label: str, key: str, work: Callable[[], Iterable]) -> None:
+        """One failure must not cost the rest, and the machine may be taken away at any time."""
+        nonlocal failures
+        if time() > options.deadline:
+            results["not_measured"].append(label)
+            return
         try:
-            results["notes"] += extra(host)
-        except Exception:
+            results[key] += [*work()]
+        except Exception as error:
             traceback.print_exc()
-            failures += 1
-
-    # The families take turns, so that if time runs out each has been sampled.
-    turns = [
-        (place, name, case)
-        for name in options.family or GPU_FAMILIES
-        for place, case in enumerate(GPU_FAMILIES[name])
-    ]
-    for place, name, case in sorted(turns, key=lambda turn: turn[0]):
-        if time() > options.deadline or (
-            options.dry_run and place not in (0, len(GPU_FAMILIES[name]) - 1)
-        ):
-            results["not_measured"].append(f"{name}: {case}")
-            continue
-        try:
-            measuring = extras.network if isinstance(case, Network) else measure
-            results["rows"] += [
-                {"family": name} | row for row in measuring(host.resize(case), host)
-            ]
-        except Exception as error:  # one case must not cost the others
-            traceback.print_exc()
-            results["not_measured"].append(f"{name}: {case} failed: {error}")
+            results["not_measured"].append(f"{label} failed: {error}")
             failures += 1
         host.release()
-        options.output.with_suffix(".json").write_text(json.dumps(results, indent=0) + "\n")
+        report.write_text(results, output)
+
+    def rows(name: str, case: Case) -> Iterator[dict[str, Any]]:
+        measuring = extras.network if isinstance(case, Network) else measure
+        return ({"family": name} | row for row in measuring(host.resize(case), host))
+
+    # The families take turns, so that if time runs out each has been sampled.
+    families = {name: GPU_FAMILIES[name] for name in options.family or GPU_FAMILIES}
     with TemporaryDirectory() as scratch:
-        if options.dry_run:  # placeholders must not be mistaken for results
-            options.output.with_suffix(".json").unlink()
-        report.write(results, Path(scratch, "gpu") if options.dry_run else options.output)
+        # A dry run's placeholders must not be mistaken for results.
+        output = Path(scratch, "gpu") if options.dry_run else options.output
+        for turn in range(max(*map(len, families.values()), max(EXTRAS) + 1)):
+            for name, cases in families.items():
+                is_sampled = turn == 0 or (turn == len(cases) - 1 and name in FAMILIES)
+                if turn < len(cases) and (is_sampled or not options.dry_run):
+                    attempt(f"{name}: {cases[turn]}", "rows", partial(rows, name, cases[turn]))
+            if turn in EXTRAS:
+                attempt(EXTRAS[turn].__name__, "notes", partial(EXTRAS[turn], host))
+        report.write(results, output)
     print(f"{len(results['rows'])} rows; {len(results['not_measured'])} cases left out")
     print("" if options.dry_run else report.summary(results))
     sys.exit(failures > 0)

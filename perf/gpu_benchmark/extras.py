@@ -1,9 +1,10 @@
-"""Beside the single kernels: whole networks, the cost of a launch, and the choice of tiles."""
+"""Beside the single kernels: networks, the cost of a launch, the tracer's counts and the tiles."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import product
+from shutil import which
 from time import perf_counter
 from types import ModuleType
 from typing import Any
@@ -17,6 +18,7 @@ from common.mirror import mirror
 from common.trials import arranged, operands, trials
 
 import numbaconv as nc
+from gpu_benchmark import nsight
 from gpu_benchmark.hosts import Host
 from numbaconv import dispatch, nn
 from numbaconv.cuda.conv import gemm, tensor_core
@@ -27,8 +29,9 @@ SWEPT = [*SIMPLE_CNN[1::2], *RESNET18_3X3, *RESNET50[1::6]]
 WORTH_CHANGING = 1.05
 
 
-def best(host: Host, run: Callable[[], object]) -> float:
-    return min(host.seconds(run) for _ in range(5 if host.device == "cuda" else 1))
+def best(host: Host, run: Callable[[], object], waits_for_host: bool = False) -> float:
+    runs = 5 if host.device == "cuda" else 1
+    return min(host.seconds(run, waits_for_host).gpu for _ in range(runs))
 
 
 def network(case: Network, host: Host) -> Iterator[dict[str, Any]]:
@@ -46,7 +49,8 @@ def network(case: Network, host: Host) -> Iterator[dict[str, Any]]:
         error = relative_error(ours(), peer().cpu().numpy())
         if error > tolerance:
             raise ArithmeticError(f"{case}: the results differ by {error:.1e}")
-        task, peer_seconds = "training step" if case.trains else "inference", best(host, peer)
+        task = "training step" if case.trains else "inference"
+        peer_seconds = best(host, peer, waits_for_host=True)
         for how, run in (("", ours), (", graph", host.capture(ours))):
             yield {
                 "network": case.name,
@@ -57,7 +61,7 @@ def network(case: Network, host: Host) -> Iterator[dict[str, Any]]:
                 "order": "channels-last",
                 "flops": total["flops"] + case.trains * total["backward_flops"],
                 "bytes": total["parameter_bytes"],
-                "seconds": best(host, run),
+                "seconds": best(host, run, waits_for_host=True),
                 "peer_seconds": peer_seconds,
             }
 
@@ -80,10 +84,11 @@ def _sides(model: nn.Layer, images: np.ndarray, trains: bool, host: Host) -> tup
 
 def launch_cost(host: Host) -> list[str]:
     """The host's time for a warm call that gives the GPU next to nothing to do."""
-    x = nc.channels_last(host.to_device(np.ones((8, 8, 3, 3), np.float32)))
+    x, weight = (nc.channels_last(host.to_device(np.ones((8, 8, 3, 3), "f4"))) for _ in range(2))
+    device = None if host.device == "cuda" else host.device  # as users call it: by the arrays
     calls = {
-        "max_pool2d, one launch": partial(nc.max_pool2d, x, 2, device=host.device),
-        "conv2d, two launches": partial(nc.conv2d, x, x, device=host.device),
+        "max_pool2d, one launch": partial(nc.max_pool2d, x, 2, device=device),
+        "conv2d, two launches": partial(nc.conv2d, x, weight, device=device),
         "a frozen Conv2d, one launch": partial(nn.Conv2d(8, 8, 3).to(host.device).freeze(), x),
     }
     notes = []
@@ -95,6 +100,12 @@ def launch_cost(host: Host) -> list[str]:
             times.append(perf_counter() - start)
         notes.append(f"Host time of {name}: {np.median(times) * 1e6:.0f} microseconds.")
     return notes
+
+
+def traced_counts(host: Host) -> list[str]:
+    if host.device != "cuda":
+        return [nsight.comparison(None)]
+    return [nsight.comparison(nsight.profiled()) if which("ncu") else "Nsight Compute is not here."]
 
 
 def tile_sweep(host: Host) -> list[str]:

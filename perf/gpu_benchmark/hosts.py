@@ -1,7 +1,8 @@
 """Where the GPU benchmark runs: on hardware, or as a dry run on the emulator."""
 
 from collections.abc import Callable
-from typing import Any
+from time import perf_counter
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -9,7 +10,13 @@ from common.cases import Conv, Network, Pool
 from graphs import captured
 
 BATCH_FACTOR = 16
+SLEEP_CYCLES = 10**6  # about half a millisecond: longer than the host takes for a call
 Case = Conv | Pool | Network
+
+
+class Times(NamedTuple):
+    gpu: float
+    host: float
 
 
 class Hardware:
@@ -30,16 +37,25 @@ class Hardware:
     def resize(self, case: Case) -> Case:
         if isinstance(case, Network):
             return case._replace(batch=case.batch * BATCH_FACTOR)
-        return case._replace(x_shape=(case.x_shape[0] * BATCH_FACTOR, *case.x_shape[1:]))
+        factor = 1 if case.network == "small" else BATCH_FACTOR
+        return case._replace(x_shape=(case.x_shape[0] * factor, *case.x_shape[1:]))
 
-    def seconds(self, run: Callable[[], object]) -> float:
-        """Both libraries are on the default stream."""
+    def seconds(self, run: Callable[[], object], waits_for_host: bool = False) -> Times:
+        """The GPU sleeps while the host queues the call, so that each one's time is its own.
+
+        With `waits_for_host` it does not, and its time is what a user would wait. Both libraries
+        are on the default stream.
+        """
         start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        if not waits_for_host:
+            torch.cuda._sleep(SLEEP_CYCLES)
         start.record()
+        before = perf_counter()
         run()
+        on_host = perf_counter() - before
         stop.record()
         stop.synchronize()
-        return start.elapsed_time(stop) / 1e3
+        return Times(start.elapsed_time(stop) / 1e3, on_host)
 
     def description(self) -> dict[str, Any]:
         return {"processor": torch.cuda.get_device_name(), "cudnn": torch.backends.cudnn.version()}
@@ -69,9 +85,9 @@ class DryRun:
             out_channels=width, groups=min(case.groups, 8), kernel=min(case.kernel, 3)
         )
 
-    def seconds(self, run: Callable[[], object]) -> float:
+    def seconds(self, run: Callable[[], object], waits_for_host: bool = False) -> Times:
         run()
-        return 1.0
+        return Times(1.0, 1.0)
 
     def description(self) -> dict[str, Any]:
         return {"processor": "a dry run: every time is a placeholder"}
