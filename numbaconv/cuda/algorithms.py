@@ -14,6 +14,7 @@ from numbaconv.cuda.conv.batch_chunks import in_batch_chunks, most_images, scrat
 from numbaconv.cuda.conv.non_finite import with_any_weights
 from numbaconv.cuda.conv.operands import with_named_arrays
 from numbaconv.cuda.conv.padding import with_any_mode
+from numbaconv.cuda.pooling.tuned import ALGORITHMS as TUNED_POOLS
 from numbaconv.cuda.runtime.launch import Runtime
 from numbaconv.cuda.runtime.transfers import on_runtime
 
@@ -26,7 +27,7 @@ def algorithms_on(runtime: Runtime) -> tuple[Algorithm, ...]:
     tuned = map(_completed, (depthwise.ALGORITHM, on_tensor_cores, tiled.ALGORITHM, gemm.ALGORITHM))
     by_definition = dict.fromkeys(direct.KERNELS, with_named_arrays(direct.plan))
     last = Algorithm("direct", by_definition | pooling.PLANNERS | elementwise.PLANNERS)
-    return tuple(on_runtime(runtime, each) for each in (*tuned, last))
+    return tuple(on_runtime(runtime, each) for each in (*tuned, *TUNED_POOLS, last))
 
 
 def _completed(tuned: Algorithm) -> Algorithm:

@@ -78,6 +78,9 @@ CUDA_EDGES = [
         ("conv", (2, size, 5, 6), (size, 1, 3, 2), {"groups": size, "stride": (2, 1), "padding": 1})
         for size in around(8)
     ),
+    # Depthwise patches, whole and ragged.
+    ("conv", (2, 5, 9, 4), (5, 1, 3, 3), {"groups": 5, "padding": [(1, 1), (4, 0)]}),
+    ("conv", (2, 48, 8, 5), (48, 1, 3, 3), {"groups": 48, "stride": 2, "padding": (1, 2)}),
     (
         "conv",
         (2, 4, 4, 5, 3),
@@ -152,6 +155,7 @@ POOLS = [
         for kind in ("max", "avg")
         for case in [
             (f"adaptive_{kind}_pool", (2, 3, 11, 4), {"output_size": (4, 7)}),
+            (f"adaptive_{kind}_pool", (3, 3, 11, 14), {"output_size": (4, 3)}),
             (f"adaptive_{kind}_pool", (2, 3, 5, 6, 4), {"output_size": (3, None, 1)}),
             (f"global_{kind}_pool", (2, 5, 9, 8), {}),
             (f"global_{kind}_pool", (2, 3, 33, 32), {}),

@@ -37,6 +37,7 @@ def every_kernel(arrange, **place):
         ("gemm", 5, 7, {"stride": 4, "padding": 2, "padding_mode": "reflect"}),
         ("tiled", 3, 5, {"stride": (1, 2), "padding": 1}),
         ("depthwise", 8, 8, {"groups": 8, "padding": 1}),
+        ("depthwise", 8, 8, {"groups": 8, "dilation": 2}),
         ("direct", 3, 2, {"padding": 2, "padding_mode": "circular"}),
     ]:
         x, bias = noise(3, channels, 11, 13), noise(filters)
@@ -56,11 +57,13 @@ def every_kernel(arrange, **place):
         options = place | {"algorithm": "tensor_core", "precision": "tf32"}
         dy = move(noise(2, 24, 5, 7).astype(dtype))
         yield from (nc.conv2d(x, weight, **options), *nc.conv2d_backward(dy, x, weight, **options))
-    for name in ("max_pool2d", "avg_pool2d"):
-        y = getattr(nc, name)(x, 3, 2, 1, **place)
-        yield y
-        yield getattr(nc, f"{name}_backward")(y, x, 3, 2, 1, **place)
-        yield getattr(nc, f"global_{name}")(move(noise(1, 2, 33, 35)), **place)
+    for name, algorithm in product(("max_pool2d", "avg_pool2d"), ("auto", "direct")):
+        options = place | {"algorithm": algorithm}
+        for pool, window in ((name, (3, 2, 1)), (f"adaptive_{name}", (2,))):
+            y = getattr(nc, pool)(x, *window, **options)
+            yield y
+            yield getattr(nc, f"{pool}_backward")(y, x, *window, **options)
+        yield getattr(nc, f"global_{name}")(move(noise(1, 2, 33, 35)), **options)
 
 
 @pytest.mark.parametrize("order", ORDERS.values(), ids=ORDERS)

@@ -57,7 +57,11 @@ def launches(dtype, tile=None):
                 y = nc.conv2d(x, weight, **geometry, **options)
                 needed = ["input", "bias"] + ["weight"] * (algorithm != "tiled")
                 nc.conv2d_backward(y, x, weight, **geometry, **options, needs=needed)
-        for name, size in () if tile else product(("max_pool2d", "avg_pool2d"), (2, 40)):
+        pools = [*product(("max_pool2d", "avg_pool2d"), (4, 40))]
+        if dtype == "float32":  # the tuned ones
+            pools += product(("max_pool2d", "avg_pool2d"), [2])
+            pools += product(("adaptive_max_pool2d", "adaptive_avg_pool2d"), [1])
+        for name, size in () if tile else pools:
             y = getattr(nc, name)(x, size, device="emulator")
             getattr(nc, f"{name}_backward")(y, x, size, device="emulator")
         if not tile:
@@ -144,7 +148,7 @@ def faults(name, kernel, signature, capability, folder):
 
     report, _ = assemble(kernel, signature, capability, folder)
     local_bytes = re.search(r"(\d+) bytes stack frame, (\d+) bytes spill", report).groups()
-    if name.startswith((*TUNED, "tensor_core")) and local_bytes != ("0", "0"):
+    if name.startswith((*TUNED, "tensor_core", "patch", "adaptive")) and local_bytes != ("0", "0"):
         yield f"{name} uses local memory: {local_bytes} bytes of stack and spills"
     if "float64" not in str(signature) and ".f64" in compiler.ptx(kernel, signature, capability):
         yield f"{name} does float64 arithmetic"

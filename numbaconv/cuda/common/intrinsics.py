@@ -5,7 +5,7 @@ An intrinsic receives the Numba types of its arguments. It returns its signature
 """
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -13,7 +13,7 @@ from llvmlite import ir
 
 from numbaconv.core.formulas import primitives
 from numbaconv.cuda.common.layout import Tensor
-from numbaconv.cuda.runtime.aliases import NumbaType
+from numbaconv.cuda.runtime.aliases import DeviceFunction, NumbaType
 from numbaconv.cuda.runtime.compiler import extending, types
 
 Context: TypeAlias = Any  # Numba's typing context or its target context
@@ -24,6 +24,7 @@ Overload = tuple[Any, Callable]  # a signature and its `codegen`
 intrinsic = extending.intrinsic
 INT16, INT32, INT64, FLOAT32 = ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
 SHORT_FLOATS = types.float16, types.bfloat16
+REGISTERS = {"i16": "h", "i32": "r", "i64": "l", "float": "f", "double": "d"}  # in inline assembly
 
 
 def _value_type(array: NumbaType) -> NumbaType:
@@ -218,6 +219,127 @@ def write_each(_: Context, arrays: NumbaType, index: NumbaType, values: NumbaTyp
         return context.get_dummy_value()
 
     return types.void(arrays, types.int64, values), codegen
+
+
+def _pure_asm(builder: Builder, text: str, constraints: str, *operands: ir.Value) -> ir.Value:
+    """An instruction that the compiler may merge with its equal. Its type is its last operand's."""
+    kind = ir.FunctionType(operands[-1].type, [each.type for each in operands])
+    return builder.call(ir.InlineAsm(kind, text, constraints), operands, attrs=("readnone",))
+
+
+@intrinsic
+def advance_by_steps(_: Context, array: NumbaType, count: NumbaType, step: NumbaType) -> Overload:
+    """`advance(array, count * step)`: one instruction, if `count` is a small constant."""
+
+    def codegen(context: Context, builder: Builder, _: object, args: Values) -> ir.Value:
+        size = builder.mul(args[1], INT32(context.get_abi_sizeof(_stored_type(context, array))))
+        start, text = builder.ptrtoint(args[0], INT64), "mad.wide.s32 $0, $1, $2, $3;"
+        moved = _pure_asm(builder, text, "=l,r,r,l", args[2], size, start)
+        moved = builder.select(builder.icmp_signed("==", size, INT32(0)), start, moved)
+        return builder.inttoptr(moved, args[0].type)
+
+    return array(array, types.int32, types.int32), codegen
+
+
+@intrinsic
+def read_if_below(
+    _: Context, number: NumbaType, limit: NumbaType, pointer: NumbaType, other: NumbaType
+) -> Overload:
+    """`like(other, pointer[0]) if 0 <= number < limit else other`, with no branch.
+
+    The array is in global memory, and the kernel does not write it. This takes the two numbers
+    since NVVM cannot pass a predicate to inline assembly.
+    """
+
+    def codegen(context: Context, builder: Builder, _: object, args: Values) -> ir.Value:
+        stored = _pack(context, builder, pointer, args[3], other)
+        kind, bits = stored.type, 8 * context.get_abi_sizeof(stored.type)
+        stored = builder.zext(stored, INT16) if bits == 8 else stored  # the smallest register
+        register = REGISTERS[str(stored.type)]
+        text = (
+            "{.reg .pred p; setp.lt.u32 p, $1, $2; "
+            f"@!p mov.b{max(bits, 16)} $0, $4; @p ld.global.nc.b{bits} $0, [$3];}}"
+        )
+        operands = *args[:2], builder.ptrtoint(args[2], INT64), stored
+        stored = _pure_asm(builder, text, f"=&{register},r,r,l,{register}", *operands)
+        stored = builder.trunc(stored, kind) if bits == 8 else stored
+        value = _unpack(context, builder, pointer, stored)
+        return context.cast(builder, value, _value_type(pointer), other)
+
+    return other(types.int32, types.int32, pointer, other), codegen
+
+
+Case = tuple[int, ...]  # the indices of one turn of a loop
+
+
+class _Callee:
+    """A device function, typed for the indices of a case followed by some other arguments."""
+
+    def __init__(self, typing: Context, function: DeviceFunction, case: Case, *rest: NumbaType):
+        self.kind, arguments = typing.resolve_value_type(function), (types.int64,) * len(case)
+        self.signature = typing.resolve_function_type(self.kind, arguments + rest, {})
+
+    def call(self, context: Context, builder: Builder, case: Case, *rest: ir.Value) -> ir.Value:
+        return context.get_function(self.kind, self.signature)(builder, [*map(INT64, case), *rest])
+
+
+def _items(builder: Builder, values: ir.Value) -> list[ir.Value]:
+    return [builder.extract_value(values, place) for place in range(len(values.type.elements))]
+
+
+def unrolled(cases: Sequence[Case], body: DeviceFunction) -> DeviceFunction:
+    """A function of `*arguments` that runs this loop as straight-line code:
+
+        for case in cases:
+            body(*case, *arguments)
+
+    A local array stays in registers only if every index into it is a constant. Numba has no
+    `#pragma unroll`, and the compiler unrolls only short loops by itself.
+    """
+
+    @intrinsic
+    def loop(typing: Context, *arguments: NumbaType) -> Overload:
+        callee = _Callee(typing, body, cases[0], *arguments)
+
+        def codegen(context: Context, builder: Builder, _: object, args: Values) -> ir.Value:
+            values = _items(builder, args[0])
+            for case in cases:
+                callee.call(context, builder, case, *values)
+            return context.get_dummy_value()
+
+        return types.void(types.StarArgTuple.from_types(arguments)), codegen
+
+    return loop
+
+
+def unrolled_nest(
+    cases: Mapping[Case, Sequence[Case]], fetch: DeviceFunction, use: DeviceFunction
+) -> DeviceFunction:
+    """The same for two loops. It is a function of two tuples, `source` and `state`:
+
+    for outer in cases:
+        value = fetch(*outer, *source)
+        for inner in cases[outer]:
+            use(*inner, value, *state)
+    """
+
+    @intrinsic
+    def nest(typing: Context, source: NumbaType, state: NumbaType) -> Overload:
+        first = next(iter(cases))
+        fetcher = _Callee(typing, fetch, first, *source)
+        user = _Callee(typing, use, cases[first][0], fetcher.signature.return_type, *state)
+
+        def codegen(context: Context, builder: Builder, _: object, args: Values) -> ir.Value:
+            source_values, state_values = (_items(builder, each) for each in args)
+            for outer, inners in cases.items():
+                value = fetcher.call(context, builder, outer, *source_values)
+                for inner in inners:
+                    user.call(context, builder, inner, value, *state_values)
+            return context.get_dummy_value()
+
+        return types.void(source, state), codegen
+
+    return nest
 
 
 def _offset(

@@ -1,4 +1,7 @@
-"""Plans for the pools and their gradients. All the arrays of a pass have one memory order."""
+"""Plans for the pools and their gradients. All the arrays of a pass have one memory order.
+
+These launch the plain kernels, which serve any pool. `tuned.py` has the faster algorithms.
+"""
 
 from itertools import starmap, zip_longest
 from math import prod
@@ -77,23 +80,26 @@ def plan_gradient_by_indices(task: Task, multiprocessors: int) -> Plan:
     return _one_launch(launch, dy, _indices_like(dy), dx)
 
 
-def plan_maximum_gradient(task: Task, multiprocessors: int) -> Plan:
-    """Search `x` for the indices again, and then go by those."""
-    size, index_dtype = prod(task.problem.output_shape), task.problem.index_dtype
-    search = plan_maximum(task, multiprocessors)
-    gather = plan_gradient_by_indices(task, multiprocessors)
+def searching_again(plan_search: Planner, plan_gather: Planner) -> Planner:
+    """A maximum's gradient from `x`: search it for the indices again, and then go by those."""
 
-    def run(runtime: Runtime, *given: DeviceArray, extras: Extras) -> None:
-        (dy, x, dx), indices = given, runtime.empty(size, index_dtype)
-        search.run(runtime, x, None, indices, extras=extras)
-        gather.run(runtime, dy, indices, dx, extras=extras)
+    def plan(task: Task, multiprocessors: int) -> Plan:
+        size, index_dtype = prod(task.problem.output_shape), task.problem.index_dtype
+        search, gather = plan_search(task, multiprocessors), plan_gather(task, multiprocessors)
 
-    return Plan(run, size * index_dtype.itemsize)
+        def run(runtime: Runtime, *given: DeviceArray, extras: Extras) -> None:
+            (dy, x, dx), indices = given, runtime.empty(size, index_dtype)
+            search.run(runtime, x, None, indices, extras=extras)
+            gather.run(runtime, dy, indices, dx, extras=extras)
+
+        return Plan(run, size * index_dtype.itemsize)
+
+    return plan
 
 
 PLANNERS: dict[Pass, Planner] = {
     Pass.MAX: plan_maximum,
-    Pass.MAX_INPUT: plan_maximum_gradient,
+    Pass.MAX_INPUT: searching_again(plan_maximum, plan_gradient_by_indices),
     Pass.MAX_ROUTE: plan_gradient_by_indices,
     Pass.AVERAGE: plan_average,
     Pass.AVERAGE_INPUT: plan_average_gradient,

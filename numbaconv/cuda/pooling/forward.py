@@ -10,7 +10,7 @@ A thread's number is also the offset of its result, so a warp's stores coalesce.
 from numbaconv.cuda.common.intrinsics import index_at, is_given, like, write
 from numbaconv.cuda.common.layout import Tensor
 from numbaconv.cuda.common.reduction import start_sum, value_of
-from numbaconv.cuda.pooling.windows import PoolGeometry, divisor_at, pixel_in, window_of
+from numbaconv.cuda.pooling.windows import PoolGeometry, beats, divisor_at, pixel_in, window_of
 from numbaconv.cuda.runtime.compiler import cuda, kernel
 
 
@@ -28,7 +28,7 @@ def maximum(x: Tensor, y: Tensor, indices: Tensor, count: int, pool: PoolGeometr
             for column in range(window.columns):
                 pixel = pixel_in(window, layer, row, column)
                 value = x[n, c, pixel]
-                if value > best or value != value:  # a NaN beats everything
+                if beats(value, best):
                     best, winner = value, pixel
     if is_given(y.data):
         write(y.data, thread, best)

@@ -16,7 +16,7 @@ import numpy as np
 from numbaconv.cuda.common.intrinsics import index_at, is_given, like, write
 from numbaconv.cuda.common.layout import Tensor, unravel
 from numbaconv.cuda.common.reduction import start_sum, value_of
-from numbaconv.cuda.pooling.windows import PoolGeometry, divisor_at, pixel_in, window_of
+from numbaconv.cuda.pooling.windows import PoolGeometry, beats, divisor_at, pixel_in, window_of
 from numbaconv.cuda.runtime.aliases import KernelFunction
 from numbaconv.cuda.runtime.compiler import THREADS, cuda, device_function, kernel, named_kernel
 
@@ -25,8 +25,7 @@ from numbaconv.cuda.runtime.compiler import THREADS, cuda, device_function, kern
 def winner_of(x: Tensor, n: int, c: int, one: int, other: int) -> int:
     """Of two pixels, the one that a search from the window's start would end up with."""
     first, last = min(one, other), max(one, other)
-    best, value = x[n, c, first], x[n, c, last]
-    return last if value > best or value != value else first
+    return last if beats(x[n, c, last], x[n, c, first]) else first
 
 
 @kernel

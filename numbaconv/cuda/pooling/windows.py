@@ -5,10 +5,19 @@ from typing import NamedTuple
 from numbaconv.core import indexing
 from numbaconv.core.indexing import PoolAxis
 from numbaconv.cuda.common.layout import Triple, unravel
-from numbaconv.cuda.runtime.compiler import device_function
+from numbaconv.cuda.runtime.aliases import Pointer, Scalar
+from numbaconv.cuda.runtime.compiler import device_function, types
 
 window_within = device_function(indexing.window_within)
 outputs_reaching = device_function(indexing.outputs_reaching)
+
+
+class PoolArrays(NamedTuple):
+    """The arrays of a tuned kernel."""
+
+    source: Pointer  # x or dy
+    result: Pointer  # y or dx; null, if a maximum is to find its indices alone
+    indices: Pointer  # laid out as y is; null, if there are none
 
 
 class PoolGeometry(NamedTuple):
@@ -26,6 +35,18 @@ class ClippedWindow(NamedTuple):
     rows: int
     columns: int
     steps: Triple  # in pixels, between its layers, its rows and its columns
+
+
+@device_function
+def beats(value: Scalar, best: Scalar) -> bool:
+    """Whether a later pixel takes over as the maximum. A NaN beats everything."""
+    return (value > best) | (value != value)
+
+
+@device_function
+def is_pixel(index: int, pixels: int) -> bool:
+    """`0 <= index < pixels` in one comparison of 64 bits: a caller's index may be anything."""
+    return types.uint64(index) < types.uint64(pixels)
 
 
 @device_function

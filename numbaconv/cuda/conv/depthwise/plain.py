@@ -1,4 +1,4 @@
-"""Depthwise convolution, in which each channel has a filter of its own.
+"""Depthwise convolution with any window, four channels to a thread.
 
     for output, four channels:                  # a thread each
         for tap:
@@ -8,22 +8,19 @@
         for each output of the split:
             partial_sums[split, tap, channels] += x[pixel under the tap, ...] * dy[output, ...]
 
-With no sum over channels there is no matrix product, and memory is the limit. Threads follow the
-source's memory order, so that a warp's loads coalesce.
+Threads follow the source's memory order, so that a warp's loads coalesce.
 """
 
 from functools import cache
 from typing import NamedTuple
 
-from numbaconv.core.device import Algorithm
-from numbaconv.core.problem import ConvProblem
-from numbaconv.core.task import Pass, Plan, Task
+from numbaconv.core.task import Plan, Task
 from numbaconv.core.window import ceil_div
 from numbaconv.cuda.common import limits
 from numbaconv.cuda.common.fast_divmod import FastDivmod, fast_divmod
 from numbaconv.cuda.common.intrinsics import read_vec4, write_vec4, zero_for
 from numbaconv.cuda.common.vectors import add_products, load_scalars, load_vec4, round_up, splat
-from numbaconv.cuda.conv.phases import by_pass, forward_conv, plan_phases
+from numbaconv.cuda.conv.phases import forward_conv, plan_phases
 from numbaconv.cuda.conv.plain_conv import PlainConv, locate_output, result_offset, source_offset
 from numbaconv.cuda.conv.results import PlainArrays, load_bias, store_result
 from numbaconv.cuda.conv.split_k import GradientArrays, SplitLayout, plan_split_gradient
@@ -131,17 +128,3 @@ def plan_weight_gradient(task: Task, multiprocessors: int) -> Plan:
     launch = GpuLaunch.for_each(splits * size // 4, function, *as_int32(constants))
     parts = SplitLayout(splits, size, group_step=1, tap_step=conv.padded_filters)
     return plan_split_gradient(task, launch, parts)
-
-
-def rejects(task: Task) -> str | None:
-    problem: ConvProblem = task.problem
-    if problem.groups == problem.in_channels == problem.out_channels:
-        return None
-    return "it needs one input channel and one output channel in each group"
-
-
-def prefers(task: Task) -> bool:
-    return task.problem.groups >= 4 or task.pass_ is Pass.CONV_WEIGHT
-
-
-ALGORITHM = Algorithm("depthwise", by_pass(plan, plan_weight_gradient), rejects, prefers)

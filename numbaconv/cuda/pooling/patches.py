@@ -1,0 +1,261 @@
+"""Pools with small windows, by register tiling. `common/patches.py` has the loops' geometry.
+
+for image, channel, patch of y:             # a thread each
+    for each pixel of x under the patch:
+        for each cell whose window covers the pixel:
+            y[cell] = max or sum of y[cell] and x[pixel]
+
+for image, channel, patch of dx:            # the gradients gather: a thread each
+    for each output whose window overlaps the patch:
+        for each cell in that window:
+            dx[cell] += its share of dy[output]
+"""
+
+from functools import cache
+from math import inf, nan, prod
+from typing import NamedTuple
+
+import numpy as np
+
+from numbaconv.core import arrays
+from numbaconv.core.indexing import pool_axes
+from numbaconv.core.problem import PoolProblem
+from numbaconv.core.task import Pass, Task
+from numbaconv.cuda.common.fast_divmod import FastDivmod, fast_divmod, is_below
+from numbaconv.cuda.common.intrinsics import is_given, like
+from numbaconv.cuda.common.patches import (
+    SMALL_BLOCK,
+    PatchGrid,
+    PatchShape,
+    Region,
+    in_small_blocks,
+    is_inside,
+    locate_patch,
+    read_pixel,
+    store_cell,
+    window_rejection,
+)
+from numbaconv.cuda.pooling.windows import PoolArrays, beats, is_pixel
+from numbaconv.cuda.runtime.aliases import KernelFunction, Pointer, Scalar
+from numbaconv.cuda.runtime.compiler import cuda, device_function, int32, named_kernel
+from numbaconv.cuda.runtime.launch import GpuLaunch, as_int32
+
+SIZES = 2, 3
+
+
+class WindowAxis(NamedTuple):
+    before: int
+    counted_start: int  # positions in this range count toward an average
+    counted_stop: int
+
+
+class Windows(NamedTuple):
+    """What is not compiled in."""
+
+    height: WindowAxis
+    width: WindowAxis
+    line: FastDivmod  # the pixels in a row of x
+    pixels: int  # those in a channel of one image
+    divisor: Scalar  # of every average; if zero, each window has its own count
+
+    @classmethod
+    def of(cls, task: Task) -> "Windows":
+        _, *axes = pool_axes(task.problem)
+        height, width = (WindowAxis(a.before, a.counted_start, a.counted_stop) for a in axes)
+        divisor = arrays.sum_dtype(task.results[0].dtype).type(task.problem.divisor or 0)
+        line, pixels = FastDivmod.of(axes[1].length), prod(task.problem.lengths)
+        return cls._make((*as_int32((height, width, line, pixels)), divisor))
+
+
+@device_function
+def window_start(axis: WindowAxis, output: int, stride: int) -> int:
+    return int32(output * stride - axis.before)
+
+
+@device_function
+def counted_taps(axis: WindowAxis, output: int, size: int, stride: int) -> int:
+    """At least one, so that an output beyond the edge is no division by zero."""
+    start = window_start(axis, output, stride)
+    taps = int32(min(int32(start + size), axis.counted_stop) - max(start, axis.counted_start))
+    return max(taps, int32(1))
+
+
+@device_function
+def divisor_of(
+    row: int, column: int, outputs: Region, windows: Windows, size: int, stride: int
+) -> Scalar:
+    rows = counted_taps(windows.height, outputs.top + row, size, stride)
+    columns = counted_taps(windows.width, outputs.left + column, size, stride)
+    count = like(windows.divisor, int32(rows * columns))
+    return windows.divisor if windows.divisor else count
+
+
+@device_function
+def add(cell: int, tap: int, value: Scalar, sums: Pointer) -> None:
+    sums[cell] += value
+
+
+@cache
+def average_kernel(shape: PatchShape, dtype: np.dtype) -> KernelFunction:
+    size, stride, cells, sum_type = shape.size, shape.stride, shape.cells, dtype.type
+
+    @device_function
+    def divide(
+        cell: int, row: int, column: int, sums: Pointer, patch: Region, windows: Windows
+    ) -> None:
+        sums[cell] /= divisor_of(row, column, patch, windows, size, stride)
+
+    add_halo = shape.over_halo(read_pixel, add)
+    divide_patch, store_patch = shape.over_cells(divide), shape.over_cells(store_cell)
+
+    @named_kernel(f"patch_average_{shape}_{dtype}", SMALL_BLOCK)
+    def average(given: PoolArrays, count: int, grid: PatchGrid, windows: Windows) -> None:
+        thread = cuda.grid(1)
+        if thread >= count:
+            return
+        _, patch, halo = locate_patch(grid, thread)
+        sums = cuda.local.array(cells, sum_type)
+        for cell in range(cells):
+            sums[cell] = 0
+        add_halo((given.source, halo, sum_type(0)), (sums,))
+        divide_patch(sums, patch, windows)
+        store_patch(given.result, patch, sums)
+
+    return average
+
+
+@cache
+def average_gradient_kernel(shape: PatchShape, dtype: np.dtype) -> KernelFunction:
+    size, stride, cells, sum_type = shape.size, shape.stride, shape.cells, dtype.type
+
+    @device_function
+    def read_share(row: int, column: int, dy: Pointer, halo: Region, windows: Windows) -> Scalar:
+        divisor = divisor_of(row, column, halo, windows, size, stride)
+        return read_pixel(row, column, dy, halo, sum_type(0)) / divisor
+
+    add_halo, store_patch = shape.over_halo(read_share, add), shape.over_cells(store_cell)
+
+    @named_kernel(f"patch_average_{shape}_{dtype}", SMALL_BLOCK)
+    def gradient(given: PoolArrays, count: int, grid: PatchGrid, windows: Windows) -> None:
+        thread = cuda.grid(1)
+        if thread >= count:
+            return
+        _, patch, halo = locate_patch(grid, thread)
+        sums = cuda.local.array(cells, sum_type)
+        for cell in range(cells):
+            sums[cell] = 0
+        add_halo((given.source, halo, windows), (sums,))
+        store_patch(given.result, patch, sums)
+
+    return gradient
+
+
+@device_function
+def read_candidate(
+    row: int, column: int, x: Pointer, halo: Region, lowest: Scalar
+) -> tuple[Scalar, int]:
+    """A value, and the flat number of its pixel."""
+    pixel = int32((halo.top + row) * halo.images.width + halo.left + column)
+    return read_pixel(row, column, x, halo, lowest), pixel
+
+
+@device_function
+def keep_larger(
+    cell: int, tap: int, candidate: tuple[Scalar, int], best: Pointer, winners: Pointer
+) -> None:
+    value, pixel = candidate
+    wins = beats(value, best[cell])
+    best[cell] = cuda.selp(wins, value, best[cell])  # a conditional would become a branch
+    winners[cell] = cuda.selp(wins, pixel, winners[cell])
+
+
+@cache
+def maximum_kernel(shape: PatchShape, dtype: np.dtype, finds_indices: bool) -> KernelFunction:
+    stride, cells, value_type = shape.stride, shape.cells, dtype.type
+    search_halo = shape.over_halo(read_candidate, keep_larger)
+    store_patch = shape.over_cells(store_cell)
+
+    @named_kernel(f"patch_{'argmax' if finds_indices else 'maximum'}_{shape}_{dtype}", SMALL_BLOCK)
+    def maximum(given: PoolArrays, count: int, grid: PatchGrid, windows: Windows) -> None:
+        thread, lowest = cuda.grid(1), value_type(-inf)
+        if thread >= count:
+            return
+        _, patch, halo = locate_patch(grid, thread)
+        best, winners = cuda.local.array(cells, value_type), cuda.local.array(cells, int32)
+        for row in range(cells):  # if nothing is larger, the first pixel inside the image wins
+            top, left = max(int32(halo.top + row * stride), int32(0)), max(halo.left, int32(0))
+            best[row], winners[row] = lowest, top * halo.images.width + left
+        search_halo((given.source, halo, lowest), (best, winners))
+        if is_given(given.result):
+            store_patch(given.result, patch, best)
+        if finds_indices:
+            store_patch(given.indices, patch, winners)
+
+    return maximum
+
+
+class Shares(NamedTuple):
+    """What an output adds to the pixels of its window."""
+
+    tap: int  # of the pixel that won
+    winner: Scalar
+    others: Scalar
+
+
+@device_function
+def add_share(cell: int, tap: int, shares: Shares, sums: Pointer) -> None:
+    sums[cell] += cuda.selp(shares.tap == int32(tap), shares.winner, shares.others)
+
+
+@cache
+def maximum_gradient_kernel(shape: PatchShape, dtype: np.dtype) -> KernelFunction:
+    size, stride, cells, sum_type = shape.size, shape.stride, shape.cells, dtype.type
+
+    @device_function
+    def read_shares(
+        row: int, column: int, given: PoolArrays, halo: Region, windows: Windows
+    ) -> Shares:
+        """An index outside its window gives NaN to all the window, since a kernel cannot raise."""
+        index = read_pixel(row, column, given.indices, halo, np.int64(0))
+        h, w = fast_divmod(index, windows.line)
+        r = int32(h - window_start(windows.height, halo.top + row, stride))
+        s = int32(w - window_start(windows.width, halo.left + column, stride))
+        is_valid = is_pixel(index, windows.pixels) & is_below(r, size) & is_below(s, size)
+        is_stray, zero = is_inside(row, column, halo) & (not is_valid), sum_type(0)
+        tap = int32(r * size + s) if is_valid else int32(-1)
+        gradient = read_pixel(row, column, given.source, halo, zero)
+        return Shares(tap, gradient, sum_type(nan) if is_stray else zero)
+
+    add_halo, store_patch = shape.over_halo(read_shares, add_share), shape.over_cells(store_cell)
+
+    @named_kernel(f"patch_maximum_{shape}_{dtype}", SMALL_BLOCK)
+    def gradient(given: PoolArrays, count: int, grid: PatchGrid, windows: Windows) -> None:
+        thread = cuda.grid(1)
+        if thread >= count:
+            return
+        _, patch, halo = locate_patch(grid, thread)
+        sums = cuda.local.array(cells, sum_type)
+        for cell in range(cells):
+            sums[cell] = 0
+        add_halo((given, halo, windows), (sums,))
+        store_patch(given.result, patch, sums)
+
+    return gradient
+
+
+def launch_for(task: Task, multiprocessors: int) -> GpuLaunch:
+    window, form = task.problem.windows[0], task.results[0]
+    is_gradient = task.pass_ in (Pass.MAX_ROUTE, Pass.AVERAGE_INPUT)
+    shape, dtype = PatchShape(window.size, window.stride, is_gradient), arrays.sum_dtype(form.dtype)
+    if task.pass_ is Pass.MAX:
+        kernel = maximum_kernel(shape, dtype, len(task.results) == 2)
+    elif task.pass_ is Pass.MAX_ROUTE:
+        kernel = maximum_gradient_kernel(shape, dtype)
+    else:
+        kernel = (average_gradient_kernel if is_gradient else average_kernel)(shape, dtype)
+    grid = PatchGrid.of(task.problem, shape, form, form)
+    return in_small_blocks(grid.threads, kernel, as_int32(grid), Windows.of(task))
+
+
+def rejection(problem: PoolProblem) -> str | None:
+    return window_rejection(problem, SIZES)
