@@ -85,8 +85,9 @@ class Kernel:
         for position, (name, modifiers, operands, guard, *_) in enumerate(self.instructions):
             if position in starts:
                 fresh.clear()
-            # A guarded write may keep the old value, and so counts as a use of it.
             has_result = name not in WITHOUT_RESULT and "warp" not in modifiers
+            if has_result and guard is not None:  # the lanes that skip it keep the old value
+                lasting.update(re.findall(r"%\w+", " ".join(operands[:1])))
             targets = operands[: has_result and guard is None]
             sources = " ".join([*operands[len(targets) :], guard or ""])
             lasting.update(set(re.findall(r"%\w+", sources)) - fresh)

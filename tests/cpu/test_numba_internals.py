@@ -137,7 +137,7 @@ def test_the_pool_is_the_public_one():
         import numba
         from numbaconv.cpu.runtime import numba_internals
         numba_internals.start_pool()
-        numba_internals.set_thread_count(3)
+        numba_internals.thread_count_setter()(3)
         seen = numba.get_num_threads()
         numba.set_num_threads(2)
         uses_tbb = numba.threading_layer() == "tbb"

@@ -3,6 +3,7 @@
 import inspect
 import math
 import re
+import textwrap
 
 import numpy as np
 import pytest
@@ -156,6 +157,28 @@ def test_arrays_that_overlap_or_have_gaps():
     for y in (x[1:], numbers(512)[::2]):
         with pytest.raises(EmulatorError, match="argument 1 must be a contiguous array of its own"):
             run(reverse_twice, 2, 64, x, y, NONE)
+
+
+def test_lanes_that_skip_a_guarded_write_keep_their_value():
+    text = """.visible .entry keep(.param .u64 y)
+    {
+        .reg .pred %p<2>;
+        .reg .b32 %r<3>;
+        .reg .b64 %rd<4>;
+        ld.param.u64 %rd1, [y];
+        mov.u32 %r1, %tid.x;
+        mul.wide.u32 %rd2, %r1, 4;
+        add.s64 %rd3, %rd1, %rd2;
+        setp.lt.u32 %p1, %r1, 2;
+        mov.u32 %r2, 7;
+        @%p1 ld.global.u32 %r2, [%rd3];
+        add.s32 %r2, %r2, 10;
+        st.global.u32 [%rd3], %r2;
+        ret;
+    }"""
+    y = np.arange(4, dtype=np.int32)
+    Program(textwrap.dedent("    " + text)).run(1, 4, [y])
+    assert y.tolist() == [10, 11, 17, 17]
 
 
 def test_text_that_is_not_a_kernel():

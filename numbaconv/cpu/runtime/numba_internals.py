@@ -148,8 +148,9 @@ def get_thread_count() -> int:
     return pool._get_num_threads()
 
 
-def set_thread_count(count: int) -> None:
-    pool._set_num_threads(count)
+def thread_count_setter() -> Callable[[int], None]:
+    """The C function itself: an interrupt could stop a Python wrapper before it had called that."""
+    return pool._set_num_threads
 
 
 def can_load_tbb() -> bool:

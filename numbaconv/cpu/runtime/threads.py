@@ -95,9 +95,9 @@ def at_most(threads: int, work: Callable[[], Result]) -> Result:
 
     A context manager would not do: an interrupt inside it could leave the count low.
     """
-    before = thread_count()
+    before, set_thread_count = thread_count(), numba_internals.thread_count_setter()
     try:
-        numba_internals.set_thread_count(min(before, threads))
+        set_thread_count(min(before, threads))
         return work()
     finally:
-        numba_internals.set_thread_count(before)
+        set_thread_count(before)

@@ -3,13 +3,13 @@
     for image, channel, patch:                  # a thread each
         for pixel in the patch's halo:          # unrolled
             value = source[pixel]
-            for each cell of the patch that has a tap on the pixel:     # unrolled
-                update the cell with the value
-        store the cells
+            for each entry of the patch that has a tap on the pixel:     # unrolled
+                update the entry with the value
+        store the entries
 
-A patch is a few results of one channel, which a thread holds in registers. Its halo is the pixels
-of the source that they depend on. The window's size and stride are compiled in, so the loops leave
-no index arithmetic behind, and each pixel is loaded once for all the cells that need it.
+A patch is a few results of one channel, its entries, which a thread holds in registers. Its halo is
+the pixels of the source that they depend on. The window's size and stride are compiled in, so the
+loops leave no index arithmetic behind, and each pixel is loaded once for all entries that need it.
 
 A patch is tall and narrow. In either memory order, neighbouring threads then have neighbouring
 elements of a row, and so the order need not be compiled in.
@@ -43,7 +43,7 @@ INPUT_ROWS = 8  # a patch spans so many rows of `x` or `dx`
 
 
 class PatchShape(NamedTuple):
-    """What is compiled in. Cells and taps are numbered row by row."""
+    """What is compiled in. Entries and taps are numbered row by row."""
 
     size: int  # of the window, along both axes
     stride: int
@@ -62,7 +62,7 @@ class PatchShape(NamedTuple):
         return self.stride if self.is_gradient else 1
 
     @property
-    def cells(self) -> int:
+    def entries(self) -> int:
         return self.rows * self.columns
 
     @property
@@ -70,27 +70,29 @@ class PatchShape(NamedTuple):
         """How many windows start before a patch of `dx` and reach into it, along an axis."""
         return (self.size - 1) // self.stride
 
-    def terms(self, cells: int) -> list[tuple[int, int, int]]:
-        """Along one axis: a position in the halo, a cell, and the tap that joins the two."""
-        pairs = product(range(cells), range(self.size))
+    def terms(self, entries: int) -> list[tuple[int, int, int]]:
+        """Along one axis: a position in the halo, an entry, and the tap that joins the two."""
+        pairs = product(range(entries), range(self.size))
         if not self.is_gradient:
-            return [(cell * self.stride + tap, cell, tap) for cell, tap in pairs]
+            return [(entry * self.stride + tap, entry, tap) for entry, tap in pairs]
         return [
-            ((cell - tap) // self.stride + self.earlier_outputs, cell, tap)
-            for cell, tap in pairs
-            if (cell - tap) % self.stride == 0
+            ((entry - tap) // self.stride + self.earlier_outputs, entry, tap)
+            for entry, tap in pairs
+            if (entry - tap) % self.stride == 0
         ]
 
     def over_halo(self, fetch: DeviceFunction, use: DeviceFunction) -> DeviceFunction:
-        """Unroll `value = fetch(row, column, *source)` and `use(cell, tap, value, *state)`."""
+        """Unroll `value = fetch(row, column, *source)` and `use(entry, tap, value, *state)`."""
         uses = defaultdict(list)
         for (row, i, r), (column, j, s) in product(self.terms(self.rows), self.terms(self.columns)):
             uses[row, column].append((i * self.columns + j, r * self.size + s))
         return unrolled_nest(dict(sorted(uses.items())), fetch, use)
 
-    def over_cells(self, body: DeviceFunction) -> DeviceFunction:
-        """Unroll `body(cell, row, column, *arguments)`."""
-        return unrolled([(cell, *divmod(cell, self.columns)) for cell in range(self.cells)], body)
+    def over_entries(self, body: DeviceFunction) -> DeviceFunction:
+        """Unroll `body(entry, row, column, *arguments)`."""
+        return unrolled(
+            [(entry, *divmod(entry, self.columns)) for entry in range(self.entries)], body
+        )
 
 
 def window_rejection(problem: ConvProblem | PoolProblem, sizes: tuple[int, ...]) -> str | None:
@@ -140,7 +142,7 @@ class PatchGrid(NamedTuple):
         cls, problem: ConvProblem | PoolProblem, shape: PatchShape, x: Format, y: Format
     ) -> "PatchGrid":
         """`x` and `y` are the formats of the arrays that have the input's and output's shapes."""
-        stride, cells = shape.stride, (shape.rows, shape.columns)
+        stride, entries = shape.stride, (shape.rows, shape.columns)
         befores = [window.before for window in problem.windows if isinstance(window, Window)]
 
         def images(lengths: Shape, form: Format, *placement: int) -> Images:
@@ -149,13 +151,13 @@ class PatchGrid(NamedTuple):
 
         if shape.is_gradient:  # a patch starts where a window does
             starts = [-(before % stride) for before in befores]
-            patches = images(problem.input_shape, x, *starts, *cells)
+            patches = images(problem.input_shape, x, *starts, *entries)
             starts = [before // stride - shape.earlier_outputs for before in befores]
-            halos = images(problem.output_shape, y, *starts, *(each // stride for each in cells))
+            halos = images(problem.output_shape, y, *starts, *(each // stride for each in entries))
         else:
-            patches = images(problem.output_shape, y, 0, 0, *cells)
+            patches = images(problem.output_shape, y, 0, 0, *entries)
             starts = [-before for before in befores]
-            halos = images(problem.input_shape, x, *starts, *(each * stride for each in cells))
+            halos = images(problem.input_shape, x, *starts, *(each * stride for each in entries))
         channels = problem.input_shape[1]
         lanes = _lanes(channels) if halos.steps[1] == 1 else 1
         across = ceil_div(patches.width - patches.left, shape.columns)
@@ -221,8 +223,8 @@ def read_pixel(row: int, column: int, array: Pointer, region: Region, outside: S
 
 
 @device_function
-def store_cell(
-    cell: int, row: int, column: int, array: Pointer, patch: Region, values: Pointer
+def store_entry(
+    entry: int, row: int, column: int, array: Pointer, patch: Region, values: Pointer
 ) -> None:
     if is_inside(row, column, patch):
-        write(pointer_to(row, column, array, patch), 0, values[cell])
+        write(pointer_to(row, column, array, patch), 0, values[entry])

@@ -2,13 +2,13 @@
 
 for image, channel, patch of y:             # a thread each
     for each pixel of x under the patch:
-        for each cell whose window covers the pixel:
-            y[cell] = max or sum of y[cell] and x[pixel]
+        for each entry whose window covers the pixel:
+            y[entry] = max or sum of y[entry] and x[pixel]
 
 for image, channel, patch of dx:            # the gradients gather: a thread each
     for each output whose window overlaps the patch:
-        for each cell in that window:
-            dx[cell] += its share of dy[output]
+        for each entry in that window:
+            dx[entry] += its share of dy[output]
 """
 
 from functools import cache
@@ -32,7 +32,7 @@ from numbaconv.cuda.common.patches import (
     is_inside,
     locate_patch,
     read_pixel,
-    store_cell,
+    store_entry,
     window_rejection,
 )
 from numbaconv.cuda.pooling.windows import PoolArrays, beats, is_pixel
@@ -91,22 +91,22 @@ def divisor_of(
 
 
 @device_function
-def add(cell: int, tap: int, value: Scalar, sums: Pointer) -> None:
-    sums[cell] += value
+def add(entry: int, tap: int, value: Scalar, sums: Pointer) -> None:
+    sums[entry] += value
 
 
 @cache
 def average_kernel(shape: PatchShape, dtype: np.dtype) -> KernelFunction:
-    size, stride, cells, sum_type = shape.size, shape.stride, shape.cells, dtype.type
+    size, stride, entries, sum_type = shape.size, shape.stride, shape.entries, dtype.type
 
     @device_function
     def divide(
-        cell: int, row: int, column: int, sums: Pointer, patch: Region, windows: Windows
+        entry: int, row: int, column: int, sums: Pointer, patch: Region, windows: Windows
     ) -> None:
-        sums[cell] /= divisor_of(row, column, patch, windows, size, stride)
+        sums[entry] /= divisor_of(row, column, patch, windows, size, stride)
 
     add_halo = shape.over_halo(read_pixel, add)
-    divide_patch, store_patch = shape.over_cells(divide), shape.over_cells(store_cell)
+    divide_patch, store_patch = shape.over_entries(divide), shape.over_entries(store_entry)
 
     @named_kernel(f"patch_average_{shape}_{dtype}", SMALL_BLOCK)
     def average(given: PoolArrays, count: int, grid: PatchGrid, windows: Windows) -> None:
@@ -114,9 +114,9 @@ def average_kernel(shape: PatchShape, dtype: np.dtype) -> KernelFunction:
         if thread >= count:
             return
         _, patch, halo = locate_patch(grid, thread)
-        sums = cuda.local.array(cells, sum_type)
-        for cell in range(cells):
-            sums[cell] = 0
+        sums = cuda.local.array(entries, sum_type)
+        for entry in range(entries):
+            sums[entry] = 0
         add_halo((given.source, halo, sum_type(0)), (sums,))
         divide_patch(sums, patch, windows)
         store_patch(given.result, patch, sums)
@@ -126,14 +126,14 @@ def average_kernel(shape: PatchShape, dtype: np.dtype) -> KernelFunction:
 
 @cache
 def average_gradient_kernel(shape: PatchShape, dtype: np.dtype) -> KernelFunction:
-    size, stride, cells, sum_type = shape.size, shape.stride, shape.cells, dtype.type
+    size, stride, entries, sum_type = shape.size, shape.stride, shape.entries, dtype.type
 
     @device_function
     def read_share(row: int, column: int, dy: Pointer, halo: Region, windows: Windows) -> Scalar:
         divisor = divisor_of(row, column, halo, windows, size, stride)
         return read_pixel(row, column, dy, halo, sum_type(0)) / divisor
 
-    add_halo, store_patch = shape.over_halo(read_share, add), shape.over_cells(store_cell)
+    add_halo, store_patch = shape.over_halo(read_share, add), shape.over_entries(store_entry)
 
     @named_kernel(f"patch_average_{shape}_{dtype}", SMALL_BLOCK)
     def gradient(given: PoolArrays, count: int, grid: PatchGrid, windows: Windows) -> None:
@@ -141,9 +141,9 @@ def average_gradient_kernel(shape: PatchShape, dtype: np.dtype) -> KernelFunctio
         if thread >= count:
             return
         _, patch, halo = locate_patch(grid, thread)
-        sums = cuda.local.array(cells, sum_type)
-        for cell in range(cells):
-            sums[cell] = 0
+        sums = cuda.local.array(entries, sum_type)
+        for entry in range(entries):
+            sums[entry] = 0
         add_halo((given.source, halo, windows), (sums,))
         store_patch(given.result, patch, sums)
 
@@ -161,19 +161,19 @@ def read_candidate(
 
 @device_function
 def keep_larger(
-    cell: int, tap: int, candidate: tuple[Scalar, int], best: Pointer, winners: Pointer
+    entry: int, tap: int, candidate: tuple[Scalar, int], best: Pointer, winners: Pointer
 ) -> None:
     value, pixel = candidate
-    wins = beats(value, best[cell])
-    best[cell] = cuda.selp(wins, value, best[cell])  # a conditional would become a branch
-    winners[cell] = cuda.selp(wins, pixel, winners[cell])
+    wins = beats(value, best[entry])
+    best[entry] = cuda.selp(wins, value, best[entry])  # a conditional would become a branch
+    winners[entry] = cuda.selp(wins, pixel, winners[entry])
 
 
 @cache
 def maximum_kernel(shape: PatchShape, dtype: np.dtype, finds_indices: bool) -> KernelFunction:
-    stride, cells, value_type = shape.stride, shape.cells, dtype.type
+    stride, entries, value_type = shape.stride, shape.entries, dtype.type
     search_halo = shape.over_halo(read_candidate, keep_larger)
-    store_patch = shape.over_cells(store_cell)
+    store_patch = shape.over_entries(store_entry)
 
     @named_kernel(f"patch_{'argmax' if finds_indices else 'maximum'}_{shape}_{dtype}", SMALL_BLOCK)
     def maximum(given: PoolArrays, count: int, grid: PatchGrid, windows: Windows) -> None:
@@ -181,8 +181,8 @@ def maximum_kernel(shape: PatchShape, dtype: np.dtype, finds_indices: bool) -> K
         if thread >= count:
             return
         _, patch, halo = locate_patch(grid, thread)
-        best, winners = cuda.local.array(cells, value_type), cuda.local.array(cells, int32)
-        for row in range(cells):  # if nothing is larger, the first pixel inside the image wins
+        best, winners = cuda.local.array(entries, value_type), cuda.local.array(entries, int32)
+        for row in range(entries):  # if nothing is larger, the first pixel inside the image wins
             top, left = max(int32(halo.top + row * stride), int32(0)), max(halo.left, int32(0))
             best[row], winners[row] = lowest, top * halo.images.width + left
         search_halo((given.source, halo, lowest), (best, winners))
@@ -203,13 +203,13 @@ class Shares(NamedTuple):
 
 
 @device_function
-def add_share(cell: int, tap: int, shares: Shares, sums: Pointer) -> None:
-    sums[cell] += cuda.selp(shares.tap == int32(tap), shares.winner, shares.others)
+def add_share(entry: int, tap: int, shares: Shares, sums: Pointer) -> None:
+    sums[entry] += cuda.selp(shares.tap == int32(tap), shares.winner, shares.others)
 
 
 @cache
 def maximum_gradient_kernel(shape: PatchShape, dtype: np.dtype) -> KernelFunction:
-    size, stride, cells, sum_type = shape.size, shape.stride, shape.cells, dtype.type
+    size, stride, entries, sum_type = shape.size, shape.stride, shape.entries, dtype.type
 
     @device_function
     def read_shares(
@@ -226,7 +226,7 @@ def maximum_gradient_kernel(shape: PatchShape, dtype: np.dtype) -> KernelFunctio
         gradient = read_pixel(row, column, given.source, halo, zero)
         return Shares(tap, gradient, sum_type(nan) if is_stray else zero)
 
-    add_halo, store_patch = shape.over_halo(read_shares, add_share), shape.over_cells(store_cell)
+    add_halo, store_patch = shape.over_halo(read_shares, add_share), shape.over_entries(store_entry)
 
     @named_kernel(f"patch_maximum_{shape}_{dtype}", SMALL_BLOCK)
     def gradient(given: PoolArrays, count: int, grid: PatchGrid, windows: Windows) -> None:
@@ -234,9 +234,9 @@ def maximum_gradient_kernel(shape: PatchShape, dtype: np.dtype) -> KernelFunctio
         if thread >= count:
             return
         _, patch, halo = locate_patch(grid, thread)
-        sums = cuda.local.array(cells, sum_type)
-        for cell in range(cells):
-            sums[cell] = 0
+        sums = cuda.local.array(entries, sum_type)
+        for entry in range(entries):
+            sums[entry] = 0
         add_halo((given, halo, windows), (sums,))
         store_patch(given.result, patch, sums)
 

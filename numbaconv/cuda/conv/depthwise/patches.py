@@ -2,14 +2,14 @@
 
 for image, channel, patch of y or dx:       # a thread each, with its filter in registers
     for pixel in the patch's halo, in x or dy:
-        for each cell with a tap on the pixel:
-            sums[cell] += source[pixel] * weight[tap]
+        for each entry with a tap on the pixel:
+            sums[entry] += source[pixel] * weight[tap]
 
 for channel, worker:                        # the weight gradient, by split-K: a thread each
     for each of the worker's patches of dy:
         for pixel in the patch's halo, in x:
-            for each cell with a tap on the pixel:
-                sums[tap] += x[pixel] * dy[cell]
+            for each entry with a tap on the pixel:
+                sums[tap] += x[pixel] * dy[entry]
     partial_sums[split, :, channel] = sums
 """
 
@@ -37,7 +37,7 @@ from numbaconv.cuda.common.patches import (
     locate_patch,
     read_pixel,
     region_of,
-    store_cell,
+    store_entry,
     window_rejection,
 )
 from numbaconv.cuda.common.vectors import round_up
@@ -74,26 +74,26 @@ def load_tap(tap: int, weights: Pointer, packed: Pointer, channels: int) -> None
 
 
 @device_function
-def add_term(cell: int, tap: int, value: Scalar, sums: Pointer, weights: Pointer) -> None:
-    sums[cell] += value * weights[tap]
+def add_term(entry: int, tap: int, value: Scalar, sums: Pointer, weights: Pointer) -> None:
+    sums[entry] += value * weights[tap]
 
 
 @device_function
-def finish_cell(
-    cell: int, row: int, column: int, sums: Pointer, patch: Region, then: KernelEpilogue
+def finish_entry(
+    entry: int, row: int, column: int, sums: Pointer, patch: Region, then: KernelEpilogue
 ) -> None:
     if is_inside(row, column, patch):
         offset = patch.offset + row * patch.images.steps[2] + column * patch.images.steps[3]
-        sums[cell] = apply_epilogue(then, offset, sums[cell])
+        sums[entry] = apply_epilogue(then, offset, sums[entry])
 
 
 @cache
 def forward_kernel(shape: PatchShape, dtype: np.dtype) -> KernelFunction:
     """It serves the input gradient too. The weights are packed as `[tap, channel]`."""
-    cells, taps, sum_type = shape.cells, shape.size**2, dtype.type
+    entries, taps, sum_type = shape.entries, shape.size**2, dtype.type
     load_filter = unrolled([(tap,) for tap in range(taps)], load_tap)
     add_halo = shape.over_halo(read_pixel, add_term)
-    finish_patch, store_patch = shape.over_cells(finish_cell), shape.over_cells(store_cell)
+    finish_patch, store_patch = shape.over_entries(finish_entry), shape.over_entries(store_entry)
 
     @named_kernel(f"depthwise_{shape}_{dtype}")
     def depthwise(given: PlainArrays, count: int, grid: PatchGrid) -> None:
@@ -101,11 +101,11 @@ def forward_kernel(shape: PatchShape, dtype: np.dtype) -> KernelFunction:
         if thread >= count:
             return
         channel, patch, halo = locate_patch(grid, thread)
-        weights, sums = cuda.local.array(taps, sum_type), cuda.local.array(cells, sum_type)
+        weights, sums = cuda.local.array(taps, sum_type), cuda.local.array(entries, sum_type)
         load_filter(weights, advance(given.weights, channel), grid.channels)
         bias = bias_of(given.epilogue, channel, zero)
-        for cell in range(cells):
-            sums[cell] = bias
+        for entry in range(entries):
+            sums[entry] = bias
         add_halo((given.source, halo, zero), (sums, weights))
         if given.epilogue.is_more_than_bias:
             finish_patch(sums, patch, given.epilogue)
@@ -147,17 +147,17 @@ class Workers(NamedTuple):
 
 
 @device_function
-def load_cell(
-    cell: int, row: int, column: int, values: Pointer, dy: Pointer, patch: Region, zero: Scalar
+def load_entry(
+    entry: int, row: int, column: int, values: Pointer, dy: Pointer, patch: Region, zero: Scalar
 ) -> None:
-    values[cell] = read_pixel(row, column, dy, patch, zero)
+    values[entry] = read_pixel(row, column, dy, patch, zero)
 
 
 @device_function
-def add_to_tap(cell: int, tap: int, x: Scalar, sums: Pointer, dy: Pointer, cells: int) -> None:
-    """Only so many `cells` are outputs. A zero in place of the rest would make NaN of infinity."""
-    is_output = cell == 0 or int32(cell) < cells
-    sums[tap] = cuda.selp(is_output, sums[tap] + x * dy[cell], sums[tap])
+def add_to_tap(entry: int, tap: int, x: Scalar, sums: Pointer, dy: Pointer, entries: int) -> None:
+    """Only so many `entries` are outputs. Zeros for the rest would make NaN of an infinity."""
+    is_output = entry == 0 or int32(entry) < entries
+    sums[tap] = cuda.selp(is_output, sums[tap] + x * dy[entry], sums[tap])
 
 
 @device_function
@@ -173,8 +173,8 @@ def store_tap(tap: int, sums: Pointer, partial_sums: Pointer, channels: int) -> 
 
 @cache
 def weight_gradient_kernel(shape: PatchShape, dtype: np.dtype) -> KernelFunction:
-    cells, taps, sum_type = shape.cells, shape.size**2, dtype.type
-    load_patch, add_halo = shape.over_cells(load_cell), shape.over_halo(read_pixel, add_to_tap)
+    entries, taps, sum_type = shape.entries, shape.size**2, dtype.type
+    load_patch, add_halo = shape.over_entries(load_entry), shape.over_halo(read_pixel, add_to_tap)
     each_tap = [(tap,) for tap in range(taps)]
     add_up_warp, store_filter = unrolled(each_tap, add_across_warp), unrolled(each_tap, store_tap)
 
@@ -188,7 +188,7 @@ def weight_gradient_kernel(shape: PatchShape, dtype: np.dtype) -> KernelFunction
         rest, lane = fast_divmod(thread, grid.lanes)
         bundle, worker = fast_divmod(rest, workers.in_channel)
         channel, number = int32(bundle * grid.lanes.value + lane), uint32(worker)
-        sums, dy = cuda.local.array(taps, sum_type), cuda.local.array(cells, sum_type)
+        sums, dy = cuda.local.array(taps, sum_type), cuda.local.array(entries, sum_type)
         for tap in range(taps):
             sums[tap] = 0
         while number < uint32(grid.channel_patches):
