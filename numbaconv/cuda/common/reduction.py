@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from numbaconv.core.window import ceil_div
+from numbaconv.cuda.common.coalescing import WHOLE_WARP
 from numbaconv.cuda.common.intrinsics import like, read, write, zero_for
 from numbaconv.cuda.runtime.aliases import DeviceArray, NumbaType, Pointer, Scalar
 from numbaconv.cuda.runtime.compiler import INLINED, cuda, device_function, extending, kernel
@@ -50,6 +51,16 @@ def _add_in_kernels(total: NumbaType, term: NumbaType) -> Callable | None:
 @device_function
 def value_of(total: CompensatedSum) -> Scalar:
     return total.rounded + total.lost if math.isfinite(total.lost) else total.rounded
+
+
+@device_function
+def sum_over_warp(total: CompensatedSum) -> Scalar:
+    """The sum of a warp's totals, by a butterfly of shuffles. All its threads must call this."""
+    for distance in (16, 8, 4, 2, 1):
+        rounded = cuda.shfl_xor_sync(WHOLE_WARP, total.rounded, distance)
+        lost = cuda.shfl_xor_sync(WHOLE_WARP, total.lost, distance)
+        total = CompensatedSum(total.rounded, total.lost + lost) + rounded
+    return value_of(total)
 
 
 @kernel
