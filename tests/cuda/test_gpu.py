@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 
 import numbaconv as nc
+from numbaconv.core.formulas import batch_norm
+from numbaconv.functional import elementwise
 from tests.helpers import ORDERS, assert_close, every_layer, needs, train_briefly
 
 pytestmark = needs("cuda")
@@ -61,6 +63,10 @@ def every_kernel(arrange, **place):
         yield y
         yield getattr(nc, f"{name}_backward")(y, x, 3, 2, 1, **place)
         yield getattr(nc, f"global_{name}")(move(noise(1, 2, 33, 35)), **place)
+    for channels in (5, 8):
+        x, mean = move(noise(3, channels, 11, 13)), move(noise(channels))
+        yield elementwise.apply(batch_norm.normalise, [x], [mean] * 3, **place)
+        yield from elementwise.channel_sums(batch_norm.normalise_sums, 2, [x, x], [mean], **place)
 
 
 @pytest.mark.parametrize("order", ORDERS.values(), ids=ORDERS)

@@ -22,6 +22,7 @@ from tests.helpers import ORDERS, dtype_named, needs
 pytestmark = needs("emulator")
 CAPABILITIES = (7, 5), (8, 0), (9, 0)
 TUNED = "gemm", "tiled", "depthwise"
+MEMORY_BOUND = "normalise", "adam", "sum_", "add_partial_sums", "pack", "finish_splits"
 
 
 @cache
@@ -144,7 +145,7 @@ def faults(name, kernel, signature, capability, folder):
 
     report, _ = assemble(kernel, signature, capability, folder)
     local_bytes = re.search(r"(\d+) bytes stack frame, (\d+) bytes spill", report).groups()
-    if name.startswith((*TUNED, "tensor_core")) and local_bytes != ("0", "0"):
+    if name.startswith((*TUNED, *MEMORY_BOUND, "tensor_core")) and local_bytes != ("0", "0"):
         yield f"{name} uses local memory: {local_bytes} bytes of stack and spills"
     if "float64" not in str(signature) and ".f64" in compiler.ptx(kernel, signature, capability):
         yield f"{name} does float64 arithmetic"

@@ -1,14 +1,13 @@
 """Plan the forward pass or the input gradient as plain convolutions, one for each stride phase.
 
+    pack the weights, phase after phase, in one launch
     for each phase:                     # the forward pass has only one
-        pack the weights of the phase's taps
-        launch the algorithm's kernel on them
+        launch the algorithm's kernel on the weights of the phase's taps
 
 `core/phases.py` explains the phases.
 """
 
 from collections.abc import Callable
-from functools import partial
 from itertools import product
 from math import prod
 
@@ -22,10 +21,10 @@ from numbaconv.cuda.common.layout import Tensor
 from numbaconv.cuda.common.vectors import round_up
 from numbaconv.cuda.conv.geometry import three_windows
 from numbaconv.cuda.conv.operands import ConvArrays, ConvTensors
-from numbaconv.cuda.conv.packing import PackedCopy, WeightOrder, filters_innermost, weight_packing
+from numbaconv.cuda.conv.packing import PackedWeights, WeightOrder, filters_innermost
 from numbaconv.cuda.conv.plain_conv import PlainAxis, PlainConv
 from numbaconv.cuda.conv.results import PlainArrays
-from numbaconv.cuda.conv.split_k import finish_splits
+from numbaconv.cuda.conv.split_k import finish_launch
 from numbaconv.cuda.runtime.aliases import DeviceArray
 from numbaconv.cuda.runtime.launch import GpuLaunch, NullPointer, Runtime
 
@@ -104,36 +103,36 @@ def plan_phases(
     size, sum_dtype = prod(result.shape), result.zero.dtype
     dtype = sum_dtype if packed_dtype is None else packed_dtype
     convs = [plain_conv(task, phase) for phase in phases]
-    packings = [weight_packing(task, phase, weight_order, dtype) for phase in phases]
+    packing = PackedWeights(task, three_windows(task.problem), weight_order, dtype)
+    spans = [packing.span_of(phase) for phase in phases]
     # A stride wider than the window leaves pixels that no tap reaches.
     has_gaps = sum(conv.outputs for conv in convs) * result.shape[1] < size
     splits = 1 if has_gaps or len(convs) > 1 else count_splits(convs[0])
     launches = [launch_for(conv, splits) for conv in convs]
-    finish = GpuLaunch.for_each(size, finish_splits, 0 if has_gaps else splits)
+    finish = finish_launch(result, 0 if has_gaps else splits)
 
     def run(runtime: Runtime, given: ConvArrays, extras: Extras) -> None:
-        def pack(packing: PackedCopy) -> DeviceArray:
+        def pack() -> DeviceArray:
             weights = packing.of(runtime, given.factor)
             if extras.weight_cache is not None:  # a later call may use them on another stream
                 runtime.synchronize()
             return weights
 
         def convolve(sums: DeviceArray, then: KernelEpilogue) -> None:
-            for packing, launch in zip(packings, launches, strict=True):
-                weights = extras.cached(packing.key, partial(pack, packing))
-                runtime.launch(launch, PlainArrays(given.source, weights, sums, then))
+            weights = extras.cached(packing.key, pack)
+            for span, launch in zip(spans, launches, strict=True):
+                own = weights[span] if span.start else weights  # a slice costs the host time
+                runtime.launch(launch, PlainArrays(given.source, own, sums, then))
 
         epilogue = KernelEpilogue.of(given.result, given.bias, extras.epilogue)
         if has_gaps:  # start every pixel as a sum of no terms
-            runtime.launch(finish, NullPointer(sum_dtype), result.over(given.result), epilogue)
+            runtime.launch(finish, NullPointer(sum_dtype), given.result, epilogue)
         if splits == 1:
             convolve(given.result, epilogue)
         else:
             partial_sums = runtime.empty(splits * size, sum_dtype)
             convolve(partial_sums, KernelEpilogue.of(partial_sums, None, NO_EPILOGUE))
-            runtime.launch(finish, partial_sums, result.over(given.result), epilogue)
+            runtime.launch(finish, partial_sums, given.result, epilogue)
 
-    # One phase's weights are freed only after the next one's are packed.
-    packed_bytes = sum(sorted(packing.nbytes for packing in packings)[-2:])
     partial_bytes = splits * size * sum_dtype.itemsize if splits > 1 else 0
-    return Plan(run, packed_bytes + partial_bytes, fuses_epilogue=True)
+    return Plan(run, packing.nbytes + partial_bytes, fuses_epilogue=True)

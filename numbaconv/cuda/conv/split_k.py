@@ -8,19 +8,24 @@ This file has the second step. A weight gradient is nearly always split: it has 
 each sums over every output of every image.
 """
 
+from math import prod
 from typing import NamedTuple
 
 from numbaconv.core import arrays
 from numbaconv.core.task import Extras, Plan, Task
+from numbaconv.core.window import ceil_div
 from numbaconv.cuda.common.epilogue import KernelEpilogue, apply_epilogue, bias_of
-from numbaconv.cuda.common.intrinsics import index_at, like, read, write
+from numbaconv.cuda.common.fast_divmod import FastDivmod, fast_divmod
+from numbaconv.cuda.common.intrinsics import like, read, write, zero_for
 from numbaconv.cuda.common.layout import Tensor, with_flat_pixels
 from numbaconv.cuda.common.reduction import SumTree
 from numbaconv.cuda.conv.operands import ConvArrays
 from numbaconv.cuda.conv.packing import PackedAxis, PackedCopy
 from numbaconv.cuda.runtime.aliases import Pointer
-from numbaconv.cuda.runtime.compiler import cuda, kernel
-from numbaconv.cuda.runtime.launch import GpuLaunch, Runtime
+from numbaconv.cuda.runtime.compiler import THREADS, cuda, int32, kernel
+from numbaconv.cuda.runtime.launch import GpuLaunch, Runtime, as_int32
+
+FINISHED_BY_BLOCK = 2 * THREADS
 
 
 class GradientArrays(NamedTuple):
@@ -42,17 +47,40 @@ class SplitLayout(NamedTuple):
     channel_step: int = 0
 
 
+class SplitResult(NamedTuple):
+    """The result of a forward pass or an input gradient. Each split is laid out as it is."""
+
+    size: int
+    splits: int
+    channel_step: FastDivmod
+    channels: FastDivmod
+
+
 @kernel
 def finish_splits(
-    partial_sums: Pointer, result: Tensor, then: KernelEpilogue, count: int, splits: int
+    partial_sums: Pointer, result: Pointer, then: KernelEpilogue, shape: SplitResult
 ) -> None:
-    """The end of a forward pass or an input gradient. Each split is laid out as the result is."""
-    offset, zero = cuda.grid(1), result.zero
-    if offset < count:
-        value = bias_of(then, index_at(result, offset)[1], zero)
-        for split in range(splits):
-            value += like(zero, read(partial_sums, split * count + offset))
-        write(result.data, offset, apply_epilogue(then, offset, value))
+    """A block finishes `FINISHED_BY_BLOCK` consecutive elements."""
+    start, zero = int32(cuda.blockIdx.x * FINISHED_BY_BLOCK), zero_for(result)
+    offset, stop = (
+        int32(start + cuda.threadIdx.x),
+        min(int32(start + FINISHED_BY_BLOCK), shape.size),
+    )
+    while offset < stop:
+        _, channel = fast_divmod(fast_divmod(offset, shape.channel_step)[0], shape.channels)
+        value, place = bias_of(then, channel, zero), offset
+        while place < int32(shape.splits * shape.size):
+            value += like(zero, read(partial_sums, place))
+            place = int32(place + shape.size)
+        write(result, offset, apply_epilogue(then, offset, value))
+        offset = int32(offset + THREADS)
+
+
+def finish_launch(result: Tensor, splits: int) -> GpuLaunch:
+    """Its arrays are the partial sums, the result and a `KernelEpilogue`."""
+    size, step, channels = prod(result.shape), result.steps[1], result.shape[1]
+    shape = SplitResult(size, splits, FastDivmod.of(step), FastDivmod.of(channels))
+    return GpuLaunch(finish_splits, ceil_div(size, FINISHED_BY_BLOCK), THREADS, as_int32((shape,)))
 
 
 def plan_split_gradient(task: Task, launch: GpuLaunch, parts: SplitLayout) -> Plan:
