@@ -103,7 +103,7 @@ def plan_phases(
     size, sum_dtype = prod(result.shape), result.zero.dtype
     dtype = sum_dtype if packed_dtype is None else packed_dtype
     convs = [plain_conv(task, phase) for phase in phases]
-    packing = PackedWeights(task, three_windows(task.problem), weight_order, dtype)
+    packing = PackedWeights(task, weight_order, dtype, three_windows(task.problem))
     spans = [packing.span_of(phase) for phase in phases]
     # A stride wider than the window leaves pixels that no tap reaches.
     has_gaps = sum(conv.outputs for conv in convs) * result.shape[1] < size

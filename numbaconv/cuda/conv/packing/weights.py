@@ -17,7 +17,7 @@ from numbaconv.cuda.conv.packing.transpose import PackedCopy
 
 
 class WeightAxes(NamedTuple):
-    """An algorithm chooses the order of these, and pads any but the taps. Those are never last."""
+    """An algorithm chooses the order of these, and pads any but the taps."""
 
     group: PackedAxis
     taps: list[PackedAxis]  # one axis, through depth, height and width
@@ -34,10 +34,14 @@ def filters_innermost(axes: WeightAxes) -> list[PackedAxis]:
 
 
 class PackedWeights(PackedCopy):
-    """The packed weights of each plain convolution of a task, one after another."""
+    """The packed weights of each plain convolution of a task, one after another.
+
+    Given its three `windows`, an input gradient's taps are sorted by stride phase, which with a
+    stride of one flips the filter. Otherwise the taps keep their order.
+    """
 
     def __init__(
-        self, task: Task, windows: tuple[Window, ...], order: WeightOrder, dtype: np.dtype
+        self, task: Task, order: WeightOrder, dtype: np.dtype, windows: tuple[Window, ...] = ()
     ) -> None:
         weight, groups = ConvTensors.of(task).factor, task.problem.groups
         taps = PackedAxis.of(prod(weight.shape[2:]), weight.flat_steps.pixel)
@@ -48,7 +52,7 @@ class PackedWeights(PackedCopy):
         channel, filter_ = (outputs, inputs) if is_gradient else (inputs, outputs)
         axes = order(WeightAxes(group, [taps], channel, filter_))
         self._spans: dict[tuple[range, ...], slice] = {}
-        if not is_gradient or taps.filled == 1:
+        if not (is_gradient and windows and taps.filled > 1):
             super().__init__(axes, dtype)
             return
         place = [axis is taps for axis in axes].index(True)
