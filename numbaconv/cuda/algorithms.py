@@ -18,7 +18,7 @@ from numbaconv.cuda.pooling.tuned import ALGORITHMS as TUNED_POOLS
 from numbaconv.cuda.runtime.launch import Runtime
 from numbaconv.cuda.runtime.transfers import on_runtime
 
-# Each stride phase is two launches. With more, one launch of plain loops is quicker.
+# Each stride phase is a launch. With more, one launch of plain loops is quicker.
 MOST_PHASES = 256
 
 

@@ -36,7 +36,6 @@ from numbaconv.cuda.runtime.aliases import DeviceFunction, KernelFunction, Point
 from numbaconv.cuda.runtime.compiler import device_function, int32
 from numbaconv.cuda.runtime.launch import GpuLaunch
 
-WARP = 32
 SMALL_BLOCK = 128  # threads. With so few, each may have 255 registers.
 STRIDES = 1, 2
 INPUT_ROWS = 8  # a patch spans so many rows of `x` or `dx`

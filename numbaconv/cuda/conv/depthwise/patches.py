@@ -19,16 +19,15 @@ from typing import NamedTuple
 import numpy as np
 
 from numbaconv.core import arrays
-from numbaconv.core.phases import StridePhase
 from numbaconv.core.task import Extras, Pass, Plan, Task
 from numbaconv.core.window import ceil_div
 from numbaconv.cuda.common import limits
+from numbaconv.cuda.common.coalescing import WARP
 from numbaconv.cuda.common.epilogue import KernelEpilogue, apply_epilogue, bias_of
 from numbaconv.cuda.common.fast_divmod import FastDivmod, fast_divmod
 from numbaconv.cuda.common.intrinsics import advance, advance_by_steps, read, unrolled, write
 from numbaconv.cuda.common.patches import (
     SMALL_BLOCK,
-    WARP,
     PatchGrid,
     PatchShape,
     Region,
@@ -41,11 +40,12 @@ from numbaconv.cuda.common.patches import (
     window_rejection,
 )
 from numbaconv.cuda.common.vectors import round_up
+from numbaconv.cuda.conv.geometry import three_windows
 from numbaconv.cuda.conv.operands import ConvArrays
-from numbaconv.cuda.conv.packing import weight_packing
+from numbaconv.cuda.conv.packing import PackedWeights
 from numbaconv.cuda.conv.results import PlainArrays
 from numbaconv.cuda.conv.split_k import GradientArrays, SplitLayout, plan_split_gradient
-from numbaconv.cuda.runtime.aliases import DeviceArray, KernelFunction, Pointer, Scalar
+from numbaconv.cuda.runtime.aliases import KernelFunction, Pointer, Scalar
 from numbaconv.cuda.runtime.compiler import cuda, device_function, int32, named_kernel, uint32
 from numbaconv.cuda.runtime.launch import GpuLaunch, Runtime, as_int32
 
@@ -116,23 +116,17 @@ def forward_kernel(shape: PatchShape, dtype: np.dtype) -> KernelFunction:
 
 def plan(task: Task, multiprocessors: int) -> Plan:
     shape, dtype = _shape_of(task), _sum_dtype(task)
-    source, result, taps = task.operands[0], task.results[0], range(shape.size)
+    source, result = task.operands[0], task.results[0]
     x, y = (result, source) if shape.is_gradient else (source, result)
     grid = PatchGrid.of(task.problem, shape, x, y)
+    windows = three_windows(task.problem) if shape.stride == 1 else ()
     if shape.is_gradient and shape.stride == 1:  # that is the forward pass with the filter flipped
-        shape, taps = shape._replace(is_gradient=False), taps[::-1]
+        shape = shape._replace(is_gradient=False)
     launch = GpuLaunch.for_each(grid.threads, forward_kernel(shape, dtype), as_int32(grid))
-    phases = tuple(StridePhase(each, range(0), 0, 1) for each in (range(1), taps, taps))
-    packing = weight_packing(task, phases, lambda axes: [*axes.taps, axes.group], dtype)
+    packing = PackedWeights(task, lambda axes: [*axes.taps, axes.group], dtype, windows)
 
     def run(runtime: Runtime, given: ConvArrays, extras: Extras) -> None:
-        def pack() -> DeviceArray:
-            weights = packing.of(runtime, given.factor)
-            if extras.weight_cache is not None:  # a later call may use them on another stream
-                runtime.synchronize()
-            return weights
-
-        weights = extras.cached(packing.key, pack)
+        weights = packing.cached(runtime, given.factor, extras)
         epilogue = KernelEpilogue.of(given.result, given.bias, extras.epilogue)
         runtime.launch(launch, PlainArrays(given.source, weights, given.result, epilogue))
 
