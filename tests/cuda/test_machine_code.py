@@ -1,4 +1,4 @@
-"""Every CUDA kernel, compiled to machine code for three generations of GPU. This needs no GPU."""
+"""Every CUDA kernel, compiled to machine code for six generations of GPU. This needs no GPU."""
 
 import gc
 import re
@@ -21,7 +21,11 @@ from tests.helpers import ORDERS, dtype_named, needs
 
 pytestmark = needs("emulator")
 CAPABILITIES = (7, 5), (8, 0), (9, 0)
+MORE_CAPABILITIES = (8, 6), (10, 0), (12, 0)  # only for the tuned kernels' spills
+ALL_CAPABILITIES = sorted(CAPABILITIES + MORE_CAPABILITIES)
 TUNED = "gemm", "tiled", "depthwise"
+# An H100 has time for 4 instructions. TF32 must also round each factor that it loads.
+MOST_FOR_EACH_HMMA = {"float16": 4, "bfloat16": 4, "float32": 8.5}
 
 
 @cache
@@ -107,12 +111,19 @@ def tensor_core_launches(dtype):
     return found
 
 
-def assemble(kernel, signature, capability, folder):
-    """The assembler's report, and the path of the machine code."""
+def ptx_for(kernel, signature, capability, written_for=None):
+    """NVIDIA's compiler writes one PTX for all GPUs before sm_100, and one for those from it on."""
     from numbaconv.cuda.runtime import compiler
 
+    written_for = written_for or ((9, 0) if capability < (10, 0) else (10, 0))
+    text = compiler.ptx(kernel, signature, written_for)
+    return re.sub(r"\.target sm_\d+", ".target sm_{}{}".format(*capability), text)
+
+
+def assemble(kernel, signature, capability, folder, written_for=None):
+    """The assembler's report, and the path of the machine code."""
     source, binary = folder / "kernel.ptx", folder / "kernel.cubin"
-    source.write_text(compiler.ptx(kernel, signature, capability))
+    source.write_text(ptx_for(kernel, signature, capability, written_for))
     command = tool("nvidia-cuda-nvcc", "ptxas"), "-v", "-arch", "sm_{}{}".format(*capability)
     report = subprocess.run([*command, source, "-o", binary], capture_output=True, text=True)
     assert report.returncode == 0, report.stderr
@@ -139,24 +150,45 @@ def main_loop(listing, multiply="FFMA"):
     return max(loops, key=lambda loop: (loop[multiply], loop.total()))
 
 
-def faults(name, kernel, signature, capability, folder):
-    from numbaconv.cuda.runtime import compiler
-
-    report, _ = assemble(kernel, signature, capability, folder)
+def faults(name, kernel, signature, capability, folder, written_for=None):
+    report, _ = assemble(kernel, signature, capability, folder, written_for)
     local_bytes = re.search(r"(\d+) bytes stack frame, (\d+) bytes spill", report).groups()
     if name.startswith((*TUNED, "tensor_core")) and local_bytes != ("0", "0"):
         yield f"{name} uses local memory: {local_bytes} bytes of stack and spills"
-    if "float64" not in str(signature) and ".f64" in compiler.ptx(kernel, signature, capability):
+    if "float64" not in str(signature) and ".f64" in ptx_for(kernel, signature, capability):
         yield f"{name} does float64 arithmetic"
 
 
-@pytest.mark.parametrize("capability", CAPABILITIES, ids="sm_{0[0]}{0[1]}".format)
+@pytest.mark.parametrize("capability", ALL_CAPABILITIES, ids="sm_{0[0]}{0[1]}".format)
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
 def test_no_spill_and_no_stray_float64(dtype, capability, tmp_path):
     found = every_launch(dtype).items()
+    if capability in MORE_CAPABILITIES:
+        found = [(name, pair) for name, pair in found if name.startswith(TUNED)]
     assert not [
         fault for name, pair in found for fault in faults(name, *pair, capability, tmp_path)
     ]
+
+
+@pytest.mark.parametrize("capability", [(7, 5), (12, 0)], ids="sm_{0[0]}{0[1]}".format)
+def test_one_ptx_can_stand_for_several_targets(capability):
+    from numbaconv.cuda.runtime import compiler
+
+    launch = every_launch("float32")["gemm_weight_128x128_float32_vec4"]
+    own, shared = (
+        re.findall(r"^\t[a-z][\w.]+", write(*launch, capability), re.MULTILINE)
+        for write in (compiler.ptx, ptx_for)
+    )
+    assert len(own) > 512
+    assert own == shared
+
+
+@pytest.mark.parametrize("capability", MORE_CAPABILITIES[1:], ids="sm_{0[0]}{0[1]}".format)
+@pytest.mark.parametrize("loads", ["vec4", "scalar"])
+def test_the_weight_gradient_does_not_spill_from_older_ptx_either(loads, capability, tmp_path):
+    name = f"gemm_weight_128x128_float32_{loads}"
+    pair = every_launch("float32")[name]
+    assert not list(faults(name, *pair, capability, tmp_path, written_for=(9, 0)))
 
 
 def test_no_kernel_is_left_out():
@@ -210,3 +242,12 @@ def test_the_tensor_cores_are_fed_and_used(dtype, capability, tmp_path):
         loop = main_loop(disassemble(tmp_path / "kernel.cubin"), "HMMA")
         load = "LDS" if "weight" in name and dtype == "float32" else "LDSM"
         assert min(loop["HMMA"] // 16, loop[load], loop["LDGSTS"]) > 0, (name, loop)
+        if "128x128" in name:
+            assert loop.total() <= MOST_FOR_EACH_HMMA[dtype] * loop["HMMA"], (name, loop)
+
+
+@pytest.mark.parametrize("capability", MORE_CAPABILITIES, ids="sm_{0[0]}{0[1]}".format)
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
+def test_the_tensor_cores_do_not_spill_elsewhere(dtype, capability, tmp_path):
+    for name, pair in tensor_core_launches(dtype).items():
+        assert not list(faults(name, *pair, capability, tmp_path))

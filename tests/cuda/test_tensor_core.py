@@ -7,6 +7,7 @@ import numbaconv as nc
 from numbaconv import dispatch
 from numbaconv.emulator import EmulatorError, Program
 from numbaconv.emulator.counts import Counts
+from tests.cuda.budget import cost_of
 from tests.helpers import assert_close, dtype_named, fake_array, needs
 
 pytest.importorskip("numba_cuda")
@@ -170,6 +171,82 @@ def test_each_tile_is_right_and_wastes_no_memory_traffic(
         moving = [line for line in counts.lines.values() if line.sectors]
         assert len(moving) >= 3  # the copies, and each kernel's stores
         assert all(line.used_bytes >= 0.9 * line.moved_bytes for line in moving)
+
+
+@on_cuda
+@pytest.mark.parametrize("tile", TILES, ids=str)
+@pytest.mark.parametrize(
+    ("x_shape", "weight_shape", "options"),
+    [
+        # A stage spans several taps and several images, so every digit of a cursor carries.
+        ((11, 3, 4, 5, 5), (5, 3, 3, 2, 3), {"stride": (1, 2, 2), "padding": (1, 0, 1)}),
+        ((2, 80, 3, 3, 35), (6, 40, 2, 2, 1), {"dilation": (1, 2, 1), "padding": 1, "groups": 2}),
+    ],
+    ids=["short_axes", "long_axes"],
+)
+def test_cursors_carry(device, tile, x_shape, weight_shape, options, random, monkeypatch, replan):
+    monkeypatch.setattr(tensor_core, "choose_tile", lambda *_: tile)
+    replan(1)
+    x, weight = (np.float16(random.integers(-2, 3, shape)) for shape in (x_shape, weight_shape))
+    y = nc.reference.conv3d(x, weight, **options)
+    dy = np.float16(random.integers(-1, 2, y.shape))
+    expected = y, *nc.reference.conv3d_backward(dy, x, weight, **options)
+    options = options | {"device": device, "algorithm": "tensor_core"}
+    results = nc.conv3d(x, weight, **options), *nc.conv3d_backward(dy, x, weight, **options)
+    for result, right in zip(results, expected, strict=True):
+        np.testing.assert_array_equal(result, right)
+
+
+def test_a_weight_gradient_uses_its_sectors_where_pixels_straddle_them():
+    x, dy = (nc.channels_last(np.ones((2, channels, 7, 9), "f2")) for channels in (24, 40))
+    weight = np.ones((40, 24, 3, 3), "f2")
+    traces = nc.trace(nc.conv2d_backward)(dy, x, weight, padding=1, needs=["weight"])
+    main = [trace for trace in traces if trace.name.startswith("tensor_core")]
+    assert cost_of(main, x, dy, weight).used_share >= 0.9
+
+
+@pytest.mark.parametrize(("filters", "taps", "stride"), [(64, 7, 2), (16, 3, 1)])
+def test_a_first_layer_takes_fewer_instructions_than_with_gemm(filters, taps, stride):
+    x = nc.channels_last(np.ones((1, 3, 19 * stride, 23 * stride), "f2"))
+    weight, options = np.ones((filters, 3, taps, taps), "f2"), {"stride": stride, "padding": 1}
+    chosen, by_gemm = (
+        cost_of(nc.trace(nc.conv2d)(x, weight, **options, algorithm=name), x).instructions_per_byte
+        for name in ("auto", "gemm")
+    )
+    assert chosen < 0.75 * by_gemm
+
+
+@pytest.mark.parametrize(
+    ("channels", "filters", "taps", "stride", "algorithms"),
+    [
+        (3, 64, 7, 2, ("tensor_core", "tiled", "tensor_core")),
+        (3, 768, 16, 16, ("tensor_core", "tiled", "tensor_core")),
+        (3, 32, 3, 2, ("gemm", "tiled", "gemm")),
+        (3, 256, 1, 1, ("gemm", "tiled", "gemm")),
+        (64, 12, 3, 2, ("gemm", "tensor_core", "gemm")),
+    ],
+)
+def test_few_channels_are_padded_if_that_pays(channels, filters, taps, stride, algorithms):
+    side = (224 - taps) // stride + 1
+    x, dy = fake_array(8, channels, 224, 224), fake_array(8, filters, side, side)
+    weight = fake_array(filters, channels, taps, taps)
+    options = {"stride": stride, "precision": "tf32", "device": "emulator"}
+    plans = [nc.explain(nc.conv2d, x, weight, **options)] + [
+        nc.explain(nc.conv2d_backward, dy, x, weight, **options, needs=[need])
+        for need in ("input", "weight")
+    ]
+    assert tuple(plan.algorithm for plan in plans) == algorithms
+
+
+@pytest.mark.parametrize("need", ["forward", "weight"])
+def test_the_padded_copy_keeps_the_memory_promise(need):
+    """A whole batch's copy would be eight times the size of `x`."""
+    x, dy = np.empty((256, 1, 255, 255), "f2"), np.empty((256, 16, 63, 63), "f2")
+    weight, options = np.empty((16, 1, 7, 7), "f2"), {"stride": 4, "device": "emulator"}
+    arguments = (nc.conv2d, x) if need == "forward" else (nc.conv2d_backward, dy, x)
+    options |= {"algorithm": "tensor_core"} | ({} if need == "forward" else {"needs": [need]})
+    plan = nc.explain(*arguments, weight, **options)
+    assert plan.workspace_bytes <= x.nbytes + dy.nbytes + 64 * 2**20 < 8 * x.nbytes
 
 
 @on_cuda

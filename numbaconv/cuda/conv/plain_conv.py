@@ -10,7 +10,7 @@ for each stride phase, with `dy` as the source, and so with channels and filters
 from typing import NamedTuple
 
 from numbaconv.cuda.common.fast_divmod import FastDivmod, fast_divmod, is_below
-from numbaconv.cuda.common.layout import ArraySteps
+from numbaconv.cuda.common.layout import ArraySteps, Triple
 from numbaconv.cuda.runtime.compiler import device_function, int32
 
 
@@ -65,11 +65,23 @@ def locate_output(conv: PlainConv, output: int) -> OutputPixel:
 
 
 @device_function
+def locate_tap(conv: PlainConv, tap: int) -> Triple:
+    line, column = fast_divmod(tap, conv.width.taps)
+    layer, row = fast_divmod(line, conv.height.taps)
+    return layer, row, column
+
+
+@device_function
 def source_offset(conv: PlainConv, output: OutputPixel, tap: int) -> tuple[int, bool]:
     """Where channel 0 under a tap of an output lies in the source, and whether it is inside."""
+    return offset_under(conv, output, locate_tap(conv, tap))
+
+
+@device_function
+def offset_under(conv: PlainConv, output: OutputPixel, tap: Triple) -> tuple[int, bool]:
+    """The same for a tap that is given by its layer, row and column."""
     depth, height, width = conv.depth, conv.height, conv.width
-    tap_line, tap_column = fast_divmod(tap, width.taps)
-    tap_layer, tap_row = fast_divmod(tap_line, height.taps)
+    tap_layer, tap_row, tap_column = tap
     d = int32(output.layer * depth.stride + tap_layer * depth.dilation + depth.origin)
     h = int32(output.row * height.stride + tap_row * height.dilation + height.origin)
     w = int32(output.column * width.stride + tap_column * width.dilation + width.origin)

@@ -104,6 +104,8 @@ def gemm_kernel(tile: BlockTile, dtype: np.dtype, pass_: GemmPass) -> KernelFunc
             own_a, own_b = advance(a, int32(a_start + row)), advance(b, int32(b_start + column))
             sums = all_steps(sums, own_a, own_b, 0)
 
+        if may_split and has_right:  # no register is left to keep the block through the loop
+            block = own_block(given, conv, grid, rows, columns, may_split)
         top_left, top_right, bottom_left, bottom_right = sums
         store_patch(block, row, column, top_left)
         if has_bottom:

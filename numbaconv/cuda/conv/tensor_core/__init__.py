@@ -1,13 +1,15 @@
 """The fourth rung: `gemm`'s implicit GEMM on the tensor cores, for float16, bfloat16 and TF32.
 
     instructions.py       the PTX instructions
+    cursors.py            where the next stage of the im2col matrix lies in the source
     copies.py             from global to shared memory
     microkernel.py        the product of one tile
     forward.py            A, B and C of the forward pass and the input gradient
     weight_gradient.py    A, B and C of the weight gradient
 
 The kernels copy 16 bytes of channels at a time, so they need channels innermost, in whole copies.
-This file plans the passes, and first converts any other array to that form.
+This file plans the passes, and first converts any other array to that form. That copy pads a
+first layer's few channels with zeros.
 """
 
 from functools import partial
@@ -17,7 +19,7 @@ import numpy as np
 
 from numbaconv.core.device import Algorithm
 from numbaconv.core.problem import ConvProblem
-from numbaconv.core.task import Extras, Plan, Task
+from numbaconv.core.task import Extras, Pass, Plan, Task
 from numbaconv.cuda.common import limits
 from numbaconv.cuda.common.fast_divmod import FastDivmod
 from numbaconv.cuda.common.layout import ArraySteps, Tensor, with_flat_pixels
@@ -37,7 +39,9 @@ from numbaconv.cuda.runtime.aliases import DeviceArray
 from numbaconv.cuda.runtime.launch import GpuLaunch, Runtime
 
 LEAST_CAPABILITY = 8, 0
-LEAST_CHANNELS = 16  # in a group, on both sides
+LEAST_CHANNELS = 16  # in a group
+# A source with fewer is worth padding under so many taps, if each element is in so many products.
+LEAST_TAPS, LEAST_USES = 4, 128
 TILES = BlockTile(128, 128, 256), BlockTile(128, 64, 128), SMALL_TILE
 
 
@@ -75,7 +79,12 @@ def rejects(task: Task, capability: tuple[int, int]) -> str | None:
 
 def prefers(task: Task) -> bool:
     problem: ConvProblem = task.problem
-    return min(problem.in_channels, problem.out_channels) >= LEAST_CHANNELS * problem.groups
+    channels, filters = problem.weight_shape[1], problem.out_channels // problem.groups
+    taps, strides = prod(problem.weight_shape[2:]), prod(each.stride for each in problem.windows)
+    if task.pass_ is Pass.CONV_INPUT:  # the source is `dy`, and every tap reads all of it
+        channels, filters, strides = filters, channels, 1
+    repays_copy = taps >= LEAST_TAPS and filters * taps >= LEAST_USES * strides
+    return filters >= LEAST_CHANNELS and (channels >= LEAST_CHANNELS or repays_copy)
 
 
 def _dtype(task: Task) -> np.dtype:

@@ -5,32 +5,65 @@
             result[output, filter] += im2col[output, entry] * weights[filter, entry]
 
 In shared memory, each output and each filter has a line of BLOCK_K entries: four copies of 16
-bytes. The copies are swizzled, so that `ldmatrix` meets no bank conflict.
+bytes. The copies are swizzled, so that `ldmatrix` meets no bank conflict. A thread copies the same
+slot of two or four lines, so one cursor over the entries serves them all.
 """
 
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
 from numbaconv.cuda.common.vectors import Patch
 from numbaconv.cuda.conv.implicit_gemm import BlockTile, GemmBlock, store_row
+from numbaconv.cuda.conv.plain_conv import OutputPixel
 from numbaconv.cuda.conv.tensor_core.copies import BLOCK_K_BYTES, COPY_BYTES, copy_im2col, copy_slot
+from numbaconv.cuda.conv.tensor_core.cursors import (
+    WindowEntry,
+    locate_entry,
+    locate_outputs,
+    next_entry,
+)
 from numbaconv.cuda.conv.tensor_core.instructions import load_matrices
-from numbaconv.cuda.conv.tensor_core.microkernel import Fragment, MmaFactor, mma_kernel
-from numbaconv.cuda.runtime.aliases import KernelFunction
+from numbaconv.cuda.conv.tensor_core.microkernel import (
+    BAND,
+    Fragment,
+    MmaPass,
+    mma_kernel,
+    quarter_of,
+)
+from numbaconv.cuda.runtime.aliases import DeviceFunction, KernelFunction
 from numbaconv.cuda.runtime.compiler import cuda, device_function, int32
 
 
+class EntryCursor(NamedTuple):
+    entry: WindowEntry
+    step: WindowEntry  # BLOCK_K
+    outputs: tuple[OutputPixel, ...]  # of this thread's lines; those unused are optimised away
+
+
 @device_function
-def swizzled(buffer: int, line: int, slot: int) -> int:
+def own_slot() -> tuple[int, int]:
+    """This thread's first line, and its slot in each of its lines."""
+    return int32(cuda.threadIdx.x >> 2), int32(cuda.threadIdx.x & 3)
+
+
+@device_function
+def swizzled(line: int, slot: int) -> int:
     """Two lines fill the banks. Each pair shuffles its four slots, so eight lines never collide."""
-    return int32(buffer + line * BLOCK_K_BYTES + (slot ^ (line >> 1 & 3)) * COPY_BYTES)
+    return int32((line * BLOCK_K_BYTES + (line >> 1 & 3) * COPY_BYTES) ^ slot * COPY_BYTES)
 
 
-@device_function
-def load(buffer: int, line: int, half: int) -> Fragment:
-    lane = cuda.threadIdx.x & 31
-    return load_matrices(swizzled(buffer, int32(line + (lane & 15)), int32(2 * half + (lane >> 4))))
+@cache
+def fragment_loader(is_b: bool) -> DeviceFunction:
+    @device_function
+    def load(buffer: int, first: int, band: int, half: int) -> Fragment:
+        across, along = quarter_of(cuda.threadIdx.x >> 3 & 3, is_b)
+        line = int32(first + 8 * across + (cuda.threadIdx.x & 7))
+        own = swizzled(line, int32(2 * half + along))  # the shuffle is the same in every band
+        return load_matrices(int32(buffer + own + band * BAND * BLOCK_K_BYTES))
+
+    return load
 
 
 @device_function
@@ -52,21 +85,46 @@ def store_band(block: GemmBlock, top: int, left: int, band: Patch) -> None:
 
 @cache
 def forward_kernel(dtype: np.dtype, tile: BlockTile) -> KernelFunction:
-    per_copy = COPY_BYTES // dtype.itemsize
+    per_copy, block_k = COPY_BYTES // dtype.itemsize, BLOCK_K_BYTES // dtype.itemsize
+    apart = tile.threads * COPY_BYTES // BLOCK_K_BYTES  # the lines between two copies of a thread
+    a_turns, b_turns = tile.rows // apart, tile.columns // apart
 
     @device_function
-    def copy_source(block: GemmBlock, buffer: int, k: int, number: int) -> None:
-        line, slot = int32(number >> 2), int32(cuda.threadIdx.x & 3)
-        output, entry = int32(block.top + line), int32(k + slot * per_copy)
-        copy_im2col(swizzled(buffer, line, slot), block, output, entry)
+    def own_entry(k: int) -> int:
+        return int32(k + own_slot()[1] * per_copy)
 
     @device_function
-    def copy_weights(block: GemmBlock, buffer: int, k: int, number: int) -> None:
-        conv, line, slot = block.conv, int32(number >> 2), int32(cuda.threadIdx.x & 3)
-        column, entry = int32(block.left + column_of(line)), int32(k + slot * per_copy)
-        offset = int32((block.group * conv.filters + column) * conv.window_size + entry)
-        is_inside = (column < conv.filters) & (entry < conv.window_size)
-        copy_slot(swizzled(buffer, line, slot), block.given.weights, offset, is_inside)
+    def own_output(block: GemmBlock, turn: int) -> int:
+        return int32(block.top + own_slot()[0] + turn * apart)
 
-    a, b = MmaFactor(copy_source, load), MmaFactor(copy_weights, load)
-    return mma_kernel(f"tensor_core_{tile}_{dtype}", tile, dtype, a, b, store_band)
+    @device_function
+    def first_cursor(block: GemmBlock) -> EntryCursor:
+        conv = block.conv
+        outputs = locate_outputs(conv, own_output(block, 0), apart)
+        entry, step = locate_entry(conv, own_entry(block.k_start)), locate_entry(conv, block_k)
+        return EntryCursor(entry, step, outputs)
+
+    @device_function
+    def copy_source(block: GemmBlock, buffer: int, k: int, cursor: EntryCursor) -> EntryCursor:
+        conv, (entry, step, outputs) = block.conv, cursor
+        for turn in range(a_turns):
+            address = int32(buffer + swizzled(*own_slot()) + turn * apart * BLOCK_K_BYTES)
+            is_in_matrix = (own_output(block, turn) < conv.outputs) & (own_entry(k) < block.k_stop)
+            copy_im2col(address, block, outputs[turn], entry, is_in_matrix)
+        return EntryCursor(next_entry(conv, entry, step), step, outputs)
+
+    @device_function
+    def copy_weights(block: GemmBlock, buffer: int, k: int) -> None:
+        conv, (line, slot) = block.conv, own_slot()
+        own, entry = buffer + swizzled(line, slot), own_entry(k)
+        for turn in range(b_turns):
+            column = int32(block.left + column_of(line) + turn * apart)
+            offset = int32((block.group * conv.filters + column) * conv.window_size + entry)
+            is_inside = (column < conv.filters) & (entry < block.k_stop)
+            address = int32(own + turn * apart * BLOCK_K_BYTES)
+            copy_slot(address, block.given.weights, offset, is_inside)
+
+    name = f"tensor_core_{tile}_{dtype}"
+    load_a, load_b = fragment_loader(is_b=False), fragment_loader(is_b=True)
+    pass_ = MmaPass(name, first_cursor, copy_source, copy_weights, load_a, load_b, store_band)
+    return mma_kernel(tile, dtype, pass_)

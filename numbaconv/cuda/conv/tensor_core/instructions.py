@@ -64,6 +64,8 @@ PRODUCTS = {
 }
 load_matrices, load_transposed = _matrix_load(""), _matrix_load(".trans")
 load_word = instruction("ld.shared.b32 $0, [$1];", "r", "r", touches_memory=True)
+# The compiler cannot see into this one. Otherwise it rewrites the code around it, for the worse.
+sign_bit = instruction("shr.u32 $0, $1, 31;", "r", "r")
 round_to_tf32 = instruction("cvt.rna.tf32.f32 $0, $1;", "r", "r")
 # `start_copy(to, source, size)` copies `size` bytes, 16 or none, and fills up to 16 with zeros.
 start_copy = instruction("cp.async.cg.shared.global [$0], [$1], 16, $2;", "", "rlr", True)

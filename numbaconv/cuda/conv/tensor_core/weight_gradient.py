@@ -6,71 +6,92 @@
 
 K is the outputs, but one copy holds the channels of a single output. So both factors lie in shared
 memory the other way round, a line for each step of K, and are transposed as they are loaded.
+A thread copies the same slot of two or four lines, and keeps a cursor over the outputs for each.
 """
 
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
 from numbaconv.cuda.common.intrinsics import write_vec4
 from numbaconv.cuda.common.vectors import Patch, Vec4
 from numbaconv.cuda.conv.implicit_gemm import BlockTile, GemmBlock, partial_sums_offset
-from numbaconv.cuda.conv.tensor_core.copies import COPY_BYTES, copy_im2col, copy_slot
+from numbaconv.cuda.conv.plain_conv import OutputPixel, PlainConv, locate_output
+from numbaconv.cuda.conv.tensor_core.copies import BLOCK_K_BYTES, COPY_BYTES, copy_im2col, copy_slot
+from numbaconv.cuda.conv.tensor_core.cursors import (
+    WindowEntry,
+    locate_entry,
+    locate_outputs,
+    next_output,
+)
 from numbaconv.cuda.conv.tensor_core.instructions import load_transposed, load_word
-from numbaconv.cuda.conv.tensor_core.microkernel import Fragment, MmaFactor, mma_kernel
+from numbaconv.cuda.conv.tensor_core.microkernel import (
+    BAND,
+    Fragment,
+    MmaPass,
+    mma_kernel,
+    quarter_of,
+)
 from numbaconv.cuda.runtime.aliases import DeviceFunction, KernelFunction
 from numbaconv.cuda.runtime.compiler import cuda, device_function, int32, uint32
 
 
-@device_function
-def copy_x(address: int, block: GemmBlock, output: int, row: int) -> None:
-    copy_im2col(address, block, output, int32(block.top + row))
+class OutputCursor(NamedTuple):
+    outputs: tuple[OutputPixel, ...]  # of this thread's lines
+    step: OutputPixel  # BLOCK_K
+    entry: WindowEntry  # of its slot, which never changes
 
 
 @device_function
-def copy_dy(address: int, block: GemmBlock, output: int, column: int) -> None:
-    conv, n = block.conv, int32(block.left + column)
-    offset = int32(int32(output * conv.groups + block.group) * conv.padded_filters + n)
-    copy_slot(address, block.given.dy, offset, (output < conv.outputs) & (n < conv.filters))
+def advanced(conv: PlainConv, cursor: OutputCursor, turns: int) -> OutputCursor:
+    (first, second, third, fourth), step, entry = cursor
+    first, second = next_output(conv, first, step), next_output(conv, second, step)
+    if turns == 4:
+        third, fourth = next_output(conv, third, step), next_output(conv, fourth, step)
+    return OutputCursor((first, second, third, fourth), step, entry)
+
+
+@device_function
+def own_slot(slots: int) -> tuple[int, int]:
+    """This thread's first step and its slot. A warp copies whole lines, to use whole sectors."""
+    return int32(uint32(cuda.threadIdx.x) // slots), int32(cuda.threadIdx.x & (slots - 1))
 
 
 @cache
-def transposed_factor(copy_from: DeviceFunction, width: int, itemsize: int) -> MmaFactor:
-    """A factor whose lines are so many values wide. `copy_from` is `copy_x` or `copy_dy`."""
-    per_copy, pitch = COPY_BYTES // itemsize, width * itemsize
-    slots = pitch // COPY_BYTES
+def transposed_layout(width: int, itemsize: int, is_b: bool) -> tuple[DeviceFunction, ...]:
+    """For a factor whose lines are so many values wide: a slot's address, and a fragment's load."""
+    pitch = width * itemsize
 
     @device_function
     def swizzled(buffer: int, step: int, slot: int) -> int:
         """All lines start in the same bank, so those of one load shuffle their slots apart."""
         shuffle = step & 7 if itemsize == 2 else (step & 3) << 1
-        return int32(buffer + step * pitch + (slot ^ shuffle) * COPY_BYTES)
+        shuffled = int32((step * pitch + shuffle * COPY_BYTES) ^ (slot & 7) * COPY_BYTES)
+        return int32(buffer + shuffled + (slot & ~7) * COPY_BYTES)
 
     @device_function
-    def copy(block: GemmBlock, buffer: int, k: int, number: int) -> None:
-        step, slot = int32(uint32(number) // slots), int32(cuda.threadIdx.x & (slots - 1))
-        copy_from(swizzled(buffer, step, slot), block, int32(k + step), int32(slot * per_copy))
+    def load_halves(buffer: int, first: int, band: int, half: int) -> Fragment:
+        across, along = quarter_of(cuda.threadIdx.x >> 3 & 3, is_b)
+        step, slot = 8 * along + (cuda.threadIdx.x & 7), ((first + band * BAND) >> 3) + across
+        own = swizzled(buffer, int32(step), int32(slot))
+        return load_transposed(int32(own + 16 * half * pitch))
 
     @device_function
-    def load_halves(buffer: int, first: int, half: int) -> Fragment:
-        lane = cuda.threadIdx.x & 31
-        step, slot = 16 * half + (lane & 7) + (lane >> 4) * 8, (first >> 3) + (lane >> 3 & 1)
-        return load_transposed(swizzled(buffer, int32(step), int32(slot)))
+    def word(buffer: int, first: int, half: int, number: int) -> Fragment:
+        across, along = quarter_of(number, is_b)
+        value = int32(first + 8 * across + (cuda.threadIdx.x >> 2 & 7))
+        own = swizzled(buffer, int32(cuda.threadIdx.x & 3), int32(value >> 2)) + (value & 3) * 4
+        return load_word(int32(own + (8 * half + 4 * along) * pitch))
 
     @device_function
-    def word(buffer: int, step: int, value: int) -> Fragment:
-        return load_word(int32(swizzled(buffer, step, int32(value >> 2)) + (value & 3) * 4))
-
-    @device_function
-    def load_words(buffer: int, first: int, half: int) -> Fragment:
+    def load_words(buffer: int, first: int, band: int, half: int) -> Fragment:
         """`ldmatrix` cannot transpose values of 32 bits."""
-        step = int32(8 * half + (cuda.threadIdx.x & 3))
-        value = int32(first + (cuda.threadIdx.x >> 2 & 7))
-        later, further = int32(step + 4), int32(value + 8)
-        near = word(buffer, step, value) + word(buffer, step, further)
-        return near + word(buffer, later, value) + word(buffer, later, further)
+        first = int32(first + band * BAND)
+        two = word(buffer, first, half, 0) + word(buffer, first, half, 1)
+        return two + word(buffer, first, half, 2) + word(buffer, first, half, 3)
 
-    return MmaFactor(copy, load_halves if itemsize == 2 else load_words)
+    return swizzled, load_halves if itemsize == 2 else load_words
 
 
 @device_function
@@ -98,6 +119,40 @@ def store_band(block: GemmBlock, top: int, left: int, band: Patch) -> None:
 
 @cache
 def weight_gradient_kernel(dtype: np.dtype, tile: BlockTile) -> KernelFunction:
-    a = transposed_factor(copy_x, tile.rows, dtype.itemsize)
-    b = transposed_factor(copy_dy, tile.columns, dtype.itemsize)
-    return mma_kernel(f"tensor_core_weight_{tile}_{dtype}", tile, dtype, a, b, store_band)
+    a_address, load_a = transposed_layout(tile.rows, dtype.itemsize, is_b=False)
+    b_address, load_b = transposed_layout(tile.columns, dtype.itemsize, is_b=True)
+    per_copy, block_k = COPY_BYTES // dtype.itemsize, BLOCK_K_BYTES // dtype.itemsize
+    a_slots, b_slots = tile.rows // per_copy, tile.columns // per_copy  # in a line
+    a_apart, b_apart = tile.threads // a_slots, tile.threads // b_slots  # a thread's lines
+    a_turns, b_turns = block_k // a_apart, block_k // b_apart
+
+    @device_function
+    def first_cursor(block: GemmBlock) -> OutputCursor:
+        conv, (step, slot) = block.conv, own_slot(a_slots)
+        outputs = locate_outputs(conv, int32(block.k_start + step), a_apart)
+        entry = locate_entry(conv, int32(block.top + slot * per_copy))
+        return OutputCursor(outputs, locate_output(conv, block_k), entry)
+
+    @device_function
+    def copy_x(block: GemmBlock, buffer: int, k: int, cursor: OutputCursor) -> OutputCursor:
+        conv, (first, slot) = block.conv, own_slot(a_slots)
+        has_entry = int32(block.top + slot * per_copy) < conv.window_size
+        for turn in range(a_turns):
+            step = int32(first + turn * a_apart)
+            address, has_output = a_address(buffer, step, slot), k < int32(block.k_stop - step)
+            copy_im2col(address, block, cursor.outputs[turn], cursor.entry, has_entry & has_output)
+        return advanced(conv, cursor, a_turns)
+
+    @device_function
+    def copy_dy(block: GemmBlock, buffer: int, k: int) -> None:
+        conv, (first, slot) = block.conv, own_slot(b_slots)
+        n = int32(block.left + slot * per_copy)
+        for turn in range(b_turns):
+            step = int32(first + turn * b_apart)
+            offset = int32(int32((k + step) * conv.groups + block.group) * conv.padded_filters + n)
+            is_inside = (k < int32(block.k_stop - step)) & (n < conv.filters)
+            copy_slot(b_address(buffer, step, slot), block.given.dy, offset, is_inside)
+
+    name = f"tensor_core_weight_{tile}_{dtype}"
+    pass_ = MmaPass(name, first_cursor, copy_x, copy_dy, load_a, load_b, store_band)
+    return mma_kernel(tile, dtype, pass_)
