@@ -205,7 +205,7 @@ def test_a_weight_gradient_uses_its_sectors_where_pixels_straddle_them():
     assert cost_of(main, x, dy, weight).used_share >= 0.9
 
 
-@pytest.mark.parametrize(("filters", "taps", "stride"), [(64, 7, 2), (16, 3, 1)])
+@pytest.mark.parametrize(("filters", "taps", "stride"), [(64, 7, 2), (32, 3, 1)])
 def test_a_first_layer_takes_fewer_instructions_than_with_gemm(filters, taps, stride):
     x = nc.channels_last(np.ones((1, 3, 19 * stride, 23 * stride), "f2"))
     weight, options = np.ones((filters, 3, taps, taps), "f2"), {"stride": stride, "padding": 1}
@@ -221,8 +221,8 @@ def test_a_first_layer_takes_fewer_instructions_than_with_gemm(filters, taps, st
     [
         (3, 64, 7, 2, ("tensor_core", "tiled", "tensor_core")),
         (3, 768, 16, 16, ("tensor_core", "tiled", "tensor_core")),
-        (3, 32, 3, 2, ("gemm", "tiled", "gemm")),
-        (3, 256, 1, 1, ("gemm", "tiled", "gemm")),
+        (3, 64, 3, 2, ("gemm", "tiled", "gemm")),
+        (3, 512, 1, 1, ("gemm", "tiled", "gemm")),
         (64, 12, 3, 2, ("gemm", "tensor_core", "gemm")),
     ],
 )

@@ -41,7 +41,7 @@ from numbaconv.cuda.runtime.launch import GpuLaunch, Runtime
 LEAST_CAPABILITY = 8, 0
 LEAST_CHANNELS = 16  # in a group
 # A source with fewer is worth padding under so many taps, if each element is in so many products.
-LEAST_TAPS, LEAST_USES = 4, 128
+LEAST_TAPS, LEAST_USES = 4, 256
 TILES = BlockTile(128, 128, 256), BlockTile(128, 64, 128), SMALL_TILE
 
 
