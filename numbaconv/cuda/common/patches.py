@@ -23,6 +23,7 @@ from typing import NamedTuple
 from numbaconv.core.arrays import Format, dense_steps
 from numbaconv.core.problem import ConvProblem, PoolProblem, Shape
 from numbaconv.core.window import Window, ceil_div
+from numbaconv.cuda.common.coalescing import WARP
 from numbaconv.cuda.common.fast_divmod import FastDivmod, fast_divmod, is_below
 from numbaconv.cuda.common.intrinsics import (
     advance,
