@@ -25,6 +25,7 @@ MORE_CAPABILITIES = (8, 6), (10, 0), (12, 0)  # only for the tuned kernels' spil
 ALL_CAPABILITIES = sorted(CAPABILITIES + MORE_CAPABILITIES)
 TUNED = "gemm", "tiled", "depthwise"
 MEMORY_BOUND = "normalise", "adam", "sum_", "add_partial_sums", "pack", "finish_splits"
+IN_REGISTERS = *TUNED, *MEMORY_BOUND, "tensor_core", "patch", "adaptive"  # by the start of a name
 # An H100 has time for 4 instructions. TF32 must also round each factor that it loads.
 MOST_FOR_EACH_HMMA = {"float16": 4, "bfloat16": 4, "float32": 8.5}
 
@@ -158,8 +159,7 @@ def main_loop(listing, multiply="FFMA"):
 def faults(name, kernel, signature, capability, folder, written_for=None):
     report, _ = assemble(kernel, signature, capability, folder, written_for)
     local_bytes = re.search(r"(\d+) bytes stack frame, (\d+) bytes spill", report).groups()
-    is_tuned = name.startswith((*TUNED, *MEMORY_BOUND, "tensor_core", "patch", "adaptive"))
-    if is_tuned and local_bytes != ("0", "0"):
+    if name.startswith(IN_REGISTERS) and local_bytes != ("0", "0"):
         yield f"{name} uses local memory: {local_bytes} bytes of stack and spills"
     if "float64" not in str(signature) and ".f64" in ptx_for(kernel, signature, capability):
         yield f"{name} does float64 arithmetic"
@@ -170,7 +170,7 @@ def faults(name, kernel, signature, capability, folder, written_for=None):
 def test_no_spill_and_no_stray_float64(dtype, capability, tmp_path):
     found = every_launch(dtype).items()
     if capability in MORE_CAPABILITIES:
-        found = [(name, pair) for name, pair in found if name.startswith(TUNED)]
+        found = [(name, pair) for name, pair in found if name.startswith(IN_REGISTERS)]
     assert not [
         fault for name, pair in found for fault in faults(name, *pair, capability, tmp_path)
     ]
