@@ -21,6 +21,7 @@ from numbaconv.cuda.runtime import emulated
 from numbaconv.cuda.runtime.launch import GpuLaunch, flatten
 from numbaconv.emulator.counts import Tally
 from numbaconv.emulator.lanes import WARP
+from numbaconv.functional import losses
 from numbaconv.tracing.tracer import trace_launch
 
 OUTPUT = Path(__file__).parent / "results" / "cuda_counts.md"
@@ -36,9 +37,11 @@ CASES = [
     *(Conv(f"Depthwise {k}x{k}", (2, 96, 53, 55), 96, k, groups=96) for k in (3, 5, 7)),
     Conv("Depthwise 3x3, stride 2", (2, 96, 53, 55), 96, 3, 2, groups=96),
     Conv("Few channels", (1, 3, 203, 250), 3, 5),
+    Conv("Gray image, 15x15", (1, 1, 403, 450), 1, 15),
     Pool("Max pool 3x3, stride 2", (2, 64, 53, 55), "max_pool2d", WINDOW),
     Pool("Max pool 2x2", (2, 64, 54, 58), "max_pool2d", {"kernel_size": 2}),
     Pool("Average pool 2x2", (2, 64, 54, 58), "avg_pool2d", {"kernel_size": 2}),
+    Pool("Adaptive max pool", (2, 64, 37, 59), "adaptive_max_pool2d", {"output_size": 7}),
     Pool("Global average pool", (8, 512, 7, 7), "adaptive_avg_pool2d", {"output_size": 1}),
 ]
 COLUMNS = "Instructions a byte", "Moved bytes used", "Instructions a multiply-add"
@@ -91,7 +94,7 @@ def family_rows(case: Conv | Pool) -> Iterator[list[str]]:
         else:
             passes["input gradient"] = backward
         for name, call in passes.items():
-            searches = case.function == "max_pool2d" and name != "forward"  # so it reads x too
+            searches = "max" in case.function and name != "forward"  # so it reads x too
             yield [case.network, order, name, *cells(launches_of(call), size + searches * x.nbytes)]
 
 
@@ -100,7 +103,11 @@ def step_rows() -> Iterator[list[str]]:
     optimizer = nc.nn.SGD(model.parameters(), momentum=0.9)
     x = nc.channels_last(np.random.default_rng(0).standard_normal(STEP_SHAPE, np.float32))
     by_name = defaultdict(list)
-    for launch in launches_of(partial(steps.ours, model, optimizer, x, np.arange(len(x)))):
+    labels = np.arange(len(x))
+    step = launches_of(partial(steps.ours, model, optimizer, x, labels))
+    # The step's own loss ran on the CPU, since the emulator's arrays are NumPy's.
+    loss = launches_of(partial(losses.cross_entropy, model(x), labels, "emulator"))
+    for launch in step + loss:
         by_name[launch.name].append(launch)
     for name, launches in sorted(by_name.items()):
         size = sum(each.array_bytes for each in launches)

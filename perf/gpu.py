@@ -19,7 +19,7 @@ from time import monotonic, time
 
 ROOT = Path(__file__).resolve().parent.parent
 CHECK_SECONDS, TOTAL_SECONDS, CLOSING_SECONDS = 210, 470, 30
-ALGORITHMS = "depthwise", "tiled", "gemm", "direct", "patch", "adaptive"
+ALGORITHMS = "depthwise", "stencil", "tiled", "gemm", "direct", "patch", "adaptive"
 
 
 def checks(dry_run: bool) -> dict[str, list[str]]:

@@ -1,4 +1,4 @@
-"""Frozen, validated descriptions of a convolution, of a pooling, and of an elementwise formula."""
+"""Frozen, validated descriptions of a convolution, a pooling, an elementwise formula and a loss."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -165,7 +165,15 @@ class ElementwiseProblem(NamedTuple):
         return _join(self.shape)
 
 
-Problem = ConvProblem | PoolProblem | ElementwiseProblem
+class LossProblem(NamedTuple):
+    shape: Shape  # of the logits
+
+    @property
+    def batch(self) -> int:
+        return self.shape[0]
+
+
+Problem = ConvProblem | PoolProblem | ElementwiseProblem | LossProblem
 
 
 def _output_lengths(problem: ConvProblem | PoolProblem) -> Shape:

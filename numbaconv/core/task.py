@@ -23,13 +23,14 @@ class Pass(StrEnum):
     MAX_ROUTE = "maximum gradient by indices"  # dy, indices -> dx
     APPLY = "formula"  # operands, coefficients -> the formula's results
     FORMULA_SUM = "sum of a formula"  # the same -> each result's sum by channel
+    CROSS_ENTROPY = "cross-entropy"  # logits, labels -> dlogits, each label's loss
 
 
 class Task(NamedTuple):
     """Everything that a plan may depend on."""
 
     pass_: Pass
-    problem: Any  # a ConvProblem, a PoolProblem or an ElementwiseProblem, to suit the pass
+    problem: Any  # whichever kind of `Problem` suits the pass
     operands: tuple[Format, ...]
     results: tuple[Format, ...]
     precision: str = "full"

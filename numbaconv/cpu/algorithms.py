@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from numbaconv.core.device import Algorithm, Device
 from numbaconv.core.task import Pass, Planner, Task
-from numbaconv.cpu import elementwise
+from numbaconv.cpu import cross_entropy, elementwise
 from numbaconv.cpu.common import non_finite, padding
 from numbaconv.cpu.conv import bias_gradient, depthwise, direct, gemm, stencil, winograd
 from numbaconv.cpu.pooling import direct as direct_pooling
@@ -65,7 +65,7 @@ ALGORITHMS = (
         _by_pass(direct.plan, direct.plan, direct.plan)
         | direct_pooling.PLANNERS
         | elementwise.PLANNERS
-        | {Pass.CHANNEL_SUM: bias_gradient.plan},
+        | {Pass.CHANNEL_SUM: bias_gradient.plan, Pass.CROSS_ENTROPY: cross_entropy.plan},
     ),
 )
 CPU = Device("cpu", f"{TARGET.name} vectors", algorithms=ALGORITHMS, workers=thread_count)

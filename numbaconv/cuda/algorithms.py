@@ -9,7 +9,7 @@ from numbaconv.core.task import Pass, Planner, Task
 from numbaconv.core.window import ceil_div
 from numbaconv.cuda import elementwise, pooling
 from numbaconv.cuda.common import limits
-from numbaconv.cuda.conv import depthwise, direct, gemm, tensor_core, tiled
+from numbaconv.cuda.conv import depthwise, direct, gemm, stencil, tensor_core, tiled
 from numbaconv.cuda.conv.batch_chunks import in_batch_chunks, most_images, scratch_allowed
 from numbaconv.cuda.conv.non_finite import with_any_weights
 from numbaconv.cuda.conv.operands import with_named_arrays
@@ -24,10 +24,15 @@ MOST_PHASES = 256
 
 def algorithms_on(runtime: Runtime) -> tuple[Algorithm, ...]:
     on_tensor_cores = tensor_core.algorithm(runtime.capability)
-    tuned = map(_completed, (depthwise.ALGORITHM, on_tensor_cores, tiled.ALGORITHM, gemm.ALGORITHM))
+    for_windows = stencil.ALGORITHM._replace(prefers=_prefers_stencil), depthwise.ALGORITHM
+    tuned = map(_completed, (*for_windows, on_tensor_cores, tiled.ALGORITHM, gemm.ALGORITHM))
     by_definition = dict.fromkeys(direct.KERNELS, with_named_arrays(direct.plan))
     last = Algorithm("direct", by_definition | pooling.PLANNERS | elementwise.PLANNERS)
     return tuple(on_runtime(runtime, each) for each in (*tuned, *TUNED_POOLS, last))
+
+
+def _prefers_stencil(task: Task) -> bool:
+    return stencil.prefers(task) and not depthwise.is_compiled_in(task)
 
 
 def _completed(tuned: Algorithm) -> Algorithm:

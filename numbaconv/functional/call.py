@@ -18,7 +18,7 @@ from numbaconv.functional import repeats
 
 
 class Step:
-    """One pass over given arrays. All its results have one shape."""
+    """One pass over given arrays. Its results have one shape, unless they are given as `out`."""
 
     def __init__(
         self,
@@ -148,7 +148,7 @@ def _kernel(
         call = prepare_for_rank(*args, **kwargs)
         if key and call.is_bare and repeats.are_same(call.steps[0].operands, given):
             if len(known) >= repeats.MOST_REMEMBERED:
-                known.clear()
+                known.pop(next(iter(known)), None)
             step = call.steps[0].with_operands(())
             del step.choice  # only `dispatch` keeps plans, and so bounds their memory
             known[key] = step

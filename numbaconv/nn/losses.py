@@ -6,11 +6,11 @@ import numpy as np
 
 from numbaconv.core import arrays
 from numbaconv.core.arrays import Array
+from numbaconv.functional import losses
 
 Loss: TypeAlias = Any  # a float or, so that nothing waits for a GPU, a CuPy array with no axes
 
 
-@np.errstate(invalid="ignore", over="ignore")
 def cross_entropy(logits: Array, labels: Array) -> tuple[Loss, Array]:
     """The mean of `-log(softmax(logits)[label])`.
 
@@ -32,17 +32,8 @@ def cross_entropy(logits: Array, labels: Array) -> tuple[Loss, Array]:
             f"got values from {labels.min()} to {labels.max()}"
         )
     with arrays.device_of(logits):
-        numbers = arrays.arange_beside(logits, classes, np.int64).reshape(
-            (-1, *[1] * (logits.ndim - 2))
-        )
-        is_label = arrays.beside(logits, labels)[:, None] == numbers
-        shifted = _widened(logits) - _widened(logits).max(axis=1, keepdims=True)
-        weights = np.exp(shifted)
-        total = weights.sum(axis=1, keepdims=True)
-        losses = np.where(is_label, np.log(total) - shifted, 0).sum(axis=1)
-        # Labels on a GPU were not checked. One that names no class makes this 0 / 0.
-        loss = _mean(losses / is_label.sum(axis=1))
-        return loss, _like(logits, (weights / total - is_label) / labels.size)
+        dlogits, each = losses.cross_entropy(logits, arrays.beside(logits, labels))
+        return _mean(each), dlogits
 
 
 @np.errstate(invalid="ignore", over="ignore")
@@ -67,8 +58,8 @@ def _widened(array: Array) -> Array:
     return array.astype(arrays.sum_dtype(arrays.result_dtype(array.dtype)), copy=False)
 
 
-def _mean(losses: Array) -> Loss:
-    mean = losses.mean(dtype=np.float64)
+def _mean(terms: Array) -> Loss:
+    mean = terms.mean(dtype=np.float64)
     return mean if arrays.on_gpu(mean) else float(mean)
 
 

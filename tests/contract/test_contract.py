@@ -10,12 +10,13 @@ from numbaconv.core.formulas import activations, batch_norm
 from numbaconv.core.task import Pass
 from numbaconv.cpu import simd
 from numbaconv.cpu.common.microkernel import KC
+from numbaconv.functional import losses
 from numbaconv.nn.kernels import Kernels
 from numbaconv.profiling.checking import ReferenceKernels
 from tests.helpers import MODES, ORDERS, TOLERANCES, assert_close, dtype_named, on_device
 
 LANES = simd.lanes(4)
-FORMULA_PASSES = {Pass.APPLY, Pass.FORMULA_SUM}  # no public function has these
+PRIVATE_PASSES = {Pass.APPLY, Pass.FORMULA_SUM, Pass.CROSS_ENTROPY}  # no public function has these
 WIDTHS = range(1, simd.MAX_VECTORS + 1)
 
 
@@ -78,6 +79,9 @@ CUDA_EDGES = [
         ("conv", (2, size, 5, 6), (size, 1, 3, 2), {"groups": size, "stride": (2, 1), "padding": 1})
         for size in around(8)
     ),
+    # A stencil's patches: each count of filters, a ragged four, and groups.
+    *(("conv", (2, 2, 9, 5), (filters, 2, 3, 2), {"padding": 1}) for filters in (1, 3, 6)),
+    ("conv", (2, 4, 17, 35), (4, 2, 3, 3), {"groups": 2, "stride": 2, "padding": (1, 2)}),
     # Depthwise patches, whole and ragged.
     ("conv", (2, 5, 9, 4), (5, 1, 3, 3), {"groups": 5, "padding": [(1, 1), (4, 0)]}),
     ("conv", (2, 48, 8, 5), (48, 1, 3, 3), {"groups": 48, "stride": 2, "padding": (1, 2)}),
@@ -142,6 +146,7 @@ POOLS = [
         for shape, options in [
             *(((2, channels, 4, 6), {"kernel_size": 2}) for channels in (1, *around(LANES))),
             ((3, 2 * LANES + 1, 5, 6), {"kernel_size": 3, "stride": 2, "padding": 1}),
+            ((2, 3, 9, 5), {"kernel_size": 3, "stride": 1, "padding": (1, 0)}),
             ((2, 3, 9, 8), {"kernel_size": (3, 2), "stride": (2, 1), "padding": [(1, 2), (0, 1)]}),
             ((2, 3, 10, 7), {"kernel_size": 3, "stride": 2, "padding": 1, "ceil_mode": True}),
             ((2, 2, 50), {"kernel_size": 3, "stride": 7, "dilation": 4, "padding": "same"}),
@@ -157,6 +162,8 @@ POOLS = [
             (f"adaptive_{kind}_pool", (2, 3, 11, 4), {"output_size": (4, 7)}),
             (f"adaptive_{kind}_pool", (3, 3, 11, 14), {"output_size": (4, 3)}),
             (f"adaptive_{kind}_pool", (2, 3, 5, 6, 4), {"output_size": (3, None, 1)}),
+            (f"adaptive_{kind}_pool", (2, 3, 45, 31), {"output_size": (4, 2)}),
+            (f"adaptive_{kind}_pool", (1, 3, 41, 5), {"output_size": (38, 4)}),
             (f"global_{kind}_pool", (2, 5, 9, 8), {}),
             (f"global_{kind}_pool", (2, 3, 33, 32), {}),
             (
@@ -256,7 +263,7 @@ def test_contract(device, algorithm, dtype, machine, random, guarded, replan):
                 assert_close(result, right, context, tolerance)
         for array, original in zip(arrays, before, strict=True):
             np.testing.assert_array_equal(array, original, context)
-    assert served == set(algorithm.planners) - FORMULA_PASSES
+    assert served == set(algorithm.planners) - PRIVATE_PASSES
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES)
@@ -277,6 +284,28 @@ def test_formulas(device, dtype, random, guarded, replan):
             results, expected = (getattr(each, method)(*arguments) for each in (kernels, oracle))
             guarded()
             assert_close(np.array(results), np.array(expected), f"in {method} of {shape}")
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES)
+def test_cross_entropy(device, dtype, random, guarded):
+    for shape, order in product([(3, 1), (5, 37), (2, 1001), (2, 19, 5, 7)], ORDERS.values()):
+        logits = (1000 + 4 * random.standard_normal(shape)).astype(dtype_named(dtype))
+        labels = random.integers(0, shape[1], shape[:1] + shape[2:])
+        given = order(logits) if logits.ndim > 2 else logits
+        dlogits, each = losses.cross_entropy(given, labels, device)
+        guarded()
+        weights = np.exp(logits.astype(np.float64) - 1000)
+        probabilities = weights / weights.sum(axis=1, keepdims=True)
+        is_label = np.moveaxis(np.eye(shape[1])[labels], -1, 1)
+        assert_close(dlogits, (probabilities - is_label) / labels.size)
+        assert_close(each, -np.log((probabilities * is_label).sum(axis=1, keepdims=True)))
+
+
+def test_cross_entropy_of_values_that_are_not_finite(device):
+    logits = np.float32([[0, 0, -np.inf], [0, 0, -np.inf], [0, np.nan, 1], [0, np.inf, 1]])
+    dlogits, each = losses.cross_entropy(logits, np.array([0, 2, 0, 0]), device)
+    np.testing.assert_allclose(each[:, 0], [np.log(2), np.inf, np.nan, np.nan], rtol=1e-6)
+    np.testing.assert_array_equal(8 * dlogits, [[-1, 1, 0], [1, 1, -2], *[[np.nan] * 3] * 2])
 
 
 def test_every_device_serves_every_pass():

@@ -43,8 +43,8 @@ def check_all_passes(x, weight, device, random, **options):
     ("x_shape", "weight_shape", "options", "expected"),
     [
         ((128, 64, 56, 56), (64, 64, 3, 3), {"padding": 1}, "gemm gemm gemm"),
-        ((128, 3, 224, 224), (64, 3, 7, 7), {"stride": 2, "padding": 3}, "gemm tiled gemm"),
-        ((128, 3, 224, 224), (64, 3, 11, 11), {"stride": 4}, "gemm tiled gemm"),
+        ((128, 3, 224, 224), (64, 3, 7, 7), {"stride": 2, "padding": 3}, "gemm stencil gemm"),
+        ((128, 3, 224, 224), (64, 3, 11, 11), {"stride": 4}, "gemm stencil gemm"),
         (
             (8, 37, 20, 20),
             (51, 37, 3, 3),
@@ -52,7 +52,10 @@ def check_all_passes(x, weight, device, random, **options):
             "gemm gemm gemm",
         ),
         ((8, 96, 56, 56), (96, 1, 7, 7), {"groups": 96}, "depthwise depthwise depthwise"),
-        ((1, 1, 1024, 1024), (1, 1, 15, 15), {}, "tiled tiled depthwise"),
+        ((1, 1, 1024, 1024), (1, 1, 15, 15), {}, "stencil stencil stencil"),
+        ((1, 1, 1024, 1024), (1, 1, 3, 3), {}, "depthwise depthwise depthwise"),
+        ((1, 3, 1080, 1920), (3, 3, 5, 5), {}, "stencil stencil stencil"),
+        ((1, 3, 1080, 1920), (3, 3, 5, 5), {"dilation": 2}, "tiled tiled gemm"),
         ((1, 1, 10**6), (1, 1, 65), {}, "tiled tiled depthwise"),
         ((1024, 64, 224, 224), (64, 64, 3, 3), {}, "gemm gemm gemm"),  # over 2**31, in chunks
         ((1, 64, 6000, 6000), (64, 64, 3, 3), {}, "direct direct direct"),  # and in one image

@@ -10,7 +10,7 @@ import numbaconv as nc
 from numbaconv.core.formulas import activations, arithmetic, batch_norm, updates
 from numbaconv.emulator import Program
 from numbaconv.emulator.counts import Counts
-from numbaconv.functional import elementwise
+from numbaconv.functional import elementwise, losses
 from tests.cuda.budget import cost_of
 from tests.helpers import ORDERS, assert_close, needs
 
@@ -58,6 +58,17 @@ def test_formulas_keep_to_the_budget(shape, random):
     assert_within_budget(apply(activations.relu, [x]), x, x)
     assert_within_budget(apply(batch_norm.normalise, [x], [mean] * 3), x, x)
     assert_within_budget(update(updates.adam, [x] * 4, settings, [x + 1, x + 2, x + 3]), *[x] * 7)
+
+
+@each_order
+@pytest.mark.parametrize("shape", [(37, 1000, 1), (250, 100, 1), (2, 21, 33, 35)], ids=str)
+def test_what_the_loss_costs(shape, order, random):
+    logits = order(random.standard_normal(shape, np.float32))
+    traces = nc.trace(losses.cross_entropy)(logits, np.zeros(logits[:, 0].shape, np.int64))
+    assert len(traces) == 1
+    assert (
+        cost_of(traces, logits, logits).instructions_per_byte <= 11
+    )  # each logit takes two `exp`s
 
 
 @each_shape

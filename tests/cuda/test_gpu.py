@@ -38,6 +38,7 @@ def every_kernel(arrange, **place):
         ("gemm", 8, 132, {"padding": 1}),
         ("gemm", 5, 7, {"stride": 4, "padding": 2, "padding_mode": "reflect"}),
         ("tiled", 3, 5, {"stride": (1, 2), "padding": 1}),
+        ("stencil", 3, 5, {"stride": (1, 2), "padding": 1}),
         ("depthwise", 8, 8, {"groups": 8, "padding": 1}),
         ("depthwise", 8, 8, {"groups": 8, "dilation": 2}),
         ("direct", 3, 2, {"padding": 2, "padding_mode": "circular"}),

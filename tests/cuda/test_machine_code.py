@@ -16,15 +16,15 @@ import pytest
 import numbaconv as nc
 from numbaconv import dispatch
 from numbaconv.core.formulas import batch_norm, updates
-from numbaconv.functional import elementwise
+from numbaconv.functional import elementwise, losses
 from tests.helpers import ORDERS, dtype_named, needs
 
 pytestmark = needs("emulator")
 CAPABILITIES = (7, 5), (8, 0), (9, 0)
 MORE_CAPABILITIES = (8, 6), (10, 0), (12, 0)  # only for the tuned kernels' spills
 ALL_CAPABILITIES = sorted(CAPABILITIES + MORE_CAPABILITIES)
-TUNED = "gemm", "tiled", "depthwise"
-MEMORY_BOUND = "normalise", "adam", "sum_", "add_partial_sums", "pack", "finish_splits"
+TUNED = "gemm", "tiled", "depthwise", "stencil"
+MEMORY_BOUND = "normalise", "adam", "sum_", "add_partial_sums", "pack", "finish_splits", "cross"
 IN_REGISTERS = *TUNED, *MEMORY_BOUND, "tensor_core", "patch", "adaptive"  # by the start of a name
 # An H100 has time for 4 instructions. TF32 must also round each factor that it loads.
 MOST_FOR_EACH_HMMA = {"float16": 4, "bfloat16": 4, "float32": 8.5}
@@ -59,14 +59,17 @@ def launches(dtype, tile=None):
             x, groups = order(np.ones((2, 8, 40, 40), dtype)), 8 if algorithm == "depthwise" else 1
             weight = np.ones((8, 8 // groups, 3, 3), dtype)
             options = {"groups": groups, "algorithm": algorithm, "device": "emulator"}
-            for geometry in ({"stride": 4}, {"padding": 1, "padding_mode": "reflect"}):
+            for geometry in (
+                {"stride": 2 if algorithm == "stencil" else 4},
+                {"padding": 1, "padding_mode": "reflect"},
+            ):
                 y = nc.conv2d(x, weight, **geometry, **options)
                 needed = ["input", "bias"] + ["weight"] * (algorithm != "tiled")
                 nc.conv2d_backward(y, x, weight, **geometry, **options, needs=needed)
         pools = [*product(("max_pool2d", "avg_pool2d"), (4, 40))]
         if dtype == "float32":  # the tuned ones
             pools += product(("max_pool2d", "avg_pool2d"), [2])
-            pools += product(("adaptive_max_pool2d", "adaptive_avg_pool2d"), [1])
+            pools += product(("adaptive_max_pool2d", "adaptive_avg_pool2d"), [1, 7])
         for name, size in () if tile else pools:
             y = getattr(nc, name)(x, size, device="emulator")
             getattr(nc, f"{name}_backward")(y, x, size, device="emulator")
@@ -80,6 +83,7 @@ def launch_formulas(x):
     ones = np.ones(x.shape[1], np.promote_types(x.dtype, np.float32))
     elementwise.apply(batch_norm.normalise_add_relu, [x, x], [ones] * 3, "emulator")
     elementwise.channel_sums(batch_norm.normalise_sums, 2, [x, x], [ones], "emulator")
+    losses.cross_entropy(x, np.zeros(x[:, 0].shape, np.int64), "emulator")
     elementwise.update(updates.adam, [x] * 4, [ones] * 7, [x.copy("K")] * 3, "emulator")
 
 

@@ -48,11 +48,12 @@ def pool_costs(stem, x, *window):
 
 
 @in_each_order
-@pytest.mark.parametrize("window", [(2, 2), (3, 2, 1)], ids=str)
+@pytest.mark.parametrize("window", [(2, 2), (3, 2, 1), (3, 1, 1)], ids=str)
 def test_what_a_pool_costs(window, order, random):
     x = order(random.standard_normal((1, 24, 37, 59), np.float32))
     for name, cost in pool_costs("", x, *window).items():
-        assert cost.instructions_per_byte <= 10, name
+        searches_nine_times = name == "by search" and window == (3, 1, 1)
+        assert cost.instructions_per_byte <= (12.5 if searches_nine_times else 10), name
         assert cost.used_share >= least_used_share(order, 2), name
 
 
@@ -63,6 +64,15 @@ def test_what_a_global_pool_costs(shape, order, random):
     for name, cost in pool_costs("adaptive_", x, 1).items():
         assert cost.instructions_per_byte <= 10, name
         assert cost.used_share >= (0.8 if order is nc.channels_last else 0.5), name
+
+
+@in_each_order
+@pytest.mark.parametrize("outputs", [2, (4, 5), 7], ids=str)
+def test_what_an_adaptive_pool_costs(outputs, order, random):
+    x = order(random.standard_normal((2, 24, 37, 59), np.float32))
+    for name, cost in pool_costs("adaptive_", x, outputs).items():
+        assert cost.instructions_per_byte <= 10, name
+        assert cost.used_share >= 0.8 or order is not nc.channels_last, name
 
 
 @in_each_order
@@ -84,6 +94,20 @@ def test_what_depthwise_costs(size, stride, budget, order, random, replan):
     assert min(cost.used_share for cost in costs) >= least_used_share(order, stride)
 
 
+@in_each_order
+@pytest.mark.parametrize(("channels", "size"), [(3, 5), (1, 15)])
+def test_what_an_image_filter_costs(channels, size, order, random, replan):
+    """Its arithmetic alone fills the budget for each byte, so count for each multiply-add."""
+    replan(1)
+    x = order(random.standard_normal((1, channels, 79, 101), np.float32))
+    weight = random.standard_normal((channels, channels, size, size), np.float32)
+    calls = [nc.trace(nc.conv2d)(x, weight, padding="same")]
+    for needed in ("input", "weight"):
+        calls.append(nc.trace(nc.conv2d_backward)(x, x, weight, padding="same", needs=[needed]))
+    macs_per_byte = x[0, 0].size * weight.size / x.nbytes
+    assert max(cost_of(each, x).instructions_per_byte for each in calls) <= 4 * macs_per_byte
+
+
 def with_ties_and_non_finite_values(shape, random):
     x = random.integers(-4, 0, shape).astype(np.float32)
     x[:, 0], x[:, 1][random.random(x[:, 1].shape) < 0.1] = -np.inf, np.nan
@@ -96,6 +120,8 @@ def with_ties_and_non_finite_values(shape, random):
     [
         ("max_pool2d", (3, 2, 1), "patch"),
         ("adaptive_max_pool2d", ((2, 3),), "adaptive"),
+        ("max_pool2d", (3, 1, 1), "patch"),
+        ("adaptive_max_pool2d", ((8, 7),), "adaptive"),
         ("adaptive_max_pool2d", (1,), "adaptive"),
         ("adaptive_max_pool2d", (1,), "direct"),
     ],
@@ -126,11 +152,14 @@ def test_a_stray_index_makes_its_window_nan(name, window, stray, random, monkeyp
     np.testing.assert_allclose(tuned, plain, rtol=1e-6)
 
 
-def test_a_weight_gradient_has_no_term_beyond_the_last_output():
-    x, weight = np.ones((1, 4, 5, 5), np.float32), np.ones((4, 1, 3, 3), np.float32)
+@pytest.mark.parametrize("algorithm", ["depthwise", "stencil"])
+def test_a_weight_gradient_has_no_term_beyond_the_last_output(algorithm):
+    x, weight = np.ones((1, 4, 11, 3), np.float32), np.ones((4, 1, 3, 3), np.float32)
     x[..., -1, :] = np.inf  # only the filter's last row reaches it
-    dy = np.ones((1, 4, 3, 3), np.float32)
-    grads = nc.conv2d_backward(dy, x, weight, groups=4, needs=["weight"], **EMULATOR)
+    dy = np.ones((1, 4, 9, 1), np.float32)
+    grads = nc.conv2d_backward(
+        dy, x, weight, groups=4, algorithm=algorithm, needs=["weight"], **EMULATOR
+    )
     np.testing.assert_array_equal(grads.weight[:, 0, :, 0], [[9, 9, np.inf]] * 4)
 
 
@@ -175,12 +204,19 @@ def test_the_largest_filter_stays_in_registers(capability, tmp_path, monkeypatch
     found = {}
 
     def record(self, launch, *arrays):
-        if (name := launch.kernel.py_func.__qualname__).startswith("depthwise"):
+        if (name := launch.kernel.py_func.__qualname__).startswith(("depthwise", "stencil")):
             found[name] = launch.kernel, launch.signature(arrays)
 
     monkeypatch.setattr(emulated.Emulated, "launch", record)
     x, weight = np.ones((1, 4, 8, 8), np.float32), np.ones((4, 1, 7, 7), np.float32)
     nc.conv2d_backward(x, x, weight, padding=3, groups=4, **EMULATOR)
-    assert [*found] == ["depthwise_k7s1_float32", "depthwise_weight_k7s1_float32"]
+    x, weight = np.ones((1, 4, 25, 8), np.float32), np.ones((4, 4, 25, 1), np.float32)
+    nc.conv2d_backward(x, x, weight, padding="same", **EMULATOR)
+    assert [*found] == [
+        "depthwise_k7s1_float32",
+        "depthwise_weight_k7s1_float32",
+        "stencil_k25s1f4_float32",
+        "stencil_weight_k25s1f4_float32",
+    ]
     for name, pair in found.items():
         assert not [*faults(name, *pair, capability, tmp_path)]

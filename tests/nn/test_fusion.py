@@ -52,6 +52,7 @@ def test_a_fused_epilogue(name, shapes, options, mark, random, guarded):
         ("gemm", 6, 1, "f4"),
         ("gemm", 64, 1, "f4"),
         ("tiled", 3, 1, "f4"),
+        ("stencil", 3, 1, "f4"),
         ("depthwise", 6, 6, "f4"),
         ("tensor_core", 18, 1, "f2"),
     ],
@@ -59,7 +60,7 @@ def test_a_fused_epilogue(name, shapes, options, mark, random, guarded):
 @pytest.mark.parametrize(("name", "stride"), [("conv2d", 1), ("conv_transpose2d", 4)])
 def test_an_epilogue_on_cuda(name, stride, algorithm, channels, groups, dtype, random):
     """With 64 channels the sums use split-K. A stride of 4 leaves pixels with no tap."""
-    shapes = (1, channels, 4, 5), (channels, channels // groups, 3, 3), (channels,)
+    shapes = (1, channels, 10, 5), (channels, channels // groups, 3, 3), (channels,)
     arrays = [random.standard_normal(shape).astype(dtype) for shape in shapes]
     plain = getattr(nc.reference, name)(*arrays, stride, groups=groups)
     addend, gate = random.standard_normal((2, *plain.shape)).astype(dtype)

@@ -48,6 +48,7 @@ class PatchShape(NamedTuple):
     size: int  # of the window, along both axes
     stride: int
     is_gradient: bool = False  # whether the patch is of `dx`, and the halo of `dy`
+    widening: int = 1  # a wider patch has less halo for each entry, but its loads coalesce less
 
     def __str__(self) -> str:
         return f"{'gradient_' * self.is_gradient}k{self.size}s{self.stride}"
@@ -59,7 +60,7 @@ class PatchShape(NamedTuple):
     @property
     def columns(self) -> int:
         """A patch of `dx` has every stride phase, so that all threads run the same taps."""
-        return self.stride if self.is_gradient else 1
+        return self.widening * (self.stride if self.is_gradient else 1)
 
     @property
     def entries(self) -> int:
@@ -86,6 +87,13 @@ class PatchShape(NamedTuple):
         uses = defaultdict(list)
         for (row, i, r), (column, j, s) in product(self.terms(self.rows), self.terms(self.columns)):
             uses[row, column].append((i * self.columns + j, r * self.size + s))
+        return unrolled_nest(dict(sorted(uses.items())), fetch, use)
+
+    def over_halo_rows(self, fetch: DeviceFunction, use: DeviceFunction) -> DeviceFunction:
+        """The same by whole rows: `value = fetch(row, *source)` and `use(entry, value, *state)`."""
+        uses = defaultdict(list)
+        for row, entry, _ in self.terms(self.rows):
+            uses[row,].append((entry,))
         return unrolled_nest(dict(sorted(uses.items())), fetch, use)
 
     def over_entries(self, body: DeviceFunction) -> DeviceFunction:

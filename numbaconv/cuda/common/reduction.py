@@ -54,6 +54,14 @@ def value_of(total: CompensatedSum) -> Scalar:
 
 
 @device_function
+def add_across_warp(value: Scalar) -> Scalar:
+    """The sum of a warp's values, by a butterfly of shuffles. All its threads must call this."""
+    for distance in (16, 8, 4, 2, 1):
+        value += cuda.shfl_xor_sync(WHOLE_WARP, value, distance)
+    return value
+
+
+@device_function
 def sum_over_warp(total: CompensatedSum) -> Scalar:
     """The sum of a warp's totals, by a butterfly of shuffles. All its threads must call this."""
     for distance in (16, 8, 4, 2, 1):

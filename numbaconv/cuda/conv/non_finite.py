@@ -13,6 +13,8 @@ import math
 from functools import cache
 
 from numbaconv.core.task import Extras, Pass, Plan, Planner, Task
+from numbaconv.core.window import ceil_div
+from numbaconv.cuda.common.coalescing import WARP
 from numbaconv.cuda.common.epilogue import KernelEpilogue, apply_epilogue, bias_of
 from numbaconv.cuda.common.intrinsics import write
 from numbaconv.cuda.common.layout import Tensor, unravel
@@ -21,6 +23,8 @@ from numbaconv.cuda.conv.operands import ConvArrays, ConvTensors
 from numbaconv.cuda.runtime.aliases import DeviceFunction, KernelFunction
 from numbaconv.cuda.runtime.compiler import THREADS, cuda, named_kernel
 from numbaconv.cuda.runtime.launch import GpuLaunch, Runtime
+
+WEIGHTS_FOR_THREAD = 4
 
 
 @cache
@@ -31,15 +35,15 @@ def redo_kernel(input_gradient_at: DeviceFunction) -> KernelFunction:
         share, channel = divmod(cuda.blockIdx.x, channels)
         group, c = divmod(channel, weight.shape[1])
         taps, non_finite = conv.depth.taps * conv.height.taps * conv.width.taps, 0
-        for number in range(cuda.threadIdx.x, conv.filters * taps, THREADS):
+        for number in range(cuda.threadIdx.x, conv.filters * taps, cuda.blockDim.x):
             k, tap = divmod(number, taps)
             # The taps lie evenly spaced, so the last index can run through them all.
             non_finite += not math.isfinite(weight[group * conv.filters + k, c, 0, 0, tap])
         if not cuda.syncthreads_or(min(non_finite, 1)):
             return
 
-        pixels, threads = depth * height * width, cuda.gridDim.x // channels * THREADS
-        for number in range(share * THREADS + cuda.threadIdx.x, images * pixels, threads):
+        pixels, threads = depth * height * width, cuda.gridDim.x // channels * cuda.blockDim.x
+        for number in range(share * cuda.blockDim.x + cuda.threadIdx.x, images * pixels, threads):
             n, pixel = divmod(number, pixels)
             d, h, w = unravel(pixel, height, width)
             bias = bias_of(then, channel, dx.zero)
@@ -60,7 +64,10 @@ def with_any_weights(planner: Planner, input_gradient_at: DeviceFunction) -> Pla
         tensors, pixels = ConvTensors.of(task), problem.batch * math.prod(problem.lengths)
         shares = max(min(multiprocessors // problem.in_channels, pixels // THREADS), 1)
         blocks, geometry = problem.in_channels * shares, ConvAxes.of(problem)
-        launch = GpuLaunch(redo_kernel(input_gradient_at), blocks, THREADS, (geometry,))
+        # Nearly always a block only looks, so a thread gets several weights to look at.
+        weights = math.prod(problem.weight_shape) // problem.in_channels
+        threads = min(WARP * ceil_div(weights, WARP * WEIGHTS_FOR_THREAD), THREADS)
+        launch = GpuLaunch(redo_kernel(input_gradient_at), blocks, threads, (geometry,))
 
         def run(runtime: Runtime, given: ConvArrays, extras: Extras) -> None:
             inner.run(runtime, given, extras)

@@ -5,13 +5,14 @@
     apply.py         stores a formula's results
     sums.py          adds them up by channel, in channels-last arrays
     plane_sums.py    the bias gradient of a channels-first array
+    cross_entropy.py the loss and its gradient
 
 The formulas themselves are in `core/formulas/`.
 """
 
 from numbaconv.core.task import Pass, Plan, Planner, Task
 from numbaconv.cuda.common.layout import with_flat_pixels
-from numbaconv.cuda.elementwise import apply, plane_sums, sums
+from numbaconv.cuda.elementwise import apply, cross_entropy, plane_sums, sums
 
 
 def plan_bias_gradient(task: Task, multiprocessors: int) -> Plan:
@@ -25,4 +26,5 @@ PLANNERS: dict[Pass, Planner] = {
     Pass.APPLY: apply.plan,
     Pass.FORMULA_SUM: sums.plan,
     Pass.CHANNEL_SUM: plan_bias_gradient,
+    Pass.CROSS_ENTROPY: cross_entropy.plan,
 }

@@ -150,29 +150,35 @@ def average_gradient_kernel(shape: PatchShape, dtype: np.dtype) -> KernelFunctio
     return gradient
 
 
-@device_function
-def read_candidate(
-    row: int, column: int, x: Pointer, halo: Region, lowest: Scalar
-) -> tuple[Scalar, int]:
-    """A value, and the flat number of its pixel."""
-    pixel = int32((halo.top + row) * halo.images.width + halo.left + column)
-    return read_pixel(row, column, x, halo, lowest), pixel
+Candidate = tuple[Scalar, int]  # a value, and the flat number of its pixel
 
 
 @device_function
-def keep_larger(
-    entry: int, tap: int, candidate: tuple[Scalar, int], best: Pointer, winners: Pointer
-) -> None:
-    value, pixel = candidate
-    wins = beats(value, best[entry])
-    best[entry] = cuda.selp(wins, value, best[entry])  # a conditional would become a branch
-    winners[entry] = cuda.selp(wins, pixel, winners[entry])
+def later_if_larger(best: Candidate, later: Candidate) -> Candidate:
+    wins = beats(later[0], best[0])  # a conditional would become a branch
+    return cuda.selp(wins, later[0], best[0]), int32(cuda.selp(wins, later[1], best[1]))
+
+
+@device_function
+def search_row(row: int, x: Pointer, halo: Region, lowest: Scalar, size: int) -> Candidate:
+    """The best in one row of a halo. All the windows that have this row share it."""
+    first = int32((halo.top + row) * halo.images.width + halo.left)
+    best = read_pixel(row, 0, x, halo, lowest), first
+    best = later_if_larger(best, (read_pixel(row, 1, x, halo, lowest), int32(first + 1)))
+    if size == 3:
+        best = later_if_larger(best, (read_pixel(row, 2, x, halo, lowest), int32(first + 2)))
+    return best
+
+
+@device_function
+def keep_larger(entry: int, candidate: Candidate, best: Pointer, winners: Pointer) -> None:
+    best[entry], winners[entry] = later_if_larger((best[entry], winners[entry]), candidate)
 
 
 @cache
 def maximum_kernel(shape: PatchShape, dtype: np.dtype, finds_indices: bool) -> KernelFunction:
-    stride, entries, value_type = shape.stride, shape.entries, dtype.type
-    search_halo = shape.over_halo(read_candidate, keep_larger)
+    size, stride, entries, value_type = shape.size, shape.stride, shape.entries, dtype.type
+    search_halo = shape.over_halo_rows(search_row, keep_larger)
     store_patch = shape.over_entries(store_entry)
 
     @named_kernel(f"patch_{'argmax' if finds_indices else 'maximum'}_{shape}_{dtype}", SMALL_BLOCK)
@@ -185,7 +191,7 @@ def maximum_kernel(shape: PatchShape, dtype: np.dtype, finds_indices: bool) -> K
         for row in range(entries):  # if nothing is larger, the first pixel inside the image wins
             top, left = max(int32(halo.top + row * stride), int32(0)), max(halo.left, int32(0))
             best[row], winners[row] = lowest, top * halo.images.width + left
-        search_halo((given.source, halo, lowest), (best, winners))
+        search_halo((given.source, halo, lowest, size), (best, winners))
         if is_given(given.result):
             store_patch(given.result, patch, best)
         if finds_indices:
@@ -207,9 +213,26 @@ def add_share(entry: int, tap: int, shares: Shares, sums: Pointer) -> None:
     sums[entry] += cuda.selp(shares.tap == int32(tap), shares.winner, shares.others)
 
 
+@device_function
+def add_if_winner(
+    entry: int, tap: int, output: tuple[int, Scalar], sums: Pointer, patch: Region, columns: int
+) -> None:
+    winner, gradient = output
+    row, column = divmod(entry, columns)
+    pixel = int32((patch.top + row) * patch.images.width + patch.left + column)
+    sums[entry] = cuda.selp(winner == pixel, sums[entry] + gradient, sums[entry])
+
+
 @cache
-def maximum_gradient_kernel(shape: PatchShape, dtype: np.dtype) -> KernelFunction:
+def maximum_gradient_kernel(shape: PatchShape, dtype: np.dtype, must_check: bool) -> KernelFunction:
+    """The indices need no check if a search has just found them."""
     size, stride, entries, sum_type = shape.size, shape.stride, shape.entries, dtype.type
+    columns = shape.columns
+
+    @device_function
+    def read_output(row: int, column: int, given: PoolArrays, halo: Region) -> tuple[int, Scalar]:
+        winner = read_pixel(row, column, given.indices, halo, int32(-1))
+        return winner, read_pixel(row, column, given.source, halo, sum_type(0))
 
     @device_function
     def read_shares(
@@ -226,9 +249,13 @@ def maximum_gradient_kernel(shape: PatchShape, dtype: np.dtype) -> KernelFunctio
         gradient = read_pixel(row, column, given.source, halo, zero)
         return Shares(tap, gradient, sum_type(nan) if is_stray else zero)
 
-    add_halo, store_patch = shape.over_halo(read_shares, add_share), shape.over_entries(store_entry)
+    add_checked = shape.over_halo(read_shares, add_share)
+    add_found, store_patch = (
+        shape.over_halo(read_output, add_if_winner),
+        shape.over_entries(store_entry),
+    )
 
-    @named_kernel(f"patch_maximum_{shape}_{dtype}", SMALL_BLOCK)
+    @named_kernel(f"patch_maximum_{shape}_{dtype}{'_checked' * must_check}", SMALL_BLOCK)
     def gradient(given: PoolArrays, count: int, grid: PatchGrid, windows: Windows) -> None:
         thread = cuda.grid(1)
         if thread >= count:
@@ -237,7 +264,10 @@ def maximum_gradient_kernel(shape: PatchShape, dtype: np.dtype) -> KernelFunctio
         sums = cuda.local.array(entries, sum_type)
         for entry in range(entries):
             sums[entry] = 0
-        add_halo((given, halo, windows), (sums,))
+        if must_check:
+            add_checked((given, halo, windows), (sums,))
+        else:
+            add_found((given, halo), (sums, patch, columns))
         store_patch(given.result, patch, sums)
 
     return gradient
@@ -245,12 +275,17 @@ def maximum_gradient_kernel(shape: PatchShape, dtype: np.dtype) -> KernelFunctio
 
 def launch_for(task: Task, multiprocessors: int) -> GpuLaunch:
     window, form = task.problem.windows[0], task.results[0]
-    is_gradient = task.pass_ in (Pass.MAX_ROUTE, Pass.AVERAGE_INPUT)
+    is_gradient = task.pass_ not in (Pass.MAX, Pass.AVERAGE)
     shape, dtype = PatchShape(window.size, window.stride, is_gradient), arrays.sum_dtype(form.dtype)
     if task.pass_ is Pass.MAX:
         kernel = maximum_kernel(shape, dtype, len(task.results) == 2)
-    elif task.pass_ is Pass.MAX_ROUTE:
-        kernel = maximum_gradient_kernel(shape, dtype)
+    elif task.pass_ in (Pass.MAX_ROUTE, Pass.MAX_INPUT):
+        if (window.size, window.stride) == (
+            3,
+            1,
+        ):  # each output costs much, and nine pixels need it
+            shape = shape._replace(widening=2)
+        kernel = maximum_gradient_kernel(shape, dtype, task.pass_ is Pass.MAX_ROUTE)
     else:
         kernel = (average_gradient_kernel if is_gradient else average_kernel)(shape, dtype)
     grid = PatchGrid.of(task.problem, shape, form, form)

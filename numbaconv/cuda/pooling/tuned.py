@@ -15,7 +15,7 @@ from numbaconv.cuda.pooling.windows import PoolArrays
 from numbaconv.cuda.runtime.aliases import DeviceArray
 from numbaconv.cuda.runtime.launch import GpuLaunch, NullPointer, Runtime
 
-# For any pass but `MAX_INPUT`. Every kernel's first argument is a `PoolArrays`.
+# Every kernel's first argument is a `PoolArrays`. For `MAX_INPUT`, it follows the search.
 Launcher = Callable[[Task, int], GpuLaunch]
 
 
@@ -24,7 +24,7 @@ def _plan(launch_for: Launcher, task: Task, multiprocessors: int) -> Plan:
     no_result, no_indices = NullPointer(task.results[0].dtype), NullPointer(np.dtype(np.int64))
 
     def run(runtime: Runtime, *given: DeviceArray, extras: Extras) -> None:
-        if task.pass_ is Pass.MAX_ROUTE:
+        if task.pass_ in (Pass.MAX_ROUTE, Pass.MAX_INPUT):
             source, indices, result = given
         else:
             source, result, indices, *_ = *given, no_indices
@@ -41,9 +41,6 @@ def _algorithm(
         search = Task(Pass.MAX, task.problem, task.operands[1:], results)
         return _plan(launch_for, search, multiprocessors)
 
-    def plan_gather(task: Task, multiprocessors: int) -> Plan:
-        return _plan(launch_for, task._replace(pass_=Pass.MAX_ROUTE), multiprocessors)
-
     def rejects(task: Task) -> str | None:
         problem: PoolProblem = task.problem
         values = task.operands[:1] if task.pass_ is Pass.MAX_ROUTE else task.operands
@@ -55,7 +52,7 @@ def _algorithm(
 
     passes = Pass.MAX, Pass.MAX_ROUTE, Pass.AVERAGE, Pass.AVERAGE_INPUT
     planners: dict[Pass, Planner] = dict.fromkeys(passes, partial(_plan, launch_for))
-    planners[Pass.MAX_INPUT] = searching_again(plan_search, plan_gather)
+    planners[Pass.MAX_INPUT] = searching_again(plan_search, partial(_plan, launch_for))
     return Algorithm(name, planners, rejects)
 
 

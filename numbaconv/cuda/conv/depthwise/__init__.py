@@ -24,8 +24,13 @@ def rejects(task: Task) -> str | None:
     return "it needs one input channel and one output channel in each group"
 
 
+def is_compiled_in(task: Task) -> bool:
+    """Whether the task gets patches, which nothing else beats."""
+    return rejects(task) is None and patches.accepts(task)
+
+
 def prefers(task: Task) -> bool:
-    return task.problem.groups >= 4 or task.pass_ is Pass.CONV_WEIGHT
+    return is_compiled_in(task) or task.problem.groups >= 4 or task.pass_ is Pass.CONV_WEIGHT
 
 
 ALGORITHM = Algorithm("depthwise", by_pass(plan, plan), rejects, prefers)

@@ -39,6 +39,7 @@ from numbaconv.cuda.common.patches import (
     store_entry,
     window_rejection,
 )
+from numbaconv.cuda.common.reduction import add_across_warp
 from numbaconv.cuda.common.vectors import round_up
 from numbaconv.cuda.conv.geometry import three_windows
 from numbaconv.cuda.conv.operands import ConvArrays
@@ -155,9 +156,8 @@ def add_to_tap(entry: int, tap: int, x: Scalar, sums: Pointer, dy: Pointer, entr
 
 
 @device_function
-def add_across_warp(tap: int, sums: Pointer) -> None:
-    for distance in (16, 8, 4, 2, 1):
-        sums[tap] += cuda.shfl_xor_sync(0xFFFFFFFF, sums[tap], distance)
+def add_up_tap(tap: int, sums: Pointer) -> None:
+    sums[tap] = add_across_warp(sums[tap])
 
 
 @device_function
@@ -170,7 +170,7 @@ def weight_gradient_kernel(shape: PatchShape, dtype: np.dtype) -> KernelFunction
     entries, taps, sum_type = shape.entries, shape.size**2, dtype.type
     load_patch, add_halo = shape.over_entries(load_entry), shape.over_halo(read_pixel, add_to_tap)
     each_tap = [(tap,) for tap in range(taps)]
-    add_up_warp, store_filter = unrolled(each_tap, add_across_warp), unrolled(each_tap, store_tap)
+    add_up_warp, store_filter = unrolled(each_tap, add_up_tap), unrolled(each_tap, store_tap)
 
     @named_kernel(f"depthwise_weight_{shape}_{dtype}", SMALL_BLOCK)
     def weight_gradient(
