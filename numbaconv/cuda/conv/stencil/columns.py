@@ -35,7 +35,7 @@ class ColumnShape(NamedTuple):
 class Patches(NamedTuple):
     """A patch's number counts through the outputs' columns, then down, and then the images."""
 
-    count: FastDivmod
+    total: FastDivmod
     down: FastDivmod
     filter_fours: FastDivmod
 

@@ -69,7 +69,7 @@ def forward_kernel(shape: ColumnShape, dtype: np.dtype) -> KernelFunction:
         thread, zero = cuda.grid(1), sum_type(0)
         if thread >= count:
             return
-        rest, number = fast_divmod(thread, patches.count)
+        rest, number = fast_divmod(thread, patches.total)
         group, four = fast_divmod(rest, patches.filter_fours)
         first, k = first_output(conv, patches, number), int32(4 * four)
         pixels, sums = cuda.local.array(halo, sum_type), cuda.local.array((ROWS, 4), sum_type)
@@ -98,7 +98,7 @@ def plan(task: Task, multiprocessors: int) -> Plan:
 
     def launch_for(conv: PlainConv, splits: int) -> GpuLaunch:
         patches, kernel = Patches.of(conv), forward_kernel(ColumnShape.of(conv), dtype)
-        threads = conv.groups * patches.filter_fours.value * patches.count.value
+        threads = conv.groups * patches.filter_fours.value * patches.total.value
         return in_small_blocks(threads, kernel, *as_int32((conv, patches)))
 
     return plan_phases(task, launch_for)

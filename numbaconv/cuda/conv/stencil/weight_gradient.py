@@ -104,7 +104,7 @@ def weight_gradient_kernel(shape: ColumnShape, dtype: np.dtype) -> KernelFunctio
             sums[r, 0] = sums[r, 1] = sums[r, 2] = sums[r, 3] = 0
 
         dy = advance(given.dy, int32((group * conv.filters + k) * conv.result.channel))
-        while number < uint32(patches.count.value):
+        while number < uint32(patches.total.value):
             first = first_output(conv, patches, number)
             column = column_under(given.source, conv, first, group * conv.channels + c, s)
             load_column(pixels, column, zero)
@@ -125,8 +125,8 @@ def plan(task: Task, multiprocessors: int) -> Plan:
     patches, columns = Patches.of(conv), conv.groups * conv.channels * conv.width.taps.value
     in_split = columns * patches.filter_fours.value * WARP  # threads
     to_fill = ceil_div(multiprocessors * limits.RESIDENT_THREADS, in_split)
-    splits = min(to_fill, patches.count.value // (WARP * PATCHES_FOR_THREAD))
-    splits = max(splits, ceil_div(patches.count.value * ROWS, WARP * limits.LONGEST_SUM))
+    splits = min(to_fill, patches.total.value // (WARP * PATCHES_FOR_THREAD))
+    splits = max(splits, ceil_div(patches.total.value * ROWS, WARP * limits.LONGEST_SUM))
     warps = Warps(FastDivmod.of(conv.channels), FastDivmod.of(conv.groups), splits)
     kernel = weight_gradient_kernel(ColumnShape.of(conv), arrays.sum_dtype(task.results[0].dtype))
     launch = in_small_blocks(splits * in_split, kernel, *as_int32((conv, patches, warps)))

@@ -38,7 +38,7 @@ class Share(NamedTuple):
 
 
 class Bands(NamedTuple):
-    count: FastDivmod  # in a sheet
+    total: FastDivmod  # in a sheet
     rows: int  # of outputs, in each
 
 
@@ -90,7 +90,7 @@ def adaptive_kernel(dtype: np.dtype, pass_: Pass) -> KernelFunction:
             return
         rest, lane = fast_divmod(thread, sheets.lanes)
         rest, w = fast_divmod(rest, width.length)
-        sheet, band = fast_divmod(rest, bands.count)
+        sheet, band = fast_divmod(rest, bands.total)
         q, covering = overlapping(w, width.length, width.outputs)
         left, columns = overlapping(q, width.outputs, width.length)
         next_left, next_columns = overlapping(int32(q + 1), width.outputs, width.length)
@@ -154,5 +154,5 @@ def launch_for(sheets: Sheets, dtype: np.dtype, pass_: Pass) -> GpuLaunch:
         return GpuLaunch(global_kernel(dtype, pass_), blocks, THREADS, as_int32((size, sheets)))
     rows = ceil_div(THREAD_PIXELS * height.outputs.value, height.length.value)
     bands = Bands(FastDivmod.of(ceil_div(height.outputs.value, rows)), rows)
-    threads = size // height.length.value * bands.count.value
+    threads = size // height.length.value * bands.total.value
     return GpuLaunch.for_each(threads, adaptive_kernel(dtype, pass_), *as_int32((sheets, bands)))
