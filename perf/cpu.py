@@ -7,12 +7,14 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 from common import machine, report
-from common.cases import FAMILIES, Conv, Network, Pool
+from common.cases import BFLOAT16, EDGE_FAMILIES, FAMILIES, IMAGE_FAMILIES, Conv, Network, Pool
 from common.timing import best_times
 from common.trials import ORDERS, arranged, checked_error, expected, facts, operands, trials
 from cpu_benchmark import filters, networks, startup
 from rich.console import Console
 from rich.progress import track
+
+ALL_FAMILIES = FAMILIES | EDGE_FAMILIES | {"bfloat16": BFLOAT16} | IMAGE_FAMILIES
 
 
 def measure(case: Conv | Pool) -> Iterator[dict[str, Any]]:
@@ -30,22 +32,25 @@ def measure(case: Conv | Pool) -> Iterator[dict[str, Any]]:
 
 
 def main(
-    family: Annotated[list[str] | None, typer.Option(help=", ".join(FAMILIES))] = None,
+    family: Annotated[list[str] | None, typer.Option(help=", ".join(ALL_FAMILIES))] = None,
     output: Annotated[Path, typer.Option(help="Written as .json, .md and .png.")] = Path(
         "perf/results/cpu"
     ),
 ) -> None:
-    if unknown := set(family or []) - set(FAMILIES):
-        raise typer.BadParameter(f"no family {unknown}; choose from {', '.join(FAMILIES)}")
+    if unknown := set(family or []) - set(ALL_FAMILIES):
+        raise typer.BadParameter(f"no family {unknown}; choose from {', '.join(ALL_FAMILIES)}")
     output.parent.mkdir(parents=True, exist_ok=True)
     results = {"machine": machine.description(), "startup": startup.measure()}
     rows, limits = [], []
-    for name in family or FAMILIES:
+    for name in family or ALL_FAMILIES:
         limits.append(machine.limits())
-        for case in track(FAMILIES[name], name, auto_refresh=False, console=Console(stderr=True)):
-            measured = networks.measure(case) if isinstance(case, Network) else measure(case)
-            rows += [{"family": name} | row for row in measured]
-            if name == "few channels":
+        for case in track(
+            ALL_FAMILIES[name], name, auto_refresh=False, console=Console(stderr=True)
+        ):
+            if name not in IMAGE_FAMILIES:
+                measured = networks.measure(case) if isinstance(case, Network) else measure(case)
+                rows += [{"family": name} | row for row in measured]
+            if name in ("few channels", *IMAGE_FAMILIES):
                 rows += [{"family": name} | row for row in filters.measure(case)]
     # The machine's speed drifts, so its limit is the best that it showed at any time.
     limits.append(machine.limits())

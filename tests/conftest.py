@@ -10,6 +10,7 @@ from numbaconv.core import arrays
 from numbaconv.cpu.runtime import limits as cpu_limits
 from numbaconv.cpu.runtime import threads
 from numbaconv.cuda.common import limits as cuda_limits
+from numbaconv.functional import repeats
 from tests.helpers import DEVICES
 
 gc.set_threshold(50_000)  # compiling makes millions of objects, and few of them are garbage
@@ -27,6 +28,11 @@ def random():
     return np.random.default_rng(0)
 
 
+def forget_plans():
+    dispatch._choose.cache_clear()
+    repeats.shared.clear()
+
+
 @pytest.fixture
 def replan(monkeypatch):
     """Plan as if the machine had so many threads or multiprocessors, and other limits."""
@@ -38,10 +44,10 @@ def replan(monkeypatch):
             monkeypatch.setattr(
                 cpu_limits if hasattr(cpu_limits, name) else cuda_limits, name, value
             )
-        dispatch._choose.cache_clear()
+        forget_plans()
 
     yield replan
-    dispatch._choose.cache_clear()
+    forget_plans()
 
 
 @pytest.fixture
@@ -64,9 +70,11 @@ def guarded(monkeypatch):
             assert (memory[:margin] == 0xA5).all()
             assert (memory[-margin:] == 0xA5).all()
 
+    repeats.shared.clear()  # a recorded call has no guards in its arena
     monkeypatch.setattr(arrays, "empty", empty)
     monkeypatch.setattr(arrays.placement, "empty", empty)
-    return check
+    yield check
+    repeats.shared.clear()
 
 
 @pytest.fixture

@@ -160,21 +160,22 @@ def read_indices(value: Any, pool: PoolInput) -> np.ndarray:
     indices = pool.implicit.read("indices", value, pool.problem.output_shape)
     if indices.dtype.kind not in "iu":
         raise TypeError(f"indices must be integers, got {indices.dtype}")
-    # Looking at a GPU's values would mean waiting for it. Its kernel only compares them.
-    if not indices.size or not isinstance(indices, np.ndarray):
-        return indices
+    return indices
+
+
+def check_range(indices: np.ndarray, problem: PoolProblem) -> None:
     # Seen as unsigned, a negative index is huge, so one pass checks both ends.
-    pixels = prod(pool.problem.lengths)
-    if indices.astype(np.int64, copy=False).view(np.uint64).max() >= pixels:
+    pixels = prod(problem.lengths)
+    if indices.astype(np.int64, copy=False).view(np.uint64).max(initial=0) >= pixels:
         raise ValueError(
             f"indices must be between 0 and {pixels - 1}, "
             f"got values from {indices.min()} to {indices.max()}"
         )
-    return indices
 
 
 def check_windows(indices: np.ndarray, problem: PoolProblem) -> None:
     """Check that each index lies in the window of its own output."""
+    check_range(indices, problem)
     positions = np.unravel_index(indices.astype(np.int64), problem.lengths)
     outputs = np.indices(problem.output_shape[2:], sparse=True)
     for window, length, position, output in zip(

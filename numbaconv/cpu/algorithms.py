@@ -6,10 +6,10 @@ Only this file knows them all, so it is here that one is given another to fall b
 from collections.abc import Callable
 
 from numbaconv.core.device import Algorithm, Device
-from numbaconv.core.task import Pass, Planner, Task
+from numbaconv.core.task import Pass, Plan, Planner, Task
 from numbaconv.cpu import cross_entropy, elementwise
 from numbaconv.cpu.common import non_finite, padding
-from numbaconv.cpu.conv import bias_gradient, depthwise, direct, gemm, stencil, winograd
+from numbaconv.cpu.conv import bias_gradient, depthwise, direct, fft, gemm, stencil, winograd
 from numbaconv.cpu.pooling import direct as direct_pooling
 from numbaconv.cpu.pooling import vector
 from numbaconv.cpu.runtime.threads import thread_count
@@ -39,19 +39,34 @@ def _or_padding(rejects: Rejects, passes: tuple[Pass, ...] = (Pass.CONV_INPUT,))
 
 
 _depthwise, _winograd = _any_mode(_any_weights(depthwise.plan)), winograd.planner(gemm.plan)
+_stencil = Algorithm(
+    "stencil",
+    _by_pass(stencil.plan, _any_mode(_any_weights(stencil.plan)), stencil.plan),
+    _or_padding(stencil.rejects),
+    stencil.prefers,
+)
+
+
+def _plain_product(task: Task, threads: int) -> Plan:
+    is_stencil = _stencil.rejection(task) is None and _stencil.prefers(task)
+    return (_stencil.planners[task.pass_] if is_stencil else gemm.plan)(task, threads)
+
+
+_fft = fft.planner(_plain_product)
 ALGORITHMS = (
+    Algorithm(
+        "fft",
+        _by_pass(_fft, _any_mode(_any_weights(_fft)), _fft),
+        _or_padding(fft.rejects),
+        fft.prefers,
+    ),
     Algorithm(
         "depthwise",
         _by_pass(_depthwise, _depthwise, _any_mode(depthwise.plan)),
         _or_padding(depthwise.rejects, tuple(Pass)),
         depthwise.prefers,
     ),
-    Algorithm(
-        "stencil",
-        _by_pass(stencil.plan, _any_mode(_any_weights(stencil.plan)), stencil.plan),
-        _or_padding(stencil.rejects),
-        stencil.prefers,
-    ),
+    _stencil,
     Algorithm(
         "winograd",
         _by_pass(_winograd, _any_mode(_winograd), _winograd),

@@ -18,7 +18,7 @@ from numbaconv.core.problem import ElementwiseProblem
 from numbaconv.core.task import Extras, Pass, Plan, Planner, Task
 from numbaconv.core.window import ceil_div
 from numbaconv.cpu import simd
-from numbaconv.cpu.common.split_k import store_total
+from numbaconv.cpu.common.totals import Terms, Totals
 from numbaconv.cpu.runtime import limits
 from numbaconv.cpu.runtime.kernel import Flat, Kernel, Part, inlined, parallel
 from numbaconv.cpu.runtime.launch import Launch, flat_operand, flat_result
@@ -103,14 +103,15 @@ def plan(task: Task, threads: int) -> Plan:
     like = np.empty(0, arrays.sum_dtype(task.results[0].dtype))
     rows = Rows(length, ceil_div(size, length * workspace.parts) * length, like)
     launch = Launch((summing if is_sum else applying)(problem.formula), rows, workspace)
+    sums = [Totals(Terms(workspace.starts(name), length)) for name in Sums._fields if is_sum]
 
     def run(*given: np.ndarray, extras: Extras) -> None:
         flat, results = tuple(map(flat_operand, given[:inputs])), given[inputs:]
         operands, coefficients = flat[: problem.operands], flat[problem.operands :]
         if is_sum:
-            sums = workspace.of_all_parts(launch(operands, coefficients))
-            for partial_sums, result in zip(sums, results, strict=False):
-                store_total(partial_sums, result)
+            memory = launch(operands, coefficients)
+            for each, result in zip(sums, results, strict=False):
+                each.store(memory, result)
         else:
             launch(operands, coefficients, tuple(map(flat_result, results)))
 

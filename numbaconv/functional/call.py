@@ -1,6 +1,6 @@
 """A public call, checked and planned but not yet run."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from itertools import zip_longest
 from typing import Concatenate, Generic, NamedTuple
@@ -14,7 +14,8 @@ from numbaconv.core.device import Device
 from numbaconv.core.problem import ConvProblem, Problem, Shape
 from numbaconv.core.ranks import RANKS, Arguments, Result, for_rank, named_for_rank
 from numbaconv.core.task import NO_EXTRAS, Epilogue, Pass, Task
-from numbaconv.functional import repeats
+from numbaconv.cpu.runtime.replay import Placeholder, Unrecordable
+from numbaconv.functional import from_numba, repeats
 
 
 class Step:
@@ -49,13 +50,12 @@ class Step:
         """The same step for other operands, which must have the same layouts."""
         step = object.__new__(Step)
         vars(step).update(vars(self), operands=operands)
+        step.choice = dispatch.choose(self.device, self.task, self.algorithm)  # for today's threads
         return step
 
     def repeat(self, operands: Sequence[Array]) -> Array:
         """The one result for other operands of the same layouts."""
-        step = self.with_operands(operands)
-        step.choice = dispatch.choose(self.device, self.task, self.algorithm)  # for today's threads
-        return step.run()[0]
+        return self.with_operands(operands).run()[0]
 
     def fuse(self, epilogue: Epilogue) -> bool:
         """Have the kernel apply `epilogue` as it stores its result. Return whether it can."""
@@ -66,6 +66,11 @@ class Step:
         ):
             self.extras = self.extras._replace(epilogue=epilogue)
         return self.extras.epilogue is epilogue
+
+    @property
+    def macs(self) -> int:
+        """The multiply-adds that a convolution executes."""
+        return self.choice.plan.macs or self.task.problem.macs
 
     @property
     def workspace_bytes(self) -> int:
@@ -139,20 +144,39 @@ def _kernel(
     """The public function, which prepares a call and runs it. `explain` only prepares it."""
     prepare_for_rank = for_rank(prepare, rank)
 
-    known: dict[Hashable, Step] = {}
-
-    def function(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        key, given = repeats.describe(args, kwargs)
-        if (step := known.get(key)) is not None:
-            return step.repeat(given)
+    def run(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         call = prepare_for_rank(*args, **kwargs)
-        if key and call.is_bare and repeats.are_same(call.steps[0].operands, given):
-            if len(known) >= repeats.MOST_REMEMBERED:
-                known.pop(next(iter(known)), None)
-            step = call.steps[0].with_operands(())
-            del step.choice  # only `dispatch` keeps plans, and so bounds their memory
-            known[key] = step
+        kinds = {type(operand) for step in call.steps for operand in step.operands}
+        if Placeholder in kinds and len(kinds) > 1:
+            raise Unrecordable("an operand that was given as a list")
         return call.run()
 
+    def make_repeat(_: object, args: tuple, kwargs: dict, given: list[Array]) -> repeats.Repeat:
+        call = prepare_for_rank(*args, **kwargs)
+        if kwargs.get("out") is not None:
+            raise Unrecordable("whether it overlaps an input depends on the addresses")
+        if all(step.device is dispatch.CPU for step in call.steps):
+            return repeats.by_recording(run, args, kwargs, given)
+        # Which GPU "cuda" names can change from one call to the next.
+        if (
+            call.is_bare
+            and kwargs.get("device") != "cuda"
+            and _are_same(call.steps[0].operands, given)
+        ):
+            step = call.steps[0].with_operands(())
+            del step.choice  # `dispatch` keeps the plan
+            return step.repeat
+        raise Unrecordable("another device")
+
+    def function(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        return repeats.call(run, args, kwargs, make_repeat)
+
     vars(function)["prepare"] = prepare_for_rank
-    return named_for_rank(function, prepare, rank)
+    from_numba.register(named_for_rank(function, prepare, rank), rank)
+    return function
+
+
+def _are_same(operands: Sequence[Array], given: Sequence[Array]) -> bool:
+    """Whether a step takes the call's arrays as they are. One array given twice would not tell."""
+    identities = [*map(id, given)]
+    return [*map(id, operands)] == identities and len(set(identities)) == len(identities)

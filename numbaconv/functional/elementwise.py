@@ -11,10 +11,12 @@ from numbaconv.core.problem import ElementwiseProblem
 from numbaconv.core.task import Epilogue, Pass
 from numbaconv.dispatch import find_device
 from numbaconv.functional.call import Step
+from numbaconv.functional.repeats import recorded
 
 Arrays = Sequence[Array]
 
 
+@recorded
 def apply(
     formula: Formula,
     operands: Arrays,
@@ -32,6 +34,7 @@ def apply(
     return Step(place, "auto", Pass.APPLY, problem, inputs, first.shape, (result,), out).run()[0]
 
 
+@recorded
 def update(
     formula: Formula, operands: Arrays, settings: Arrays, out: Arrays, device: str | None = None
 ) -> None:
@@ -44,6 +47,7 @@ def update(
     Step(place, "auto", Pass.APPLY, problem, inputs, out[0].shape, results, out).run()
 
 
+@recorded
 def channel_sums(
     formula: Formula,
     count: int,

@@ -115,7 +115,8 @@ def _maximum_backward(
     if indices is None:
         return _gradient(device, algorithm, Pass.MAX_INPUT, [dy, pool.x], pool)
     indices = read_indices(indices, pool)
-    if device is not CPU and isinstance(pool.x, np.ndarray):  # the CPU's kernels check them
+    # The CPU's kernels check them. To look at a GPU's arrays would mean waiting for it.
+    if device is not CPU and isinstance(pool.x, np.ndarray):
         check_windows(indices, pool.problem)
     return _gradient(device, algorithm, Pass.MAX_ROUTE, [dy, indices], pool)
 

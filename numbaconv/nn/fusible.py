@@ -63,6 +63,12 @@ class FusibleLayer(Layer):
     def backward(self, saved: Kept, dy: Array, needs_input: bool = True) -> Array:
         return self.fused_backward(saved, dy, needs_input, NO_EPILOGUE)
 
+    @property
+    def only_runs_kernels(self) -> bool:
+        methods = (getattr(type(self), name) for name in ("__call__", "_forward", "fused_forward"))
+        are_ours = all(each.__module__.startswith("numbaconv.") for each in methods)
+        return are_ours and is_plain(self, FusibleLayer)
+
     def prepare_frozen(self) -> None:
         for _, child in self.children() if is_fusible(self) else ():
             child.prepare_frozen()

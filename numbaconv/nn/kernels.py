@@ -8,7 +8,7 @@ from numbaconv.core.arguments import ConvGradients
 from numbaconv.core.arrays import Array
 from numbaconv.core.formulas import Formula
 from numbaconv.core.task import NO_EPILOGUE, Epilogue
-from numbaconv.functional import elementwise
+from numbaconv.functional import elementwise, repeats
 from numbaconv.functional.call import Step
 from numbaconv.functional.elementwise import Arrays
 
@@ -33,10 +33,9 @@ class Kernels:
 
     def call_then(self, then: Epilogue, name: str, *args: Any, **options: Any) -> Array:
         """A kernel's one result, after an epilogue: inside the kernel, if it can do that."""
-        call = getattr(functional, name).prepare(*args, **options, device=self.device)
-        if then and call.steps[0].fuse(then):
-            then = NO_EPILOGUE
-        return self.finish(only_result(call.run()), then, in_place=True)
+        if not then:
+            return only_result(self.call(name, *args, **options))
+        return _call_then(self.device, then, name, *args, **options)
 
     def apply(
         self, formula: Formula, operands: Arrays, coefficients: Arrays = (), out: Arrays = ()
@@ -57,12 +56,21 @@ class Kernels:
         return self.apply(formula, [y, *others], out=[y] if fits else [])
 
 
+@repeats.recorded
+def _call_then(device: str | None, then: Epilogue, name: str, *args: Any, **options: Any) -> Array:
+    call = getattr(functional, name).prepare(*args, **options, device=device)
+    if call.steps[0].fuse(then):
+        then = NO_EPILOGUE
+    return Kernels(device).finish(only_result(call.run()), then, in_place=True)
+
+
 class FrozenKernels(Kernels):
     """For one convolution whose weights and options never change, so that it packs them once."""
 
     def __init__(self, device: str | None) -> None:
         super().__init__(device)
         self._packed: dict = {}
+        self._known: repeats.Known = {}
         self._last: tuple[tuple, Step] | None = None  # the last input's layout, and its step
 
     def __reduce__(self) -> tuple[type, tuple[str | None]]:
@@ -70,7 +78,13 @@ class FrozenKernels(Kernels):
         return FrozenKernels, (self.device,)
 
     def call_then(self, then: Epilogue, name: str, *args: Any, **options: Any) -> Array:
-        """While inputs keep their layout, the last call's checks and plan still hold."""
+        def convolve(then: Epilogue, x: Array) -> Array:
+            return self._convolve(then, name, x, *args[1:], **options)
+
+        return repeats.call(convolve, (then, args[0]), {}, repeats.by_recording, self._known)
+
+    def _convolve(self, then: Epilogue, name: str, *args: Any, **options: Any) -> Array:
+        """While inputs keep their layout, the last call's checks still hold."""
         x, last = args[0], self._last
         layout = x.shape, x.strides, x.dtype, arrays.on_gpu(x) and x.device
         if last is None or last[0] != layout:

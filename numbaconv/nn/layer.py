@@ -14,6 +14,7 @@ from numbaconv import dispatch
 from numbaconv.core import arrays, options
 from numbaconv.core.arrays import Array
 from numbaconv.nn import members, state
+from numbaconv.nn.frozen import FrozenModel
 from numbaconv.nn.kernels import Kernels
 from numbaconv.nn.parameter import Parameter, in_backward
 
@@ -171,7 +172,13 @@ class Layer(ABC):
         gradients = {id(parameter._grad): None for parameter in self.parameters()}
         snapshot = deepcopy(self, gradients)  # the memo leaves the gradients out
         snapshot.prepare_frozen()
-        return snapshot.__call__  # which can be pickled
+        is_recordable = all(layer.only_runs_kernels for _, layer in snapshot.walk())
+        return FrozenModel(snapshot.__call__, is_recordable)
+
+    @property
+    def only_runs_kernels(self) -> bool:
+        """A user's layer may do anything, such as counting its calls, so it is never recorded."""
+        return False
 
     def prepare_frozen(self) -> None:  # noqa: B027
         """A hook for `freeze`. A user's layer may edit its weights, so it is left as it is."""

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from numbaconv.core.arguments import (
     Maxima,
     PoolInput,
+    check_range,
     read_adaptive_pool,
     read_global_pool,
     read_indices,
@@ -134,6 +135,7 @@ def _maximum(return_indices: bool, pool: PoolInput) -> Maxima:
 def _maximum_backward(dy: ArrayLike, indices: ArrayLike | None, pool: PoolInput) -> np.ndarray:
     dy, problem = pool.read_dy(dy), pool.problem
     where = _search(problem, pool.x)[1] if indices is None else read_indices(indices, pool)
+    check_range(where, problem)
     image, channel = np.arange(problem.batch)[:, None, None], np.arange(problem.channels)[:, None]
     dx = np.zeros(pool.x.shape)
     np.add.at(_planes(dx), (image, channel, _planes(where)), _planes(dy).astype(np.float64))

@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 
 class Conv(NamedTuple):
-    """A convolution with the same options on every axis."""
+    """A convolution with the same options on every axis, unless its kernel is a tuple."""
 
     network: str
     x_shape: tuple[int, ...]
     out_channels: int
-    kernel: int = 3
+    kernel: int | tuple[int, ...] = 3
     stride: int = 1
     padding: int | None = None  # by default, what keeps the size at stride 1
     dilation: int = 1
@@ -27,14 +27,19 @@ class Conv(NamedTuple):
         outer, inner = self.out_channels, self.x_shape[1]
         if self.transposed:
             outer, inner = inner, outer
-        return (outer, inner // self.groups, *[self.kernel] * (len(self.x_shape) - 2))
+        taps = (
+            self.kernel
+            if isinstance(self.kernel, tuple)
+            else [self.kernel] * (len(self.x_shape) - 2)
+        )
+        return (outer, inner // self.groups, *taps)
 
     @property
-    def options(self) -> dict[str, int]:
-        padding = self.kernel // 2 * self.dilation if self.padding is None else self.padding
+    def options(self) -> dict[str, int | tuple[int, ...]]:
+        same = tuple(size // 2 * self.dilation for size in self.weight_shape[2:])
         return {
             "stride": self.stride,
-            "padding": padding,
+            "padding": same if self.padding is None else self.padding,
             "dilation": self.dilation,
             "groups": self.groups,
         }
@@ -136,33 +141,63 @@ FAMILIES: dict[str, list[Conv] | list[Pool] | list[Network]] = {
     ],
 }
 
-# Just outside the common shapes. So far only the GPU benchmark has these.
+# Just outside the common shapes.
 EDGE_FAMILIES: dict[str, list[Conv] | list[Pool]] = {
     "small": [
-        *layers("small", 1, (14, 96, 576, 1), (7, 960, 160, 1), (1, 576, 144, 1)),
+        *layers(
+            "small", 1,
+            (14, 96, 576, 1), (14, 384, 64, 1), (7, 960, 160, 1), (7, 160, 960, 1), (8, 32, 32, 3),
+            (1, 576, 144, 1), (1, 24, 96, 1), (1, 960, 1280, 1),
+        ),
         Conv("small", (1, 576, 14, 14), 576, groups=576),
+        Conv("small", (1, 240, 14, 14), 240, 5, 2, groups=240),
         Conv("small", (1, 960, 7, 7), 960, 5, groups=960),
     ],
     "narrow groups": [
         Conv("ResNeXt", (8, 128, 56, 56), 128, groups=32),
         Conv("RegNet", (8, 208, 14, 14), 208, groups=26),
+        Conv("RegNet", (8, 104, 56, 56), 104, 3, 2, groups=13),
         Conv("ResNeXt", (8, 512, 14, 14), 512, groups=32),
         Conv("two filters a channel", (8, 64, 56, 56), 128, groups=64),
     ],
     "other layers": [
         Conv("patch embedding", (8, 3, 224, 224), 384, 16, 16, 0),
         Conv("ConvNeXt stem", (8, 3, 224, 224), 96, 4, 4, 0),
+        Conv("Inception", (8, 128, 17, 17), 192, (1, 7)),
         Conv("upsampling", (8, 256, 16, 16), 128, 4, 2, 1, transposed=True),
         Conv("audio front end", (2, 1, 64000), 512, 10, 5, 0),
         Conv("vocoder", (2, 256, 400), 128, 16, 8, 4, transposed=True),
+        Conv("vocoder", (2, 64, 6400), 64, 7, dilation=3),
     ],
+}
+BFLOAT16 = [
+    layer._replace(dtype="bfloat16")
+    for layer in (*RESNET18_3X3[::2], *RESNET50[1:3], RESNET50[4], *RESNET50[11:13])
+]
+
+
+def image_pool(kind: str, channels: int, size: int, stride: int, dtype: str = "float32") -> Pool:
+    shape = (1, 1, 1024, 1024) if channels == 1 else (1, channels, 1080, 1920)
+    options = {"kernel_size": size, "stride": stride, "padding": size // 2 * (stride == 1)}
+    return Pool("image", shape, f"{kind}_pool2d", options, dtype)
+
+
+# On the CPU, these run against OpenCV and SciPy alone. A GPU gets the first two of each.
+IMAGE_FAMILIES: dict[str, list[Conv] | list[Pool]] = {
     "long kernels": [
         Conv("gray image", (1, 1, 512, 512), 1, 25),
         Conv("signal", (1, 1, 100_000), 1, 501),
+        *(Conv("gray image", (1, 1, 1024, 1024), 1, kernel) for kernel in (41, 127)),
+        Conv("RGB 1080p", (1, 3, 1080, 1920), 3, 65),
+        *(Conv("signal", (1, 1, 1_000_000), 1, kernel) for kernel in (2001, 9001, 50_001)),
     ],
     "pools of planes": [
-        Pool("image", (1, 3, 1080, 1920), "avg_pool2d", {"kernel_size": 2}),
-        Pool("image", (1, 1, 1024, 1024), "max_pool2d", {"kernel_size": 13, "stride": 1}),
+        image_pool("avg", 3, 2, 2), image_pool("max", 1, 13, 1), image_pool("max", 1, 2, 2),
+        image_pool("max", 1, 3, 1), image_pool("max", 3, 31, 1), image_pool("avg", 1, 5, 1),
+        image_pool("avg", 3, 31, 1), image_pool("avg", 1, 8, 8),
+        image_pool("max", 1, 3, 1, "uint8"), image_pool("max", 3, 15, 1, "uint8"),
+        image_pool("max", 3, 2, 2, "uint8"), image_pool("avg", 1, 9, 1, "uint8"),
+        image_pool("avg", 3, 4, 4, "uint8"),
     ],
 }
 # fmt: on

@@ -32,7 +32,7 @@ def at_bandwidth(row: Row, limits: dict[str, float]) -> bool:
 
 def share_of_limit(row: Row, limits: dict[str, float]) -> float:
     """Against arithmetic, as executed, or memory: whichever allows less."""
-    arithmetic = row["flops"] / limits[f"{row['dtype']}_flops"]
+    arithmetic = row["flops"] / limits.get(f"{row['dtype']}_flops", limits["float32_flops"])
     return max(arithmetic, row["bytes"] / limits["bytes_per_second"]) / row["seconds"]
 
 

@@ -15,7 +15,14 @@ from common.cases import Conv, Pool
 from numbaconv.core.arrays import Array, Format, empty_beside, flat
 from numbaconv.profiling.checking import relative_error
 
-TOLERANCES = {"bfloat16": 2e-2, "float16": 2e-3, "tf32": 2e-3, "float32": 1e-5, "float64": 1e-12}
+TOLERANCES = {
+    "bfloat16": 2e-2,
+    "float16": 2e-3,
+    "tf32": 2e-3,
+    "float32": 1e-5,
+    "float64": 1e-12,
+    "uint8": 0,
+}
 ORDERS = {"C-contiguous": False, "channels-last": True}
 
 
@@ -46,6 +53,8 @@ def operands(case: Conv | Pool, random: Any) -> list[Array]:
     """Random `dy` and `x` and, for a convolution, a weight and a bias; from NumPy or CuPy."""
 
     def noise(shape: int | tuple[int, ...]) -> Array:
+        if case.dtype == "uint8":
+            return random.integers(0, 256, shape, np.uint8)
         drawn = "float64" if case.dtype == "float64" else "float32"
         return random.standard_normal(shape, drawn).astype(dtype_of(case), copy=False)
 
@@ -114,7 +123,7 @@ def _tensor(array: Array) -> torch.Tensor:
 
 def _executed_flops(call: partial, **more: Any) -> int:
     (step,) = call.func.prepare(*call.args, **call.keywords, **more).steps
-    return 2 * (step.choice.plan.macs or step.task.problem.macs)
+    return 2 * step.macs
 
 
 def _conv_trials(
@@ -123,7 +132,7 @@ def _conv_trials(
     rank = len(case.x_shape) - 2
 
     def per_axis(option: str, unit: int) -> list[int]:
-        return [unit] * (rank == 1) + [case.options[option]] * rank
+        return [unit] * (rank == 1) + np.broadcast_to(case.options[option], rank).tolist()
 
     def gradient(needed: str) -> Array:
         return getattr(backward(needs=(needed,)), needed)

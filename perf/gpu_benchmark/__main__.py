@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 from common import report
-from common.cases import EDGE_FAMILIES, FAMILIES, Conv, Network, Pool
+from common.cases import EDGE_FAMILIES, FAMILIES, IMAGE_FAMILIES, Conv, Network, Pool
 from common.trials import ORDERS, arranged, checked_error, expected, facts, operands, trials
 
 from gpu_benchmark import extras
@@ -33,6 +33,7 @@ OTHER_PRECISIONS = {
 # The most important come first in each turn. Networks compile the most kernels, so they come last.
 FIRST = "3x3", "depthwise", "pooling", "few channels", "dense, float16"
 GPU_FAMILIES = dict.fromkeys(FIRST) | FAMILIES | OTHER_PRECISIONS | EDGE_FAMILIES
+GPU_FAMILIES |= {name: cases[:2] for name, cases in IMAGE_FAMILIES.items()}
 GPU_FAMILIES["networks"] = GPU_FAMILIES.pop("networks")
 # What is measured once, after which turn.
 EXTRAS = {0: extras.launch_cost, 1: extras.traced_counts, 3: extras.tile_sweep}

@@ -80,6 +80,7 @@ class Subject:
         for dtype in {
             "tensor_core": ["bfloat16"],
             "winograd": ["float32", "float64"],
+            "fft": ["float32", "float64"],
         }.get(algorithm.name, ["float32"])
     ]
 )
@@ -88,12 +89,14 @@ def subjects(request):
     device, algorithm, dtype = request.param
 
     def subjects(results=OPERANDS, cases=None):
-        cases = cases or CASES + CPU_CASES * (device == "cpu")
+        are_usual, cases = not cases, cases or CASES + CPU_CASES * (device == "cpu")
         placement, found = {"device": device, "algorithm": algorithm.name}, []
         for (number, (*shapes, options)), result in product(enumerate(cases), results):
             order = [*ORDERS][number % 2 - 1]
             found.append(Subject(shapes, options, result, order, dtype_named(dtype), **placement))
         found = [each for each in found if not algorithm.rejection(each.task())]
+        if not (found or are_usual):
+            pytest.skip("the algorithm accepts none of these cases")
         assert found
         return found
 

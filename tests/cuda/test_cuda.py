@@ -43,8 +43,8 @@ def check_all_passes(x, weight, device, random, **options):
     ("x_shape", "weight_shape", "options", "expected"),
     [
         ((128, 64, 56, 56), (64, 64, 3, 3), {"padding": 1}, "gemm gemm gemm"),
-        ((128, 3, 224, 224), (64, 3, 7, 7), {"stride": 2, "padding": 3}, "gemm stencil gemm"),
-        ((128, 3, 224, 224), (64, 3, 11, 11), {"stride": 4}, "gemm stencil gemm"),
+        ((128, 3, 224, 224), (64, 3, 7, 7), {"stride": 2, "padding": 3}, "gemm tiled gemm"),
+        ((128, 3, 224, 224), (64, 3, 11, 11), {"stride": 4}, "gemm tiled gemm"),
         (
             (8, 37, 20, 20),
             (51, 37, 3, 3),

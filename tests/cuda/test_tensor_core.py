@@ -219,10 +219,10 @@ def test_a_first_layer_takes_fewer_instructions_than_with_gemm(filters, taps, st
 @pytest.mark.parametrize(
     ("channels", "filters", "taps", "stride", "algorithms"),
     [
-        (3, 64, 7, 2, ("tensor_core", "stencil", "tensor_core")),
-        (3, 768, 16, 16, ("tensor_core", "stencil", "tensor_core")),
-        (3, 64, 3, 2, ("gemm", "stencil", "gemm")),
-        (3, 512, 1, 1, ("gemm", "stencil", "gemm")),
+        (3, 64, 7, 2, ("tensor_core", "tiled", "tensor_core")),
+        (3, 768, 16, 16, ("tensor_core", "tiled", "tensor_core")),
+        (3, 64, 3, 2, ("gemm", "tiled", "gemm")),
+        (3, 512, 1, 1, ("gemm", "tiled", "gemm")),
         (64, 12, 3, 2, ("gemm", "tensor_core", "gemm")),
     ],
 )

@@ -139,8 +139,7 @@ def test_the_same_pixel_wins_as_in_the_reference(name, window, algorithm, order,
     ("name", "window"), [("max_pool2d", (3, 2, 1)), ("adaptive_max_pool2d", ((4, 5),))]
 )
 def test_a_stray_index_makes_its_window_nan(name, window, stray, random, monkeypatch):
-    monkeypatch.setattr(pooling, "read_indices", lambda indices, pool: indices)  # as on a GPU
-    monkeypatch.setattr(pooling, "check_windows", lambda *_: None)
+    monkeypatch.setattr(pooling, "check_windows", lambda *_: None)  # as on a GPU
     x = random.standard_normal((1, 2, 7, 9), np.float32)
     dy, indices = getattr(nc, name)(x, *window, return_indices=True, **EMULATOR)
     indices[0, 0, 2, 2] = stray  # pixel 40 lies in this window

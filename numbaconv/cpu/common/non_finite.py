@@ -15,31 +15,36 @@ from numbaconv.core.task import NO_EPILOGUE, Extras, Pass, Plan, Planner, Task
 from numbaconv.cpu import simd
 from numbaconv.cpu.common.epilogue import apply_with_numpy
 from numbaconv.cpu.runtime import limits
-from numbaconv.cpu.runtime.kernel import Flat, Part, parallel, share_of
-from numbaconv.cpu.runtime.launch import Launch, flat_operand
+from numbaconv.cpu.runtime.kernel import Flat, Part, Table, parallel, share_of
+from numbaconv.cpu.runtime.launch import Launch, flat_operand, new_flags, unless
 
 
 @parallel
-def sum_differences(part: Part, values: Flat, sums: Flat, _: None, __: tuple) -> None:
-    """Sum `value - value` over a part's share. That is zero, unless a value is not finite."""
+def find_non_finite(part: Part, values: Flat, is_found: Table, like: Flat, _: tuple) -> None:
+    """`value - value` is zero, unless the value is not finite."""
     simd.keep_small()
-    total, lanes = simd.double_width(sums), 2 * simd.lanes_of(sums)
+    total, lanes = simd.double_width(like), 2 * simd.lanes_of(like)
     first, stop = share_of(part, len(values))
     for start in range(first, stop, lanes):
         vector = simd.load(total, values, start, min(lanes, stop - start))
         total += vector - vector
-    sums[part.number] = simd.sum_of(total)
+    if simd.sum_of(total) != 0:
+        is_found[0] = 1
 
 
-_launch = lru_cache(lambda parts: Launch(sum_differences, None, parts))
+@lru_cache
+def _launch(dtype: np.dtype, parts: int) -> Launch:
+    return Launch(find_non_finite, np.empty(0, arrays.sum_dtype(dtype)), parts)
 
 
-def is_finite(weight: np.ndarray, threads: int) -> bool:
-    if not arrays.is_float(weight.dtype):
-        return True
-    sums = np.empty(limits.parts_for(4 * weight.size, threads), arrays.sum_dtype(weight.dtype))
-    _launch(len(sums))(flat_operand(weight), sums)
-    return not any(sums.tolist())
+def has_non_finite(weight: np.ndarray, threads: int) -> np.ndarray:
+    """A flag, for `unless`."""
+    flag = new_flags(weight)
+    if arrays.is_float(weight.dtype):
+        _launch(weight.dtype, limits.parts_for(4 * weight.size, threads))(
+            flat_operand(weight), flag
+        )
+    return flag
 
 
 def with_any_weights(planner: Planner, fallback: Planner) -> Planner:
@@ -59,14 +64,15 @@ def if_finite(usual: Plan, plan_fallback: Callable[[], Plan], threads: int) -> P
     """The fallback is planned only when it is first needed."""
     fallback = cache(plan_fallback)
 
-    def run(source: np.ndarray, weight: np.ndarray, *others: np.ndarray, extras: Extras) -> None:
-        plan = (
-            usual if extras.cached("is finite", lambda: is_finite(weight, threads)) else fallback()
-        )
-        if plan.fuses_epilogue or not extras.epilogue:
-            plan.run(source, weight, *others, extras=extras)
+    def run_fallback(*given: np.ndarray, extras: Extras) -> None:
+        if fallback().fuses_epilogue or not extras.epilogue:
+            fallback().run(*given, extras=extras)
         else:  # `usual` has promised one, which the fallback cannot fuse
-            plan.run(source, weight, *others, extras=extras._replace(epilogue=NO_EPILOGUE))
-            apply_with_numpy(extras.epilogue, others[-1])
+            fallback().run(*given, extras=extras._replace(epilogue=NO_EPILOGUE))
+            apply_with_numpy(extras.epilogue, given[-1])
+
+    def run(*given: np.ndarray, extras: Extras) -> None:
+        flag = extras.cached("has non-finite", lambda: has_non_finite(given[1], threads))
+        unless(flag, lambda: usual.run(*given, extras=extras), run_fallback, *given, extras=extras)
 
     return usual.wrapped(run)

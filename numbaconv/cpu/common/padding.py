@@ -74,7 +74,7 @@ def _on_padded_copy(inner: Plan, task: Task) -> Plan:
     inside = [slice(at, at + length) for at, (length, _) in zip(starts, axes, strict=True)]
 
     def run(x: np.ndarray, *others: np.ndarray, extras: Extras) -> None:
-        padded = arrays.empty(shape, form)
+        padded = arrays.empty_beside(x, shape, form)
         padded[:, :, *inside] = x
         for axis, (length, window) in enumerate(axes, 2):
             lines = padded.swapaxes(0, axis)

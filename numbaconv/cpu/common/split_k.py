@@ -7,7 +7,7 @@
 The splits depend only on the sizes and the thread count, so a call always gives the same bits.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 from math import prod
 from typing import NamedTuple
@@ -17,14 +17,15 @@ import numpy as np
 from numbaconv.core import arrays
 from numbaconv.core.arrays import Format
 from numbaconv.core.problem import ConvProblem
-from numbaconv.core.task import Extras, Plan, Task
+from numbaconv.core.task import Extras, Task
 from numbaconv.core.window import ceil_div
 from numbaconv.cpu import simd
 from numbaconv.cpu.common.blocking import BlockGrid
 from numbaconv.cpu.common.panels import WeightPacking
+from numbaconv.cpu.common.totals import Terms, Totals
 from numbaconv.cpu.runtime import limits
 from numbaconv.cpu.runtime.kernel import Flat, Table, compiled
-from numbaconv.cpu.runtime.launch import flat_operand, table
+from numbaconv.cpu.runtime.launch import table
 from numbaconv.cpu.runtime.limits import BURST
 
 # Rounding errors grow with the length of a running sum, so splits are kept to about this length.
@@ -88,33 +89,29 @@ def list_jobs(grid: BlockGrid, splits: int, panels: int, parts: int) -> Sequence
     return table(jobs)
 
 
-def plan_splits(
-    task: Task,
-    packing: WeightPacking,
-    jobs: Sequence[Job],
-    sum_splits: Callable[..., object],
-    workspace_bytes: int,
-) -> Plan:
-    """The plan around `sum_splits(x, dy, partial_sums)`."""
-    splits, channels = int(Job(*jobs[-1]).split) + 1, task.problem.out_channels
-    form = Format(arrays.sum_dtype(task.results[0].dtype))
+class Splits:
+    """The partial sums of some jobs: before a kernel fills them, and after."""
 
-    def run(x: np.ndarray, dy: np.ndarray, dweight: np.ndarray, *, extras: Extras) -> None:
-        bias_sums = np.zeros((0 if extras.dbias is None else splits, channels))
-        sums = PartialSums(arrays.empty((splits * packing.size,), form), bias_sums)
-        sum_splits(flat_operand(x), flat_operand(dy), sums)
-        packing.unpack(sums.weights, dweight)
+    def __init__(self, task: Task, packing: WeightPacking, jobs: Sequence[Job]) -> None:
+        splits, channels = int(Job(*jobs[-1]).split) + 1, task.problem.out_channels
+        self._packing, self._shape = packing, (splits, channels)
+        self._form = Format(arrays.sum_dtype(task.results[0].dtype))
+        self._bias_totals = Totals(Terms(np.arange(splits) * channels, channels))
+        self.bytes = splits * (packing.size * self._form.dtype.itemsize + 8 * channels)
+
+    def allocate(self, neighbour: np.ndarray, extras: Extras) -> PartialSums:
+        splits, channels = self._shape
+        bias_shape = 0 if extras.dbias is None else splits, channels
+        bias = arrays.empty_beside(neighbour, bias_shape, Format(np.dtype(np.float64)))
+        bias[...] = 0
+        return PartialSums(
+            arrays.empty_beside(neighbour, (splits * self._packing.size,), self._form), bias
+        )
+
+    def add_up(self, sums: PartialSums, dweight: np.ndarray, extras: Extras) -> None:
+        self._packing.unpack(sums.weights, dweight)
         if extras.dbias is not None:
-            store_total(bias_sums, extras.dbias)
-
-    sums_bytes = splits * (packing.size * form.dtype.itemsize + 8 * channels)
-    return Plan(run, sums_bytes + workspace_bytes, sums_bias=True)
-
-
-@np.errstate(invalid="ignore", over="ignore")
-def store_total(partial_sums: np.ndarray, result: np.ndarray) -> None:
-    """Add up the rows, in order. An infinity or a NaN is a result like any other."""
-    result[:] = partial_sums.sum(axis=0)
+            self._bias_totals.store(sums.bias, extras.dbias)
 
 
 @compiled

@@ -13,7 +13,7 @@ import numpy as np
 
 from numbaconv.core import arrays
 from numbaconv.core.task import Extras, Plan, Task
-from numbaconv.cpu.common.split_k import store_total
+from numbaconv.cpu.common.totals import Terms, Totals
 from numbaconv.cpu.runtime import limits
 from numbaconv.cpu.runtime.kernel import Flat, Part, compiled, parallel, share_of
 from numbaconv.cpu.runtime.launch import Launch, flat_operand
@@ -52,8 +52,9 @@ def plan(task: Task, threads: int) -> Plan:
     launch = Launch(
         sum_channels, arrays.dense_steps(shape, task.operands[0].channels_last)[1], workspace
     )
+    totals = Totals(Terms(workspace.starts("totals"), shape[1]))
 
     def run(dy: np.ndarray, dbias: np.ndarray, *, extras: Extras) -> None:
-        store_total(workspace.of_all_parts(launch(flat_operand(dy))).totals, dbias)
+        totals.store(launch(flat_operand(dy)), dbias)
 
     return Plan(run, workspace.bytes)

@@ -10,7 +10,7 @@ kernel: the sizes and tables that were planned, and the part's own scratch memor
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numba import njit, prange, types
@@ -68,6 +68,22 @@ def _run_side_by_side(closure: tuple[int, ...], parts: int) -> None:
         simd.call_closure(closure, number)
 
 
+@inlined
+def run_closure(closure: tuple[int, ...], parts: int, side_by_side: bool) -> None:
+    if side_by_side and parts > 1:
+        _run_side_by_side(closure, parts)
+    else:
+        for number in range(parts):
+            simd.call_closure(closure, number)
+
+
+def entry_point(function: Callable[..., object]) -> Any:
+    """Compile a function that Python calls, and keep it on disk."""
+    dispatcher = njit(function, **KERNEL_OPTIONS)
+    KernelCache(dispatcher)
+    return dispatcher
+
+
 def parallel(function: Callable[..., None], name: str = "") -> Kernel:
     """The parts are the same whether they run side by side or in turn, and so are the results.
 
@@ -78,24 +94,28 @@ def parallel(function: Callable[..., None], name: str = "") -> Kernel:
 
     @compiled
     def run_part(
-        number: int, jobs_taken: types.CPointer, memory: np.ndarray, constants: tuple, arrays: tuple
+        number: int, jobs_taken: types.CPointer, memory: np.ndarray, arrays: tuple, constants: tuple
     ) -> None:
         geometry, buffers_type, layout = constants
         buffers = simd.by_reference(simd.carve(buffers_type, memory[number], layout))
         worker(Part(number, len(memory), jobs_taken), *arrays, simd.by_reference(geometry), buffers)
 
-    def run(side_by_side: bool, memory: np.ndarray, constants: tuple, *arrays: np.ndarray) -> bool:
-        parts = len(memory)
-        jobs_taken = simd.zeros_on_stack(parts * COUNTER_PITCH)
-        closure = simd.make_closure(run_part, (jobs_taken, memory, constants, arrays))
-        if side_by_side:
-            _run_side_by_side(closure, parts)
+    def run(
+        side_by_side: bool,
+        export_to: int,
+        memory: np.ndarray,
+        constants: tuple,
+        *arrays: np.ndarray,
+    ) -> bool:
+        """Given an address to export to, it only describes the launch there."""
+        jobs_taken = simd.zeros_on_stack(len(memory) * COUNTER_PITCH)
+        arguments = jobs_taken, memory, arrays, constants
+        closure = simd.make_closure(run_part, arguments)
+        if export_to:
+            simd.export_closure(closure, arguments, (jobs_taken, memory, arrays), export_to)
         else:
-            for number in range(parts):
-                simd.call_closure(closure, number)
+            run_closure(closure, len(memory), side_by_side)
         return simd.has_raised(closure)
 
     run.__name__ = run.__qualname__ = f"{function.__name__}_kernel"
-    kernel = njit(run, **KERNEL_OPTIONS)
-    KernelCache(kernel)
-    return kernel
+    return entry_point(run)

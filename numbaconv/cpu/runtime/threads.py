@@ -3,8 +3,11 @@
 import multiprocessing
 import os
 import threading
+import traceback
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
 from typing import TypeVar
@@ -29,6 +32,7 @@ def _was_forked() -> bool:
 
 
 _pool_in_use = threading.Lock()
+_in_pool = ContextVar("in_pool", default=False)
 # GNU OpenMP does not survive a fork, whichever library started it in the parent.
 _forked = _was_forked()
 
@@ -50,10 +54,36 @@ if hasattr(os, "register_at_fork"):
 def run(kernel: Callable[..., Result], parts: int, *arguments: object) -> Result:
     """`kernel(side_by_side, *arguments)`, which may use the pool only if that is safe."""
     # Numba's workqueue layer aborts on concurrent use, so a second caller works alone.
-    if parts == 1 or _forked or _pool_in_use.locked():
+    if parts == 1 or _forked or _pool_in_use.locked() or _in_pool.get():
         return kernel(False, *arguments)
     with _pool_in_use:  # unlike `acquire` and `try`, this leaves no gap for an interrupt
         return kernel(True, *arguments)
+
+
+def run_in_python(run_part: Callable[[int], None], parts: int) -> None:
+    """The same for parts that call NumPy, which Numba's threads cannot. They get Python's own."""
+
+    def run_all(side_by_side: bool) -> None:
+        with ThreadPoolExecutor(parts) as pool:  # it starts a thread only when given a task
+            others = [pool.submit(run_part, part) for part in range(1, parts) if side_by_side]
+            for part in range(parts - len(others)):
+                run_part(part)
+            for other in others:
+                other.result()
+
+    run(run_all, parts)
+
+
+def safely_in_prange(work: Callable[[], Result]) -> Result:
+    """A thread that Python did not start may be one of the pool's own, and so works alone."""
+    if type(threading.current_thread()).__name__ != "_DummyThread":
+        return work()
+    _in_pool.set(True)
+    try:
+        return work()
+    except Exception:
+        traceback.print_exc()  # Numba drops what the pool's threads raise
+        raise
 
 
 @cache

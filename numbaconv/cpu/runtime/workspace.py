@@ -1,14 +1,14 @@
 """A kernel's scratch memory: laid out, counted and allocated in this one place."""
 
 from functools import cache
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 from numba import from_dtype, types
 from numpy.typing import DTypeLike
 
 from numbaconv.core import arrays
-from numbaconv.core.arrays import CACHE_LINE, Format
+from numbaconv.core.arrays import CACHE_LINE, AbstractArray, Array, Format
 from numbaconv.core.window import ceil_div
 from numbaconv.cpu.runtime import limits
 
@@ -36,8 +36,9 @@ class Workspace(Generic[Buffers]):
     """
 
     def __init__(self, record: type[Buffers], parts: int, **buffers: Buffer) -> None:
-        self._record, self._buffers, rows, end = record, record(**buffers), [], 0
-        for size, dtype, is_zeroed in self._buffers:
+        self.buffers: Any = record(**buffers)
+        rows, end = [], 0
+        for size, dtype, is_zeroed in self.buffers:
             size_bytes = size * np.dtype(dtype).itemsize
             rows.append((end, size, size_bytes * is_zeroed))
             end += ceil_div(size_bytes, CACHE_LINE) * CACHE_LINE
@@ -45,19 +46,19 @@ class Workspace(Generic[Buffers]):
         self.parts = min(parts, limits.affordable(self.part_bytes))
         self.bytes = self.parts * self.part_bytes
         self.layout = np.array(rows, np.int64).reshape(-1, 3)  # as `simd.carve` takes it
-        self.numba_type = _numba_type(record, tuple(buffer.dtype for buffer in self._buffers))
+        self.numba_type = _numba_type(record, tuple(buffer.dtype for buffer in self.buffers))
 
-    def allocate(self) -> np.ndarray:
+    def allocate(self, neighbour: Array) -> Array:
         shape = self.parts, self.part_bytes
-        return arrays.empty(shape, BYTES) if self.bytes else np.empty(shape, np.uint8)
+        if self.bytes or isinstance(neighbour, AbstractArray):
+            return arrays.empty_beside(neighbour, shape, BYTES)
+        return np.empty(shape, np.uint8)
 
-    def of_all_parts(self, memory: np.ndarray) -> Buffers:
-        """What a kernel has left in its buffers, each as `[part, element]`."""
-        views = (
-            memory[:, start : start + size * np.dtype(dtype).itemsize].view(dtype)
-            for start, (size, dtype, _) in zip(self.layout[:, 0], self._buffers, strict=True)
-        )
-        return self._record(*views)
+    def starts(self, name: str) -> np.ndarray:
+        """Where each part has this buffer, counted in its elements from the start of the memory."""
+        number = self.buffers._fields.index(name)
+        in_bytes = self.layout[number, 0] + np.arange(self.parts) * self.part_bytes
+        return in_bytes // np.dtype(self.buffers[number].dtype).itemsize
 
 
 @cache

@@ -5,10 +5,13 @@ None of them checks its indices, except under `NUMBA_BOUNDSCHECK=1`.
 
 from numbaconv.cpu.simd.aliases import Vector
 from numbaconv.cpu.simd.closures import (
+    address_of,
     call_closure,
+    export_closure,
     fetch_and_increment,
     has_raised,
     make_closure,
+    word_at,
     zeros_on_stack,
 )
 from numbaconv.cpu.simd.hints import keep_small, unlikely

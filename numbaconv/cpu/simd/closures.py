@@ -11,6 +11,7 @@ from numba.extending import intrinsic
 
 from numbaconv.cpu.runtime.numba_internals import emit_call
 from numbaconv.cpu.simd.aliases import Builder, Context, Definition, Signature, Type, Value, Values
+from numbaconv.cpu.simd.half import INT32
 from numbaconv.cpu.simd.memory import INDEX
 
 # The addresses of a trampoline, of the arguments, and of a flag that is set if the function raises.
@@ -60,6 +61,61 @@ def has_raised(_: Context, closure: Type) -> Definition:
         return cgutils.is_true(builder, builder.load(flag))
 
     return types.boolean(CLOSURE), codegen
+
+
+@intrinsic
+def export_closure(
+    _: Context, closure: Type, arguments: Type, changing: Type, words: Type
+) -> Definition:
+    """Describe a closure in `words`, so that it can be called later, with other arrays:
+
+        its trampoline, the length of its arguments in words, the number of array addresses,
+        each address's place among the arguments, the arguments
+
+    Only the arrays of the first few arguments count: as many as the tuple `changing` has.
+    """
+
+    def codegen(context: Context, builder: Builder, signature: Signature, args: Values) -> None:
+        trampoline, address, _ = cgutils.unpack_tuple(builder, args[0])
+        origin = ir.Constant(args[1].type.as_pointer(), None)
+
+        def in_words(*path: int) -> Value:
+            field = builder.gep(origin, [INT32(index) for index in path])
+            return builder.udiv(builder.ptrtoint(field, INDEX), INDEX(8))
+
+        places = [in_words(0, *path) for path in _paths_to_addresses(context, changing)]
+        header = [trampoline, in_words(1), INDEX(len(places)), *places]
+        target = builder.inttoptr(args[3], INDEX.as_pointer())
+        for number, word in enumerate(header):
+            builder.store(word, builder.gep(target, [INDEX(number)]))
+        source = builder.inttoptr(address, target.type)
+        cgutils.raw_memcpy(builder, builder.gep(target, [INDEX(len(header))]), source, header[1], 8)
+
+    return types.void(CLOSURE, arguments, changing, types.intp), codegen
+
+
+def _paths_to_addresses(context: Context, kind: Type) -> list[tuple[int, ...]]:
+    if isinstance(kind, types.Array):
+        return [(context.data_model_manager[kind].get_field_position("data"),)]
+    members = enumerate(kind if isinstance(kind, types.BaseTuple) else ())
+    return [
+        (number, *path)
+        for number, member in members
+        for path in _paths_to_addresses(context, member)
+    ]
+
+
+@intrinsic
+def word_at(_: Context, address: Type) -> Definition:
+    def codegen(context: Context, builder: Builder, signature: Signature, args: Values) -> Value:
+        return builder.load(builder.inttoptr(args[0], INDEX.as_pointer()))
+
+    return types.intp(types.intp), codegen
+
+
+@intrinsic
+def address_of(_: Context, pointer: Type) -> Definition:
+    return types.intp(pointer), lambda _, builder, __, args: builder.ptrtoint(args[0], INDEX)
 
 
 @intrinsic

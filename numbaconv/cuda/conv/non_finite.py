@@ -35,10 +35,14 @@ def redo_kernel(input_gradient_at: DeviceFunction) -> KernelFunction:
         share, channel = divmod(cuda.blockIdx.x, channels)
         group, c = divmod(channel, weight.shape[1])
         taps, non_finite = conv.depth.taps * conv.height.taps * conv.width.taps, 0
-        for number in range(cuda.threadIdx.x, conv.filters * taps, cuda.blockDim.x):
-            k, tap = divmod(number, taps)
+        k, tap = divmod(cuda.threadIdx.x, taps)
+        more_filters, more_taps = divmod(cuda.blockDim.x, taps)
+        while k < conv.filters:
             # The taps lie evenly spaced, so the last index can run through them all.
             non_finite += not math.isfinite(weight[group * conv.filters + k, c, 0, 0, tap])
+            k, tap = k + more_filters, tap + more_taps
+            if tap >= taps:
+                k, tap = k + 1, tap - taps
         if not cuda.syncthreads_or(min(non_finite, 1)):
             return
 

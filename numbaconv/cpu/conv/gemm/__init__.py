@@ -93,7 +93,7 @@ def _plan_through(dtype: np.dtype, task: Task, threads: int) -> Plan:
     @np.errstate(over="ignore")
     def run(dy: np.ndarray, *others: np.ndarray, extras: Extras) -> None:
         *weight_and_bias, dx = others
-        sums = arrays.empty(problem.input_shape, form)
+        sums = arrays.empty_beside(dy, problem.input_shape, form)
         for number in range(len(dy)):
             inner.run(dy[number], *weight_and_bias, sums, extras=extras)
             dx[number] = sums[0]

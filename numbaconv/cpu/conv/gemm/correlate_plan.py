@@ -73,6 +73,7 @@ class Correlation:
         )
         self.fuses = target.has_vectors_of(self.dtype) and not self.margins
         self.bias_size = self.panels.total * self.panels.width
+        self._no_bias = np.zeros(self.bias_size if self.margins else 0, self.dtype)
         scratch_bytes = max(
             (each.workspace.bytes for each in self.inside + self.margins), default=0
         )
@@ -88,11 +89,11 @@ class Correlation:
         for launch in self.inside:
             launch(source, weights, biases, target, epilogue)
         for launch in self.margins:
-            launch(source, weights, np.zeros_like(biases), target, epilogue)
+            launch(source, weights, self._no_bias, target, epilogue)
 
     def _pack(self, weight: np.ndarray, bias: np.ndarray | None = None) -> tuple[np.ndarray, ...]:
         panels, size = self.panels, self.packing.size
-        packed = arrays.empty((size + self.bias_size,), Format(self.dtype))
+        packed = arrays.empty_beside(weight, (size + self.bias_size,), Format(self.dtype))
         packed[0 if panels.is_ragged else size :] = 0
         self.packing.pack(weight, packed)
         if bias is not None:

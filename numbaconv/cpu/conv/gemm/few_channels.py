@@ -154,12 +154,14 @@ def plan(task: Task, threads: int) -> Plan:
     def pack(weight: np.ndarray, bias: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
         """Panels with a row for each output channel, and the channels of each tap side by side."""
         rows = weight.reshape(filters, channels, -1).mT.reshape(filters, -1)
-        packed = arrays.empty((panels.total, filters, panels.width), Format(dtype))
-        biases = np.zeros(lanes, dtype)
-        packed[-1], biases[:channels] = 0, 0 if bias is None else bias
-        for number, panel in enumerate(packed):
+        packed = arrays.empty_beside(weight, (panels.total, filters, panels.width), Format(dtype))
+        biases = arrays.empty_beside(weight, (lanes,), Format(dtype))
+        packed[-1] = biases[...] = 0
+        if bias is not None:
+            biases[:channels] = bias
+        for number in range(panels.total):
             columns = rows[:, number * panels.width : (number + 1) * panels.width]
-            panel[:, : columns.shape[1]] = columns
+            packed[number, :, : columns.shape[1]] = columns
         return packed.ravel(), biases
 
     def run(*given: np.ndarray, extras: Extras) -> None:

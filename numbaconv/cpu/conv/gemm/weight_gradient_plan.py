@@ -6,7 +6,7 @@ import numpy as np
 
 from numbaconv.core import arrays
 from numbaconv.core.problem import ConvProblem, Shape
-from numbaconv.core.task import Plan, Task
+from numbaconv.core.task import Extras, Plan, Task
 from numbaconv.core.window import Window
 from numbaconv.cpu.common import split_k
 from numbaconv.cpu.common.blocking import AXES, BlockGrid, four_axes, largest_box
@@ -15,7 +15,7 @@ from numbaconv.cpu.common.views import SAME_PIXEL, Access, ArrayView, crowds_cac
 from numbaconv.cpu.conv.gemm import tap_groups
 from numbaconv.cpu.conv.gemm.weight_gradient import Buffers, Geometry, sum_splits
 from numbaconv.cpu.runtime import limits
-from numbaconv.cpu.runtime.launch import Launch
+from numbaconv.cpu.runtime.launch import Launch, flat_operand
 from numbaconv.cpu.runtime.workspace import Buffer, Workspace
 
 
@@ -62,8 +62,17 @@ def plan(task: Task, threads: int) -> Plan:
         panel_rows=np.arange(max(len(a_rows), prod(box))) * panels.width,
         group_step=channels * x.packed_channel_step,
     )
-    launch = Launch(sum_splits, geometry, workspace)
-    return split_k.plan_splits(task, packing, jobs, launch, workspace.bytes)
+    launch, partial_sums = (
+        Launch(sum_splits, geometry, workspace),
+        split_k.Splits(task, packing, jobs),
+    )
+
+    def run(x: np.ndarray, dy: np.ndarray, dweight: np.ndarray, *, extras: Extras) -> None:
+        sums = partial_sums.allocate(x, extras)
+        launch(flat_operand(x), flat_operand(dy), sums)
+        partial_sums.add_up(sums, dweight, extras)
+
+    return Plan(run, partial_sums.bytes + workspace.bytes, sums_bias=True)
 
 
 def _views(task: Task, panels: Panels, dtype: np.dtype) -> tuple[ArrayView, ArrayView]:

@@ -6,6 +6,7 @@ from math import prod
 import numpy as np
 
 from numbaconv.core import arrays
+from numbaconv.core.arrays import Format
 from numbaconv.core.indexing import MODES
 from numbaconv.core.problem import ConvProblem, Shape
 from numbaconv.core.task import Extras, Pass, Plan, Task
@@ -13,6 +14,7 @@ from numbaconv.core.window import Window, ceil_div
 from numbaconv.cpu import simd
 from numbaconv.cpu.common import blocking
 from numbaconv.cpu.common.blocking import four_axes, largest_box, source_and_target, steps_of
+from numbaconv.cpu.common.totals import Terms, Totals
 from numbaconv.cpu.conv.stencil import kernels
 from numbaconv.cpu.conv.stencil.lines import Buffers, Geometry, LineAxis
 from numbaconv.cpu.runtime import limits
@@ -20,8 +22,7 @@ from numbaconv.cpu.runtime.launch import Launch, flat_operand, flat_result, tabl
 from numbaconv.cpu.runtime.workspace import Buffer, Workspace
 
 MOST_FILTERS = 4  # in one tile
-MOST_TAPS = 2**13  # over all channels; a longer sum needs the blocks of `gemm`, to stay accurate
-LARGEST_WINDOW = 2**17  # packed values
+LARGEST_WINDOW = 2**19  # packed values, over all channels
 
 
 def rejects(task: Task) -> str | None:
@@ -30,8 +31,7 @@ def rejects(task: Task) -> str | None:
     if any(window.stride > 1 for window in problem.windows):
         return "it needs a stride of 1"
     if (
-        channels * prod(problem.weight_shape[2:]) > MOST_TAPS
-        or channels * prod(window.span for window in problem.windows) > LARGEST_WINDOW
+        channels * prod(window.span for window in problem.windows) > LARGEST_WINDOW
         or 8 * prod(_totals_shape(task)) > limits.SCRATCH_BYTES
     ):
         return "the filters are too large"
@@ -59,11 +59,9 @@ def _plan_correlation(task: Task, lines: Geometry, workspace: Workspace[Buffers]
     launch = Launch(kernels.correlating(at_a_time), geometry, workspace)
 
     def pack(weight: np.ndarray, bias: np.ndarray | None = None) -> np.ndarray:
-        if task.pass_ is Pass.CONV_INPUT:  # which is the forward pass of the mirrored filter
-            weight = weight.reshape(lines.groups, lines.channels, lines.filters, -1).swapaxes(1, 2)[
-                ..., ::-1
-            ]
-        packed = np.empty(shape, dtype)
+        if task.pass_ is Pass.CONV_INPUT:
+            weight = weight.reshape(lines.groups, lines.channels, lines.filters, -1).swapaxes(1, 2)
+        packed = arrays.empty_beside(weight, shape, Format(dtype))
         packed[:, :-1], packed[:, -1] = weight.reshape(shape[0], -1), 0 if bias is None else bias
         return packed.ravel()
 
@@ -76,13 +74,17 @@ def _plan_correlation(task: Task, lines: Geometry, workspace: Workspace[Buffers]
 
 
 def _plan_weight_gradient(task: Task, lines: Geometry, workspace: Workspace[Buffers]) -> Plan:
-    launch, shape = Launch(kernels.stencil_weights, lines, workspace), _totals_shape(task)
+    launch, (_, height, lanes) = (
+        Launch(kernels.stencil_weights, lines, workspace),
+        _totals_shape(task),
+    )
+    rows = np.add.outer(workspace.starts("totals"), range(lanes)).ravel()
+    totals = Totals(Terms(rows, len(lines.taps), lanes, height * lanes))
 
-    @np.errstate(invalid="ignore", over="ignore")
     def run(x: np.ndarray, dy: np.ndarray, dweight: np.ndarray, *, extras: Extras) -> None:
-        totals = workspace.of_all_parts(launch(flat_operand(x), flat_operand(dy))).totals
-        sums = totals.reshape(-1, *shape).sum(axis=(0, 3))
-        dweight[...] = sums[:, : len(lines.taps)].reshape(dweight.shape)
+        in_c_order = arrays.empty_beside(x, dweight.shape, Format(dweight.dtype))
+        totals.store(launch(flat_operand(x), flat_operand(dy)), in_c_order)
+        dweight[...] = in_c_order
 
     return Plan(run, workspace.bytes)
 
@@ -141,10 +143,12 @@ def _lay_out(task: Task, threads: int) -> tuple[Geometry, Workspace[Buffers]]:
     ):
         before = window.span - 1 - window.before if task.pass_ is Pass.CONV_INPUT else window.before
         axes.append(LineAxis(length, MODES[window.mode], before, window.span - 1, *steps))
+    order = -1 if task.pass_ is Pass.CONV_INPUT else 1  # that has the filter mirrored
     taps = (
-        np.arange(channels * depth.size) * source_plane,
-        np.arange(height.size) * height.dilation * pitch,
-        np.arange(width.size) * width.dilation,
+        np.arange(channels) * depth.size * source_plane,
+        np.arange(depth.size)[::order] * source_plane,
+        np.arange(height.size)[::order] * height.dilation * pitch,
+        np.arange(width.size)[::order] * width.dilation,
     )
     geometry = Geometry(
         blocks=grid.blocks,

@@ -37,6 +37,8 @@ from numbaconv.cpu.runtime.kernel import (
     take_jobs,
 )
 
+LONGEST_SUM = 2**12  # a longer one is added up in parts, to keep its error down
+
 
 class FilterGeometry(NamedTuple):
     lines: Geometry
@@ -65,12 +67,19 @@ def correlating(filters: int) -> Kernel:
         _, width = simd.shape_of(simd.zeros(source, vectors, filters))
         for first in range(0, len(rows), filters):
             for pixel in range(0, pixels, width):
-                tile = simd.zeros(source, vectors, filters)
-                tile = simd.add_outer(tile, weights, rows, first, len(taps), geometry.ones, 0)
-                for tap in range(len(taps)):
-                    start = pixel + simd.read(taps, tap)
-                    tile = simd.add_outer(tile, weights, rows, first, tap, source, start)
-                simd.store_rows(tile, buffers.target[pixel:], geometry.target_rows, first)
+                target = buffers.target[pixel:]
+                for first_tap in range(0, len(taps), LONGEST_SUM):
+                    tile = simd.zeros(source, vectors, filters)
+                    for tap in range(first_tap, min(first_tap + LONGEST_SUM, len(taps))):
+                        start = pixel + simd.read(taps, tap)
+                        tile = simd.add_outer(tile, weights, rows, first, tap, source, start)
+                    if first_tap:
+                        tile = simd.add_rows(tile, target, geometry.target_rows, first)
+                    else:
+                        tile = simd.add_outer(
+                            tile, weights, rows, first, len(taps), geometry.ones, 0
+                        )
+                    simd.store_rows(tile, target, geometry.target_rows, first)
 
     def correlate(
         part: Part,

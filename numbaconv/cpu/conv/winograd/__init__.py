@@ -28,7 +28,7 @@ Read in this order:
 
 The transforms add rounding errors that the definition does not have. `guard.py` finds the results
 that those could spoil, and each kernel's `mending.py` computes them again. `early_exit.py` and
-`fallback.py` give up a whole call. A first reading can skip them all.
+`common/fallback.py` give up a whole call. A first reading can skip them all.
 
 This file estimates which tile is fastest, and whether that beats `gemm`.
 """
@@ -37,8 +37,8 @@ from math import prod
 
 from numbaconv.core.problem import ConvProblem
 from numbaconv.core.task import Pass, Plan, Planner, Task
+from numbaconv.cpu.common.fallback import must_be_causal, with_fallback
 from numbaconv.cpu.conv.winograd import correlate, weight_gradient
-from numbaconv.cpu.conv.winograd.fallback import must_be_causal, with_fallback
 from numbaconv.cpu.conv.winograd.tiling import MOST_DILATION, Tiling, schemes
 from numbaconv.cpu.runtime import limits
 
@@ -76,7 +76,7 @@ def planner(fallback: Planner) -> Planner:
         if must_be_causal(task):
             return plain
         kernel = weight_gradient if task.pass_ is Pass.CONV_WEIGHT else correlate
-        return with_fallback(task, kernel.plan(task, _best_tiling(task), threads), plain)
+        return with_fallback(task, kernel.plan(task, _best_tiling(task), threads, plain), plain)
 
     return plan
 

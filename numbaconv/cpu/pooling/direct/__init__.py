@@ -6,10 +6,11 @@ import numpy as np
 
 from numbaconv.core import arrays
 from numbaconv.core.indexing import pool_axes
-from numbaconv.core.problem import STRAY_INDICES, PoolProblem
+from numbaconv.core.problem import PoolProblem
 from numbaconv.core.task import Extras, Pass, Plan, Planner, Task
 from numbaconv.cpu.common.blocking import BlockGrid, largest_box
 from numbaconv.cpu.pooling.direct import backward, forward
+from numbaconv.cpu.pooling.strays import StrayCheck
 from numbaconv.cpu.runtime import limits
 from numbaconv.cpu.runtime.launch import Launch, flat_operand, flat_result, table
 from numbaconv.cpu.runtime.workspace import Buffer, Workspace
@@ -52,17 +53,18 @@ def plan_backward(task: Task, threads: int) -> Plan:
     most_pixels = min(limits.BLOCK_BYTES // (16 * channels), prod(lengths) // parts)
     grid = BlockGrid.over(lengths, largest_box(lengths, lambda box: prod(box) <= most_pixels))
     sums = Buffer(prod(grid.box) * channels + 1, np.float64)
-    workspace = Workspace(backward.Buffers, parts, sums=sums, arrivals=Buffer(1))
+    workspace = Workspace(backward.Buffers, parts, sums=sums, arrivals=Buffer(1, np.float64))
     is_max = task.pass_ is Pass.MAX_ROUTE
     bounds = grid.even_bounds(workspace.parts)
     geometry = backward.Geometry(table(axes), grid.blocks, bounds, channels, problem.divisor or 0)
     launch = Launch(backward.route if is_max else backward.spread, geometry, workspace)
+    strays = StrayCheck(problem, workspace)
 
     def run(*given: np.ndarray, extras: Extras) -> None:
         *operands, dx = given
         memory = launch(*map(flat_operand, operands), flat_result(dx))
-        if is_max and workspace.of_all_parts(memory).arrivals.sum() != operands[0].size:
-            raise ValueError(STRAY_INDICES)
+        if is_max:
+            strays.run(memory, operands[1])
 
     return Plan(run, workspace.bytes)
 
@@ -77,7 +79,7 @@ def plan_search_and_route(task: Task, threads: int) -> Plan:
     )
 
     def run(dy: np.ndarray, x: np.ndarray, dx: np.ndarray, *, extras: Extras) -> None:
-        indices = np.empty(size, index_form.dtype)
+        indices = arrays.empty_beside(dy, (size,), index_form)
         search.run(x, np.empty(0, x.dtype), indices, extras=extras)
         deliver.run(dy, indices, dx, extras=extras)
 

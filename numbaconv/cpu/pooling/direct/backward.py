@@ -58,13 +58,15 @@ def route(
     """Send each gradient to the pixel that its index names, and count those that arrive."""
     (depth, height, width), blocks = geometry.axes, geometry.blocks
     channels, sums, arrivals = geometry.channels, buffers.sums, 0
+    plane_size = depth.length * height.length * width.length
     for block in range(geometry.bounds[part.number], geometry.bounds[part.number + 1]):
         first, pixels = open_block(geometry, block, sums)
         layers = outputs_reaching(depth, block_range(blocks[1], block))
         rows = outputs_reaching(height, block_range(blocks[2], block))
         first_column, column_stop = outputs_reaching(width, block_range(blocks[3], block))
         for plane in range(*block_range(blocks[0], block)):
-            origin = plane * depth.length * height.length * width.length - first
+            origin = plane * plane_size - first
+            start, stop = max(origin, 0), min(origin + plane_size, pixels)
             for layer in range(*layers):
                 for row in range(*rows):
                     line = ((plane * depth.outputs + layer) * height.outputs + row) * width.outputs
@@ -72,7 +74,7 @@ def route(
                         for channel in range(channels):
                             pixel = origin + read(indices, output * channels + channel)
                             # Another block's share goes to a spare slot: a branch would be slower.
-                            is_own = (pixel >= 0) & (pixel < pixels)
+                            is_own = (pixel >= start) & (pixel < stop)
                             slot = pixel * channels + channel if is_own else pixels * channels
                             share = read(dy, output * channels + channel)
                             write(sums, slot, read(sums, slot) + share)

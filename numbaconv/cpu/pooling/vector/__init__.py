@@ -5,12 +5,13 @@ from math import prod
 import numpy as np
 
 from numbaconv.core.indexing import PoolAxis, pool_axes
-from numbaconv.core.problem import STRAY_INDICES, PoolProblem
+from numbaconv.core.problem import PoolProblem
 from numbaconv.core.task import Extras, Pass, Plan, Task
 from numbaconv.core.window import AdaptiveWindow
 from numbaconv.cpu import simd
 from numbaconv.cpu.common.channelwise.items import Channelwise
 from numbaconv.cpu.common.epilogue import flat_epilogue
+from numbaconv.cpu.pooling.strays import StrayCheck
 from numbaconv.cpu.pooling.vector import kernels
 from numbaconv.cpu.runtime import limits
 from numbaconv.cpu.runtime.launch import Launch, flat_operand, flat_result
@@ -59,7 +60,7 @@ def plan(task: Task, threads: int) -> Plan:
     kernel = (kernels.forward_kernel if split.is_forward else kernels.backward_kernel)(
         task.pass_, split.is_planar
     )
-    launch = Launch(kernel, geometry, workspace)
+    launch, strays = Launch(kernel, geometry, workspace), StrayCheck(problem, workspace)
 
     def forward(
         x: np.ndarray, y: np.ndarray, indices: np.ndarray = NO_INDICES, *, extras: Extras
@@ -70,11 +71,8 @@ def plan(task: Task, threads: int) -> Plan:
         *guide, dx = others
         operands = flat_operand(dy), flat_operand(guide[0] if guide else dy)
         memory = launch(*operands, flat_result(dx), flat_epilogue(extras.epilogue, split.dtype))
-        if (
-            task.pass_ is Pass.MAX_ROUTE
-            and workspace.of_all_parts(memory).arrivals.sum() != dy.size
-        ):
-            raise ValueError(STRAY_INDICES)
+        if task.pass_ is Pass.MAX_ROUTE:
+            strays.run(memory, *guide)
 
     if split.is_forward:
         return Plan(forward, workspace.bytes)

@@ -7,7 +7,7 @@ from numbaconv.core.arrays import Format
 from numbaconv.core.task import Extras, Plan, Task
 from numbaconv.core.window import ceil_div
 from numbaconv.cpu.common.epilogue import flat_epilogue
-from numbaconv.cpu.common.non_finite import is_finite
+from numbaconv.cpu.common.non_finite import has_non_finite
 from numbaconv.cpu.common.views import pitch_for
 from numbaconv.cpu.conv.winograd import early_exit, guard
 from numbaconv.cpu.conv.winograd.blocks import TileBlocks
@@ -16,7 +16,7 @@ from numbaconv.cpu.conv.winograd.correlate.kernel import kernel_for
 from numbaconv.cpu.conv.winograd.correlate.records import Buffers, Geometry
 from numbaconv.cpu.conv.winograd.tiling import Tiling
 from numbaconv.cpu.runtime import limits
-from numbaconv.cpu.runtime.launch import Launch, flat_operand, flat_result
+from numbaconv.cpu.runtime.launch import Launch, flat_operand, flat_result, new_flags, unless
 from numbaconv.cpu.runtime.workspace import Buffer, Workspace
 
 # Large filters that serve few tiles are not worth storing transformed. Each item then transforms
@@ -25,7 +25,8 @@ FEW_TILES, BLOCK_CHANNELS = 128, 64
 SMALL_FILTER_BYTES, MOST_FILTER_BYTES = 2 * 2**20, 40 * 2**20
 
 
-def plan(task: Task, tiling: Tiling, threads: int) -> Plan:
+def plan(task: Task, tiling: Tiling, threads: int, plain: Plan) -> Plan:
+    """`plain` takes over a call that is abandoned."""
     scheme, panels, dtype = tiling.scheme, tiling.panels, tiling.dtype
     parts, columns = limits.parts_for(tiling.macs, threads), panels.total * panels.width
     blocks = TileBlocks(tiling, ceil_div(tiling.all_tiles * panels.total, parts))
@@ -82,7 +83,7 @@ def plan(task: Task, tiling: Tiling, threads: int) -> Plan:
     store_filters = Launch(filters.storing_kernel(scheme), geometry, chunks)
 
     def pack(weight: np.ndarray, bias: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
-        stored = arrays.empty((stored_size + columns,), Format(dtype))
+        stored = arrays.empty_beside(weight, (stored_size + columns,), Format(dtype))
         stored[stored_size:] = 0
         if bias is not None:
             stored[stored_size:][: panels.columns] = bias
@@ -90,17 +91,18 @@ def plan(task: Task, tiling: Tiling, threads: int) -> Plan:
             store_filters(flat_operand(weight), stored)
         return stored[:stored_size], stored[stored_size:]
 
-    def run(source: np.ndarray, weight: np.ndarray, *others: np.ndarray, extras: Extras) -> None:
-        (*bias, target), counts = others, early_exit.new_counts()
+    def reconsider(counts: np.ndarray, *given: np.ndarray, extras: Extras) -> None:
+        # An infinite weight defers its whole panel. Only `gemm` gets the padding's terms right.
+        if counts[early_exit.IS_ABANDONED] or has_non_finite(given[1], threads)[0]:
+            plain.run(*given, extras=extras)
+
+    def run(*given: np.ndarray, extras: Extras) -> None:
+        source, weight, *bias, target = given
         packed = extras.cached((scheme, dtype), lambda: pack(weight, *bias))
         operands = flat_operand(source), flat_operand(weight), *packed
+        counts = new_flags(source, early_exit.COUNTS)
         launch(*operands, flat_result(target), flat_epilogue(extras.epilogue, dtype), counts)
-        # An infinite weight defers its whole panel. Only `gemm` gets the padding's terms right.
-        may_be_infinite = counts[early_exit.IN_ALL] > 0
-        if early_exit.is_abandoned(counts, geometry.sample) or (
-            may_be_infinite and not is_finite(weight, threads)
-        ):
-            raise early_exit.Abandoned
+        unless(counts[early_exit.IN_ALL :], lambda: None, reconsider, counts, *given, extras=extras)
 
     workspace_bytes = (stored_size + columns) * dtype.itemsize + workspace.bytes
     return Plan(

@@ -4,7 +4,7 @@ from math import prod
 
 import numpy as np
 
-from numbaconv.core.task import Plan, Task
+from numbaconv.core.task import Extras, Plan, Task
 from numbaconv.core.window import ceil_div
 from numbaconv.cpu.common import split_k
 from numbaconv.cpu.common.panels import WeightPacking
@@ -14,11 +14,12 @@ from numbaconv.cpu.conv.winograd.tiling import Tiling
 from numbaconv.cpu.conv.winograd.weight_gradient.kernel import kernel_for
 from numbaconv.cpu.conv.winograd.weight_gradient.records import CHUNK, Buffers, Geometry
 from numbaconv.cpu.runtime import limits
-from numbaconv.cpu.runtime.launch import Launch
+from numbaconv.cpu.runtime.launch import Launch, flat_operand, new_flags, unless
 from numbaconv.cpu.runtime.workspace import Buffer, Workspace
 
 
-def plan(task: Task, tiling: Tiling, threads: int) -> Plan:
+def plan(task: Task, tiling: Tiling, threads: int, plain: Plan) -> Plan:
+    """`plain` takes over a call that is abandoned."""
     scheme, panels, dtype = tiling.scheme, tiling.panels, tiling.dtype
     tap_order = tiling.by_outer_tap(np.arange(prod(task.problem.weight_shape[2:]))).ravel()
     packing = WeightPacking(task, panels, tap_order, threads)
@@ -66,11 +67,17 @@ def plan(task: Task, tiling: Tiling, threads: int) -> Plan:
         sparse_terms=blocks.outputs * (4 + rows // 32),
     )
     launch = Launch(kernel_for(scheme), geometry, workspace)
+    partial_sums = split_k.Splits(task, packing, jobs)
 
-    def sum_splits(x: np.ndarray, dy: np.ndarray, sums: split_k.PartialSums) -> None:
-        launch(x, dy, sums, counts := early_exit.new_counts())
-        if early_exit.is_abandoned(counts, geometry.sample):
-            raise early_exit.Abandoned
+    def attempt(x: np.ndarray, dy: np.ndarray, dweight: np.ndarray, extras: Extras) -> np.ndarray:
+        sums, counts = partial_sums.allocate(x, extras), new_flags(x, early_exit.COUNTS)
+        launch(flat_operand(x), flat_operand(dy), sums, counts)
+        is_abandoned = counts[early_exit.IS_ABANDONED :]
+        unless(is_abandoned, lambda: partial_sums.add_up(sums, dweight, extras), lambda: None)
+        return is_abandoned
 
-    plan = split_k.plan_splits(task, packing, jobs, sum_splits, workspace.bytes)
-    return plan._replace(macs=tiling.macs)
+    def run(x: np.ndarray, dy: np.ndarray, dweight: np.ndarray, *, extras: Extras) -> None:
+        is_abandoned = attempt(x, dy, dweight, extras)  # its sums are freed before `plain` has any
+        unless(is_abandoned, lambda: None, plain.run, x, dy, dweight, extras=extras)
+
+    return Plan(run, partial_sums.bytes + workspace.bytes, tiling.macs, sums_bias=True)
