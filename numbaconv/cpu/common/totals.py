@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from numbaconv.core import arrays
+from numbaconv.core.arrays import Format
 from numbaconv.cpu import simd
 from numbaconv.cpu.runtime.kernel import Flat, Part, Table, parallel
 from numbaconv.cpu.runtime.launch import Launch, flat_operand, flat_result
@@ -36,4 +38,9 @@ class Totals:
 
     def store(self, sums: np.ndarray, result: np.ndarray) -> None:
         """`sums` may be a workspace's memory."""
-        self._launch(flat_operand(sums.view(np.float64)), flat_result(result))
+        if not result.flags.c_contiguous:  # a weight gradient may be
+            in_c_order = arrays.empty_beside(result, result.shape, Format(result.dtype))
+            self.store(sums, in_c_order)
+            result[...] = in_c_order
+        else:
+            self._launch(flat_operand(sums.view(np.float64)), flat_result(result))

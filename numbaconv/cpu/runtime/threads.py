@@ -5,7 +5,6 @@ import os
 import threading
 import traceback
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import cache
@@ -58,20 +57,6 @@ def run(kernel: Callable[..., Result], parts: int, *arguments: object) -> Result
         return kernel(False, *arguments)
     with _pool_in_use:  # unlike `acquire` and `try`, this leaves no gap for an interrupt
         return kernel(True, *arguments)
-
-
-def run_in_python(run_part: Callable[[int], None], parts: int) -> None:
-    """The same for parts that call NumPy, which Numba's threads cannot. They get Python's own."""
-
-    def run_all(side_by_side: bool) -> None:
-        with ThreadPoolExecutor(parts) as pool:  # it starts a thread only when given a task
-            others = [pool.submit(run_part, part) for part in range(1, parts) if side_by_side]
-            for part in range(parts - len(others)):
-                run_part(part)
-            for other in others:
-                other.result()
-
-    run(run_all, parts)
 
 
 def safely_in_prange(work: Callable[[], Result]) -> Result:

@@ -1,26 +1,32 @@
-"""Long kernels by the fast Fourier transform: overlap-save, with `numpy.fft` in float64.
+"""Long kernels by the fast Fourier transform: overlap-save, in float64.
 
     for each block of outputs, shared out among the threads:
-        sums = inverse FFT of (FFT of the pixels under the block * conjugate FFT of the filter)
-        keep the sums that the circular shift did not wrap, if their error cannot matter
-        add up the others by the definition
+        sums = inverse FFT(FFT(the pixels under the block) * conjugate FFT(the filter))
+        keep the sums whose windows did not wrap around
 
 A transform spreads its rounding errors over a whole block, which would break the promises of
-arithmetic. `guard.py` says how they are kept.
+arithmetic. Sums that those could have changed are added up again, by the definition.
 
-    blocks.py            chooses the transforms' size, and packs a block
+    transform.py         the FFT
+    layout.py            chooses its length, and the blocks
+    blocks.py            packs two real blocks as one complex signal
     correlate.py         the forward pass and the input gradient
     weight_gradient.py
+    guard.py             decides which sums to keep
 """
+
+from math import prod
 
 import numpy as np
 
 from numbaconv.core.problem import ConvProblem
 from numbaconv.core.task import Pass, Plan, Planner, Task
 from numbaconv.cpu.common.fallback import must_be_causal, with_fallback
-from numbaconv.cpu.conv.fft import blocks, correlate, weight_gradient
+from numbaconv.cpu.conv.fft import correlate, weight_gradient
+from numbaconv.cpu.conv.fft.layout import best_layout, smallest_layout
 
-SHORTEST = 256  # taps. Below that the definition always wins, and no estimate is needed.
+LEAST_MACS = 2**23  # below this, the gain would never repay the seconds of compiling
+SHORTEST = 128  # taps. Below that the definition always wins, and no estimate is needed.
 
 
 def rejects(task: Task) -> str | None:
@@ -29,23 +35,24 @@ def rejects(task: Task) -> str | None:
         return "it needs a stride and a dilation of 1"
     if _is_double(task) and must_be_causal(task):
         return "in float64, a later input would change the last bits of an earlier output"
-    if blocks.best_size(task) is None:
+    if smallest_layout(task) is None:
         return "the filters' spectra would take too much memory"
     return None
 
 
 def prefers(task: Task) -> bool:
     problem: ConvProblem = task.problem
-    if np.prod(problem.weight_shape[2:]) < SHORTEST:
+    if prod(problem.weight_shape[2:]) < SHORTEST or problem.macs < LEAST_MACS:
         return False
-    return blocks.cost(task, blocks.best_size(task)) < problem.macs * (1 + _is_double(task))
+    return best_layout(task, 1).cost(1) < problem.macs * (1 + _is_double(task))
 
 
 def planner(plain: Planner) -> Planner:
     """`plain` takes the float64 calls that must be exact: those with integers, or masked taps."""
 
     def plan(task: Task, threads: int) -> Plan:
-        own = (weight_gradient if task.pass_ is Pass.CONV_WEIGHT else correlate).plan(task, threads)
+        kernel = weight_gradient if task.pass_ is Pass.CONV_WEIGHT else correlate
+        own = kernel.plan(task, best_layout(task, threads), threads)
         return with_fallback(task, own, plain(task, threads)) if _is_double(task) else own
 
     return plan

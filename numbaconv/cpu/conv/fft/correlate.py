@@ -1,56 +1,98 @@
-"""The forward pass, and the input gradient: that is the forward pass of the mirrored filter."""
+"""The forward pass, and the input gradient: that is the forward pass of the mirrored filter.
 
-from collections.abc import Iterator
-from functools import reduce
+for each group and pair of blocks, in this thread's share:
+    spectra[channel] = FFT(the pair's pixels)
+    for each filter:
+        sums = inverse FFT(the sum over channels of spectra * conjugate FFT(the filter))
+        store the sums that the guard keeps, and the definition's in place of the others
+"""
+
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
 
 from numbaconv.core import arrays
-from numbaconv.core.problem import ConvProblem, Shape
+from numbaconv.core.problem import ConvProblem
 from numbaconv.core.task import Extras, Pass, Plan, Task
 from numbaconv.cpu import simd
-from numbaconv.cpu.common.blocking import Blocks, block_range, source_and_target, steps_of
+from numbaconv.cpu.common.blocking import AXES, block_range, source_and_target
+from numbaconv.cpu.common.panels import weight_steps
 from numbaconv.cpu.conv.fft import guard
-from numbaconv.cpu.conv.fft.blocks import (
-    Job,
-    Layout,
-    Spectra,
-    half_shape,
-    transform,
-    transform_back,
+from numbaconv.cpu.conv.fft.blocks import View, extent_of, pack_pair, row_starts
+from numbaconv.cpu.conv.fft.layout import Layout
+from numbaconv.cpu.conv.fft.transform import (
+    Transform,
+    correlate_spectra,
+    forward,
+    inverse,
+    signal_at,
+    transform_of,
 )
-from numbaconv.cpu.runtime.kernel import Flat, Part, Table, compiled, inlined, parallel
-from numbaconv.cpu.runtime.launch import Launch, flat_result
+from numbaconv.cpu.runtime import limits
+from numbaconv.cpu.runtime.kernel import Flat, Part, Table, compiled, parallel, share_of
+from numbaconv.cpu.runtime.launch import Launch, flat_operand, flat_result
 from numbaconv.cpu.runtime.workspace import Buffer, Workspace
 
-is_settled = inlined(guard.is_settled)
+LINE = 1024  # results that are settled at a time
+
+
+class WeightSteps(NamedTuple):
+    channel: int
+    filter: int
+    tap: int  # negative, if the filter is mirrored
+    first_tap: int
 
 
 class Geometry(NamedTuple):
-    blocks: Blocks
-    size: Shape  # of a transform
-    steps: Shape  # of the target, along the four axes
-    channel_step: int
-    channels: int  # of the source, in a group
-    window_rows: Table  # [channel, layer, row]: from a window's corner, in the packed source
+    transform: Transform
+    source: View
+    target: View
+    weights: WeightSteps
+    groups: int
+    pairs: int  # in a group
+    channels: int
+    filters: int
+    window_rows: Table  # [channel, layer, row]: from a window's corner, in `Buffers.pixels`
     window_width: int
 
 
 class Buffers(NamedTuple):
-    line: Flat  # of results, in the type of the sums
+    pixels: Flat  # [channel]: signals
+    spectra: Flat  # [channel]: theirs
+    weights: Flat  # [filter, channel, tap]: those of the group
+    filter_spectra: Flat  # [filter, channel]
+    filter_norms: Flat  # [filter]
+    sums: Flat  # a signal. A single filter has none, and overwrites the first spectrum.
+    line: Flat  # of results, in the type of their sums
 
 
-class Round(NamedTuple):
-    """A few blocks of one group."""
-
-    sums: Flat  # [block, filter, d, h, w]
-    errors: Flat  # [block, filter]
-    source: Flat  # [block, channel, d, h, w]
-    weights: Flat  # [filter, channel, taps]
-    biases: Flat  # [filter]
-    first_block: int
-    first_filter: int
+@compiled
+def transform_filters(weight: Flat, group: int, geometry: Geometry, buffers: Buffers) -> None:
+    simd.keep_small()
+    steps, transform, width = geometry.weights, geometry.transform, geometry.window_width
+    rows = len(geometry.window_rows) // geometry.channels
+    for k in range(geometry.filters):
+        own = buffers.weights[k * len(geometry.window_rows) * width :]
+        for c in range(geometry.channels):
+            signal = signal_at(transform, buffers.filter_spectra, k * geometry.channels + c)
+            signal[:] = 0
+            start = (
+                group * len(buffers.weights)
+                + k * steps.filter
+                + c * steps.channel
+                + steps.first_tap
+            )
+            for row in range(rows):
+                for column in range(width):
+                    value = simd.read(weight, start + (row * width + column) * steps.tap)
+                    own[(c * rows + row) * width + column] = value
+                    signal[geometry.window_rows[row] + column] = (
+                        np.float64(value) / transform.length
+                    )
+            forward(transform, signal, signal)
+        energy = guard.dot(own, own, len(geometry.window_rows) * width)
+        buffers.filter_norms[k] = np.sqrt(energy) + guard.LEAST_NORM
 
 
 @compiled
@@ -58,128 +100,165 @@ def settle_line(
     geometry: Geometry,
     sums: Flat,
     error: float,
-    source: Flat,
+    pixels: Flat,
     weights: Flat,
     bias: float,
     line: Flat,
 ) -> None:
-    is_double, rows, width = line.itemsize == 8, geometry.window_rows, geometry.window_width
-    doubts = 0
+    rows, width, doubts = geometry.window_rows, geometry.window_width, 0
     for w in range(len(line)):
         simd.write(line, w, simd.read(sums, w) + bias)
-        doubts += not is_settled(simd.read(sums, w), error, bias, is_double)
+        doubts += not guard.is_settled(line, simd.read(sums, w), error, bias)
     blank_stop = 0  # the windows before it hold nothing but zeros
     for w in range(len(line) if doubts else 0):
-        if is_settled(simd.read(sums, w), error, bias, is_double):
+        if guard.is_settled(line, simd.read(sums, w), error, bias):
             continue
         if w >= blank_stop and error < np.inf:
             blank_stop = (
-                w + guard.count_zeros(source[w:], rows, len(line) - w + width - 1) - width + 1
+                w + guard.count_zeros(pixels[w:], rows, len(line) - w + width - 1) - width + 1
             )
         total = 0.0
         for row in range(len(rows) if w >= blank_stop else 0):
-            total += guard.dot(source[rows[row] + w :], weights[row * width :], width)
+            total += guard.dot(pixels[rows[row] + w :], weights[row * width :], width)
         line[w] = total + bias
 
 
-@parallel
-def settle(part: Part, target: Flat, given: Round, geometry: Geometry, buffers: Buffers) -> None:
-    """Store the sums that the guard keeps, and the definition's in place of the others."""
-    (depth, height, width), blocks, steps = geometry.size, geometry.blocks, geometry.steps
-    filters, points = len(given.biases), depth * height * width
-    for number in range(len(given.errors)):
-        block, k = given.first_block + number // filters, number % filters
-        (front, back), (top, bottom) = block_range(blocks[1], block), block_range(blocks[2], block)
-        left, right = block_range(blocks[3], block)
-        origin = block_range(blocks[0], block)[0] * steps[0] + left * steps[3]
-        origin += (given.first_filter + k) * geometry.channel_step
-        line, weights = (
-            buffers.line[: right - left],
-            given.weights[k * len(given.weights) // filters :],
+@compiled
+def store_line(line: Flat, target: Flat, step: int) -> None:
+    if step == 1:
+        for w in range(len(line)):
+            simd.write(target, w, simd.read(line, w))
+    else:
+        for w in range(len(line)):
+            simd.write(target, w * step, simd.read(line, w))
+
+
+@compiled
+def store_block(
+    geometry: Geometry,
+    buffers: Buffers,
+    block: int,
+    sums: Flat,
+    error: float,
+    weights: Flat,
+    bias: float,
+    target: Flat,
+) -> None:
+    simd.keep_small()
+    (_, depth, height, width), (layers, rows, columns) = (
+        geometry.target.axes,
+        extent_of(geometry.target, block),
+    )
+    corner, line = 0, buffers.line[:columns]
+    for axis in range(AXES):
+        corner += (
+            block_range(geometry.target.blocks[axis], block)[0] * geometry.target.axes[axis].step
         )
-        for d in range(back - front):
-            for h in range(bottom - top):
-                start = (d * height + h) * width
-                sums = given.sums[number * points + start :]
-                source = given.source[number // filters * geometry.channels * points + start :]
+    for d in range(layers):
+        for h in range(rows):
+            start = block % 2 * len(sums) // 2 + (d * height.room + h) * width.room
+            for first in range(0, columns, len(line)):
+                own = line[: columns - first]
                 settle_line(
-                    geometry, sums, given.errors[number], source, weights, given.biases[k], line
+                    geometry,
+                    sums[start + first :],
+                    error,
+                    buffers.pixels[start + first :],
+                    weights,
+                    bias,
+                    own,
                 )
-                results = target[origin + (front + d) * steps[1] + (top + h) * steps[2] :]
-                if steps[3] == 1:
-                    for w in range(len(line)):
-                        simd.write(results, w, simd.read(line, w))
-                else:
-                    for w in range(len(line)):
-                        simd.write(results, w * steps[3], simd.read(line, w))
+                store_line(
+                    own,
+                    target[corner + d * depth.step + h * height.step + first * width.step :],
+                    width.step,
+                )
 
 
-def plan(task: Task, threads: int) -> Plan:
+@parallel
+def fft_correlate(
+    part: Part,
+    source: Flat,
+    weight: Flat,
+    biases: Flat,
+    target: Flat,
+    geometry: Geometry,
+    buffers: Buffers,
+) -> None:
+    simd.keep_small()
+    transform, channels, filters = geometry.transform, geometry.channels, geometry.filters
+    sums = buffers.sums if filters > 1 else signal_at(transform, buffers.spectra, 0)
+    first, stop = share_of(part, geometry.groups * geometry.pairs)
+    for item in range(first, stop):
+        group, pair = divmod(item, geometry.pairs)
+        if item == first or pair == 0:
+            transform_filters(weight, group, geometry, buffers)
+        norm = 0.0
+        for c in range(channels):
+            pixels = signal_at(transform, buffers.pixels, c)
+            norm = np.hypot(
+                norm, pack_pair(source, geometry.source, pair, group * channels + c, pixels)
+            )
+            forward(transform, pixels, signal_at(transform, buffers.spectra, c))
+        for k in range(filters):
+            for c in range(channels):
+                spectrum = signal_at(transform, buffers.spectra, c)
+                factors = signal_at(transform, buffers.filter_spectra, k * channels + c)
+                correlate_spectra(transform, spectrum, factors, sums, c == 0)
+            inverse(transform, sums)
+            channel, error = group * filters + k, guard.ERROR * norm * buffers.filter_norms[k]
+            bias = simd.read(biases, channel) + 0.0 if len(biases) else 0.0  # never -0
+            weights, results = (
+                buffers.weights[k * len(buffers.weights) // filters :],
+                target[channel * geometry.target.channel_step :],
+            )
+            for block in range(2 * pair, 2 * pair + 2):
+                store_block(geometry, buffers, block, sums, error, weights, bias, results)
+
+
+def plan(task: Task, layout: Layout, threads: int) -> Plan:
     problem: ConvProblem = task.problem
-    layout, is_mirrored = Layout(task, threads), task.pass_ is Pass.CONV_INPUT
-    (source_shape, target_shape), size, taps = source_and_target(task), layout.size, layout.taps
-    channels, filters = layout.channels, layout.filters
-    windows = [
-        w._replace(before=w.size - 1 - w.before) if is_mirrored else w for w in problem.windows
-    ]
-    reader = layout.reader(source_shape, task.operands[0], windows)
-    row_steps = arrays.dense_steps((channels, *size), False)
-    rows = reduce(
-        np.add.outer,
-        (np.arange(n) * step for n, step in zip((channels, *taps[:2]), row_steps, strict=False)),
+    (source, target), transform = source_and_target(task), transform_of(layout.length)
+    channels, filters, taps, size = (
+        layout.channels,
+        layout.filters,
+        prod(layout.taps),
+        transform.signal_size,
     )
+    windows, steps = problem.windows, WeightSteps(*weight_steps(task), 0)
+    if task.pass_ is Pass.CONV_INPUT:
+        windows = tuple(each._replace(before=each.size - 1 - each.before) for each in windows)
+        steps = steps._replace(tap=-steps.tap, first_tap=(taps - 1) * steps.tap)
     geometry = Geometry(
-        layout.grid.blocks,
-        size,
-        *steps_of(target_shape, task.results[0]),
+        transform,
+        View.of(layout, source, task.operands[0], windows),
+        View.of(layout, target, task.results[0]),
+        steps,
+        layout.groups,
+        layout.pairs,
         channels,
-        rows.ravel(),
-        taps[2],
+        filters,
+        np.add.outer(np.arange(channels) * size, row_starts(layout, layout.taps)).ravel(),
+        layout.taps[2],
     )
-    line = Buffer(size[2], arrays.sum_dtype(task.results[0].dtype))
-    store = Launch(settle, geometry, Workspace(Buffers, 1, line=line))
-
-    def filters_of(weight: np.ndarray, group: int) -> np.ndarray:
-        own = weight[group * len(weight) // problem.groups :][: len(weight) // problem.groups]
-        own = own.reshape(*own.shape[:2], *taps)
-        return np.ascontiguousarray(
-            own.swapaxes(0, 1)[..., ::-1, ::-1, ::-1] if is_mirrored else own, np.float64
-        )
-
-    def spectra_of(weights: np.ndarray) -> np.ndarray:
-        padded = np.zeros((filters, channels, *size))
-        padded[..., *map(slice, taps)] = weights
-        spectra = transform(padded, np.empty(half_shape(padded.shape), np.complex128))
-        return np.conjugate(spectra, out=spectra)
+    workspace = Workspace(
+        Buffers,
+        min(limits.parts_for(int(layout.cost(1)), threads), layout.groups * layout.pairs),
+        pixels=Buffer(channels * size, np.float64, is_zeroed=True),
+        spectra=Buffer(channels * size, np.float64),
+        weights=Buffer(filters * channels * taps, np.float64),
+        filter_spectra=Buffer(filters * channels * size, np.float64),
+        filter_norms=Buffer(filters, np.float64),
+        sums=Buffer(size * (filters > 1), np.float64),
+        line=Buffer(LINE, arrays.sum_dtype(task.results[0].dtype)),
+    )
+    launch, no_bias = (
+        Launch(fft_correlate, geometry, workspace),
+        np.empty(0, task.operands[1].dtype),
+    )
 
     def run(*given: np.ndarray, extras: Extras) -> None:
-        source, weight, *bias, target = map(np.asarray, given)
-        biases = (bias[0].astype(np.float64) if bias else np.zeros(target_shape[1])) + 0.0  # not -0
+        x, weight, *bias, y = given
+        launch(*map(flat_operand, (x, weight, bias[0] if bias else no_bias)), flat_result(y))
 
-        def work(jobs: Iterator[Job]) -> None:
-            inputs, outputs = Spectra(layout, channels), Spectra(layout, filters)
-            for job in jobs:
-                weights, first = filters_of(weight, job.group), job.group * filters
-                spectra = spectra_of(weights)
-                norms = (
-                    np.sqrt(np.square(weights).reshape(filters, -1).sum(axis=1)) + guard.LEAST_NORM
-                )
-                for blocks in layout.rounds(job):
-                    inputs.pack(reader, source, job.group, blocks)
-                    values, products = inputs.transform(len(blocks)), outputs.values[: len(blocks)]
-                    np.multiply(values[:, :1], spectra[:, 0], out=products)
-                    for channel in range(1, channels):
-                        products += values[:, channel, None] * spectra[:, channel]
-                    transform_back(products, outputs.pixels[: len(blocks)], layout.grid.box[1:])
-                    errors = guard.ERROR * np.outer(
-                        np.hypot.reduce(inputs.norms[: len(blocks)], axis=1), norms
-                    )
-                    flat = (
-                        each.ravel() for each in (outputs.pixels, errors, inputs.pixels, weights)
-                    )
-                    own = Round._make((*flat, biases[first:][:filters], blocks.start, first))
-                    store(flat_result(target), own)
-
-        layout.run(work)
-
-    return Plan(run, layout.bytes + 16 * target_shape[1], layout.macs)
+    return Plan(run, workspace.bytes, layout.macs)

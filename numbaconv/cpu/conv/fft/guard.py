@@ -1,9 +1,9 @@
 """Decide which of a transform's sums to keep, and add up the others by the definition.
 
-A sum's error is far below `ERROR * norm(block) * norm(filter)`. So is that of adding its terms one
-by one in float64. If both ends of that interval round to the same float32, the result has the very
+A sum's error stays below `ERROR * norm(block) * norm(filter)`, and so does that of adding its terms
+in float64. If both ends of that interval round to the same float32, the result has the very
 bits that the definition gives, and nothing else in the block has left a trace in it. This is Ziv's
-rounding test. On ordinary data, a few sums in ten thousand fail it.
+rounding test. On ordinary data, about one sum in ten thousand fail it.
 
 A float64 result has no bits to spare. It is kept if it lies far above its error, which keeps signs
 and zeros, and confines outliers. Calls that need more than that get another algorithm.
@@ -11,22 +11,24 @@ and zeros, and confines outliers. Calls that need more than that get another alg
 
 import numpy as np
 
-from numbaconv.core.window import Numbers
 from numbaconv.cpu import simd
-from numbaconv.cpu.runtime.kernel import Flat, Table, compiled
+from numbaconv.cpu.runtime.kernel import Flat, Table, compiled, inlined
 
-ERROR = 2.0**-45
-DOUBLE_MARGIN = 2.0**13  # errors; a smaller float64 sum is not kept
+ERROR = 2.0**-49  # a few times the worst that has been seen, and a thousand times the usual
+# A sum is kept only if it is so many times its error: in float32, and in float64.
+SINGLE_MARGIN, DOUBLE_MARGIN = 2.0**8, 2.0**17
+DOUBLE_LANES = simd.lanes(8)
 LEAST_NORM = 1e-150  # the squares of smaller values may have underflowed
-BURST = 2048  # terms that are added in registers, before their sum joins the total
+BURST = 512  # terms that are added in registers, before their sum joins the total
 
 
-def is_settled(total: Numbers, error: Numbers, bias: Numbers, is_double: bool) -> Numbers:
-    """For arrays, or in a kernel for numbers. A NaN fails."""
-    if is_double:
-        return np.abs(total) > error * DOUBLE_MARGIN
+@inlined
+def is_settled(like: Flat, total: float, error: float, bias: float) -> bool:
+    """Whether a sum may be stored in the type of `like`. A NaN may not."""
+    if simd.lanes_of(like) == DOUBLE_LANES:
+        return abs(total) > error * DOUBLE_MARGIN
     rounds_alike = np.float32(total - error + bias) == np.float32(total + error + bias)
-    return rounds_alike & (np.abs(total) > error)  # or a zero could get either sign
+    return rounds_alike & (abs(total) > error * SINGLE_MARGIN)
 
 
 @compiled(fastmath={"reassoc", "contract"})

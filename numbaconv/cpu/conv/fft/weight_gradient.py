@@ -1,130 +1,195 @@
 """The weight gradient: the correlation of `x` with `dy`, at the shifts that are the filter's taps.
 
-for each split of the blocks, shared out among the threads:
-    sums = inverse FFT of the sum over its blocks of FFT(x block) * conjugate FFT(dy block)
-    go through the blocks again for the sums that the guard does not keep
-dweight = the splits' sums, added up in order
+    for each group and split of the blocks, shared out among the threads:
+        sums = inverse FFT(the sum over its pairs of FFT(x) * conjugate FFT(dy))
+        go through the blocks again, for the sums that the guard does not keep
+    dweight = the splits' sums, added up in order
+
+The real part of those sums has the terms of both blocks of each pair, and no others.
 """
 
-from collections.abc import Iterator
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
 
 from numbaconv.core import arrays
-from numbaconv.core.problem import ConvProblem, Shape
+from numbaconv.core.arrays import Format
+from numbaconv.core.problem import ConvProblem
 from numbaconv.core.task import Extras, Plan, Task
-from numbaconv.core.window import Window
-from numbaconv.cpu.common.blocking import Blocks, block_range
+from numbaconv.core.window import ceil_div
+from numbaconv.cpu import simd
+from numbaconv.cpu.common.totals import Terms, Totals
 from numbaconv.cpu.conv.fft import guard
-from numbaconv.cpu.conv.fft.blocks import Job, Layout, Spectra, half_shape, transform_back
-from numbaconv.cpu.runtime.kernel import Flat, Part, Table, parallel
-from numbaconv.cpu.runtime.launch import Launch
+from numbaconv.cpu.conv.fft.blocks import View, extent_of, pack_pair, row_starts
+from numbaconv.cpu.conv.fft.layout import Layout
+from numbaconv.cpu.conv.fft.transform import (
+    Transform,
+    correlate_spectra,
+    forward,
+    inverse,
+    signal_at,
+    transform_of,
+)
+from numbaconv.cpu.runtime import limits
+from numbaconv.cpu.runtime.kernel import Flat, Part, Table, compiled, inlined, parallel, take_jobs
+from numbaconv.cpu.runtime.launch import Launch, flat_operand
+from numbaconv.cpu.runtime.workspace import Buffer, Workspace
 
 
 class Geometry(NamedTuple):
-    blocks: Blocks
-    size: Shape  # of a transform
-    x_step: int  # between two packed blocks
-    dy_step: int
+    transform: Transform
+    x: View
+    dy: View
+    groups: int
+    splits: int
+    pairs: int  # in a group
+    channels: int
+    filters: int
+    shifts: Table  # [tap]: in a packed block
 
 
-class Doubted(NamedTuple):
-    """Some weights. A start is that of the first term's factor, in a packed block."""
+class Buffers(NamedTuple):
+    signals: Flat  # [channel of x, and then of dy]
+    norms: Flat  # theirs
+    sums: Flat  # [filter, channel]: signals
+    errors: Flat  # [filter, channel]
+    doubted: Table  # the numbers of some of the group's weights
+    rounded: Flat  # [1], in the type of the sums
 
-    totals: Flat
-    x_starts: Table
-    dy_starts: Table
+
+@inlined
+def pack_both(
+    x: Flat, dy: Flat, geometry: Geometry, buffers: Buffers, group: int, pair: int
+) -> None:
+    transform, channels, filters = geometry.transform, geometry.channels, geometry.filters
+    for number in range(channels + filters):
+        signal = signal_at(transform, buffers.signals, number)
+        signal[:] = 0  # it was transformed in place
+        if number < channels:
+            buffers.norms[number] = pack_pair(
+                x, geometry.x, pair, group * channels + number, signal
+            )
+        else:
+            buffers.norms[number] = pack_pair(
+                dy, geometry.dy, pair, group * filters + number - channels, signal
+            )
+
+
+@compiled
+def add_spectra(geometry: Geometry, buffers: Buffers, is_first: bool) -> None:
+    simd.keep_small()
+    transform, channels, signals = geometry.transform, geometry.channels, buffers.signals
+    for number in range(len(buffers.norms)):
+        forward(
+            transform, signal_at(transform, signals, number), signal_at(transform, signals, number)
+        )
+    for number in range(len(buffers.errors)):
+        k, c = divmod(number, channels)
+        inputs, gradients = (
+            signal_at(transform, signals, c),
+            signal_at(transform, signals, channels + k),
+        )
+        correlate_spectra(
+            transform, inputs, gradients, signal_at(transform, buffers.sums, number), is_first
+        )
+        earlier = 0.0 if is_first else buffers.errors[number]
+        buffers.errors[number] = (
+            earlier + guard.ERROR * buffers.norms[c] * buffers.norms[channels + k]
+        )
+
+
+@compiled
+def settle(geometry: Geometry, buffers: Buffers, share: Flat) -> int:
+    """Store the sums that the guard keeps, and zeros for the others. List those, and count them."""
+    simd.keep_small()
+    transform, taps, rounded, doubts = geometry.transform, len(geometry.shifts), buffers.rounded, 0
+    for number in range(len(buffers.errors)):
+        sums = signal_at(transform, buffers.sums, number)
+        inverse(transform, sums)
+        for tap in range(taps):
+            rounded[0] = total = sums[geometry.shifts[tap]] / transform.length
+            if not guard.is_settled(rounded, total, buffers.errors[number], 0.0):
+                rounded[0], buffers.doubted[doubts], doubts = 0, number * taps + tap, doubts + 1
+            share[number * taps + tap] = rounded[0]
+    return doubts
+
+
+@compiled
+def add_terms(geometry: Geometry, buffers: Buffers, block: int, doubts: int, share: Flat) -> None:
+    simd.keep_small()
+    (_, _, height, width), (layers, rows, columns) = geometry.dy.axes, extent_of(geometry.dy, block)
+    size, channels = geometry.transform.signal_size, geometry.channels
+    packed = buffers.signals[block % 2 * size // 2 :]
+    for weight in buffers.doubted[:doubts]:
+        number, tap = divmod(weight, len(geometry.shifts))
+        inputs = packed[number % channels * size + geometry.shifts[tap] :]
+        gradients, total = packed[(channels + number // channels) * size :], 0.0
+        for d in range(layers):
+            for h in range(rows):
+                start = (d * height.room + h) * width.room
+                total += guard.dot(inputs[start:], gradients[start:], columns)
+        share[weight] += total
 
 
 @parallel
-def add_terms(
-    part: Part,
-    x: Flat,
-    dy: Flat,
-    doubted: Doubted,
-    first: int,
-    stop: int,
-    geometry: Geometry,
-    _: tuple,
+def fft_weights(
+    part: Part, x: Flat, dy: Flat, shares: Flat, geometry: Geometry, buffers: Buffers
 ) -> None:
-    (_, height, width), blocks = geometry.size, geometry.blocks
-    for block in range(first, stop):
-        (front, back), (top, bottom) = block_range(blocks[1], block), block_range(blocks[2], block)
-        left, right = block_range(blocks[3], block)
-        for number in range(len(doubted.totals)):
-            inputs = x[(block - first) * geometry.x_step + doubted.x_starts[number] :]
-            gradients = dy[(block - first) * geometry.dy_step + doubted.dy_starts[number] :]
-            total = 0.0
-            for d in range(back - front):
-                for start in range(d * height * width, (d * height + bottom - top) * width, width):
-                    total += guard.dot(inputs[start:], gradients[start:], right - left)
-            doubted.totals[number] += total
+    """`shares` is `[split, filter of any group, channel, tap]`."""
+    simd.keep_small()
+    for job in take_jobs(part, geometry.splits * geometry.groups):
+        (split, group), share = divmod(job, geometry.groups), shares[job * len(buffers.doubted) :]
+        first, stop = (
+            geometry.pairs * split // geometry.splits,
+            geometry.pairs * (split + 1) // geometry.splits,
+        )
+        for pair in range(first, stop):
+            pack_both(x, dy, geometry, buffers, group, pair)
+            add_spectra(geometry, buffers, pair == first)
+        doubts = settle(geometry, buffers, share)
+        for pair in range(first, stop if doubts else first):
+            pack_both(x, dy, geometry, buffers, group, pair)
+            for block in range(2 * pair, 2 * pair + 2):
+                add_terms(geometry, buffers, block, doubts, share)
 
 
-def plan(task: Task, threads: int) -> Plan:
+def plan(task: Task, layout: Layout, threads: int) -> Plan:
     problem: ConvProblem = task.problem
-    layout, dtype = Layout(task, threads), arrays.sum_dtype(task.results[0].dtype)
-    channels, filters, size, points = (
-        layout.channels,
-        layout.filters,
-        layout.size,
-        int(np.prod(layout.size)),
+    transform, channels, filters = transform_of(layout.length), layout.channels, layout.filters
+    workspace = Workspace(
+        Buffers,
+        min(limits.parts_for(int(layout.cost(1)), threads), layout.groups * layout.pairs),
+        signals=Buffer((channels + filters) * transform.signal_size, np.float64),
+        norms=Buffer(channels + filters, np.float64),
+        sums=Buffer(channels * filters * transform.signal_size, np.float64),
+        errors=Buffer(channels * filters, np.float64),
+        doubted=Buffer(channels * filters * prod(layout.taps)),
+        rounded=Buffer(1, arrays.sum_dtype(task.results[0].dtype)),
     )
-    read_x = layout.reader(problem.input_shape, task.operands[0], problem.windows)
-    read_dy = layout.reader(
-        problem.output_shape, task.operands[1], [Window()] * len(problem.windows)
+    splits, size = (
+        min(ceil_div(workspace.parts, layout.groups), layout.pairs),
+        prod(problem.weight_shape),
     )
-    add_up = Launch(
-        add_terms, Geometry(layout.grid.blocks, size, channels * points, filters * points), 1
+    geometry = Geometry(
+        transform,
+        View.of(layout, problem.input_shape, task.operands[0], problem.windows),
+        View.of(layout, problem.output_shape, task.operands[1]),
+        layout.groups,
+        splits,
+        layout.pairs,
+        channels,
+        filters,
+        np.add.outer(row_starts(layout, layout.taps), np.arange(layout.taps[2])).ravel(),
+    )
+    launch, totals = (
+        Launch(fft_weights, geometry, workspace),
+        Totals(Terms(np.arange(splits) * size, size)),
     )
 
-    def sum_job(
-        x: np.ndarray, dy: np.ndarray, job: Job, inputs: Spectra, gradients: Spectra
-    ) -> np.ndarray:
-        def packed_rounds() -> Iterator[range]:
-            for blocks in layout.rounds(job):
-                inputs.pack(read_x, x, job.group, blocks)
-                gradients.pack(read_dy, dy, job.group, blocks)
-                yield blocks
+    def run(x: np.ndarray, dy: np.ndarray, dweight: np.ndarray, *, extras: Extras) -> None:
+        shares = arrays.empty_beside(x, (splits * size,), Format(np.dtype(np.float64)))
+        launch(flat_operand(x), flat_operand(dy), shares)
+        totals.store(shares, dweight)
 
-        shifts, errors = np.empty((filters, channels, *size)), np.zeros((filters, channels))
-        spectra = np.zeros(half_shape(shifts.shape), np.complex128)
-        for count in map(len, packed_rounds()):
-            values, factors = inputs.transform(count), gradients.transform(count)
-            np.conjugate(factors, out=factors)
-            for channel in range(channels):
-                spectra[:, channel] += (values[:, channel, None] * factors).sum(axis=0)
-            errors += (gradients.norms[:count, :, None] * inputs.norms[:count, None]).sum(axis=0)
-        transform_back(spectra, shifts, layout.taps)
-        sums, errors = (
-            shifts[..., *map(slice, layout.taps)],
-            guard.ERROR * errors[..., None, None, None],
-        )
-
-        k, *place = where = np.nonzero(~guard.is_settled(sums, errors, 0.0, dtype == np.float64))
-        doubted = Doubted(
-            np.zeros(len(k)), np.ravel_multi_index(place, shifts.shape[1:]), k * points
-        )
-        for blocks in packed_rounds() if len(k) else ():
-            add_up(
-                inputs.pixels.ravel(), gradients.pixels.ravel(), doubted, blocks.start, blocks.stop
-            )
-        sums[where] = doubted.totals
-        return sums.astype(dtype)  # which drops the error
-
-    @np.errstate(invalid="ignore", over="ignore")
-    def run(*given: np.ndarray, extras: Extras) -> None:
-        x, dy, dweight = map(np.asarray, given)
-        shares = np.empty((layout.splits, problem.groups, filters, channels, *layout.taps), dtype)
-
-        def work(jobs: Iterator[Job]) -> None:
-            buffers = Spectra(layout, channels), Spectra(layout, filters)
-            for job in jobs:
-                shares[job.split, job.group] = sum_job(x, dy, job, *buffers)
-
-        layout.run(work)
-        dweight[...] = shares.sum(axis=0, dtype=np.float64).reshape(dweight.shape)
-
-    share_bytes = (layout.splits * dtype.itemsize + 8) * int(np.prod(problem.weight_shape))
-    return Plan(run, layout.bytes + share_bytes, layout.macs)
+    return Plan(run, workspace.bytes + 8 * (splits + 1) * size, layout.macs)

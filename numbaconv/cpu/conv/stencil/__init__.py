@@ -82,9 +82,7 @@ def _plan_weight_gradient(task: Task, lines: Geometry, workspace: Workspace[Buff
     totals = Totals(Terms(rows, len(lines.taps), lanes, height * lanes))
 
     def run(x: np.ndarray, dy: np.ndarray, dweight: np.ndarray, *, extras: Extras) -> None:
-        in_c_order = arrays.empty_beside(x, dweight.shape, Format(dweight.dtype))
-        totals.store(launch(flat_operand(x), flat_operand(dy)), in_c_order)
-        dweight[...] = in_c_order
+        totals.store(launch(flat_operand(x), flat_operand(dy)), dweight)
 
     return Plan(run, workspace.bytes)
 
