@@ -38,7 +38,8 @@ def _or_padding(rejects: Rejects, passes: tuple[Pass, ...] = (Pass.CONV_INPUT,))
     )
 
 
-_depthwise, _winograd = _any_mode(_any_weights(depthwise.plan)), winograd.planner(gemm.plan)
+_depthwise, _winograd = depthwise.planner(gemm.plan), winograd.planner(gemm.plan)
+_sliding = _any_mode(_any_weights(_depthwise))
 _stencil = Algorithm(
     "stencil",
     _by_pass(stencil.plan, _any_mode(_any_weights(stencil.plan)), stencil.plan),
@@ -62,7 +63,7 @@ ALGORITHMS = (
     ),
     Algorithm(
         "depthwise",
-        _by_pass(_depthwise, _depthwise, _any_mode(depthwise.plan)),
+        _by_pass(_sliding, _sliding, _any_mode(_depthwise)),
         _or_padding(depthwise.rejects, tuple(Pass)),
         depthwise.prefers,
     ),

@@ -26,7 +26,7 @@ from numbaconv.cpu.simd.moves import (
 )
 from numbaconv.cpu.simd.patches import ENERGY, PEAK, Measure, Patch, patch_transform
 from numbaconv.cpu.simd.records import by_reference, carve
-from numbaconv.cpu.simd.sliding import Line, TapRow, Term, sliding, store_line
+from numbaconv.cpu.simd.sliding import Lanes, Line, Term, address_lister, load_picks, sliding
 from numbaconv.cpu.simd.target import MAX_VECTORS, TARGET, lanes, lanes_of, tile_height
 from numbaconv.cpu.simd.tile import (
     add_outer,

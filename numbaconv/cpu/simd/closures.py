@@ -12,7 +12,7 @@ from numba.extending import intrinsic
 from numbaconv.cpu.runtime.numba_internals import emit_call
 from numbaconv.cpu.simd.aliases import Builder, Context, Definition, Signature, Type, Value, Values
 from numbaconv.cpu.simd.half import INT32
-from numbaconv.cpu.simd.memory import INDEX
+from numbaconv.cpu.simd.memory import INDEX, Memory
 
 # The addresses of a trampoline, of the arguments, and of a flag that is set if the function raises.
 CLOSURE = types.UniTuple(types.intp, 3)
@@ -114,8 +114,15 @@ def word_at(_: Context, address: Type) -> Definition:
 
 
 @intrinsic
-def address_of(_: Context, pointer: Type) -> Definition:
-    return types.intp(pointer), lambda _, builder, __, args: builder.ptrtoint(args[0], INDEX)
+def address_of(_: Context, values: Type) -> Definition:
+    """Of a pointer's or an array's first element."""
+
+    def codegen(context: Context, builder: Builder, signature: Signature, args: Values) -> Value:
+        is_array = isinstance(values, types.Array)
+        pointer = Memory(context, builder, values, args[0]).array.data if is_array else args[0]
+        return builder.ptrtoint(pointer, INDEX)
+
+    return types.intp(values), codegen
 
 
 @intrinsic

@@ -1,5 +1,7 @@
 """Loads and stores on a flat array of any real type, converting as they go."""
 
+from copy import copy
+
 import numpy as np
 from llvmlite import ir
 from numba import types
@@ -54,13 +56,21 @@ class Memory:
             next(iter(self.dtype.fields)) if self.is_half else "float16"
         ]
         self.element = INT16 if self.is_half else context.get_data_type(self.dtype)
+        self.address: Value = None
+
+    def at_address(self, address: Value) -> "Memory":
+        """Elements of the same type elsewhere, with no known end."""
+        other = copy(self)
+        other.address = self.builder.inttoptr(address, self.element.as_pointer())
+        return other
 
     def pointer(self, index: Value, pointee: ir.Type) -> Value:
-        data = self.builder.bitcast(self.array.data, self.element.as_pointer())
+        start = self.array.data if self.address is None else self.address
+        data = self.builder.bitcast(start, self.element.as_pointer())
         return self.builder.bitcast(self.builder.gep(data, [index]), pointee.as_pointer())
 
     def checked(self, index: Value, count: Value, pointee: ir.Type) -> Value:
-        if self.context.enable_boundscheck:
+        if self.context.enable_boundscheck and self.address is None:
             last = self.builder.add(index, self.builder.sub(count, INDEX(1)))
             for end in (index, last):
                 cgutils.do_boundscheck(self.context, self.builder, end, self.array.nitems)

@@ -1,6 +1,11 @@
-"""A filter that slides along a line of pixels, each a vector, with every pixel loaded only once."""
+"""A filter that slides along a few runs of pixels, each pixel a vector that is loaded only once.
 
-from collections.abc import Callable, Sequence
+Pixels are found through a table of addresses. One that is padding points to zeros, and a result
+that does not exist points to scratch, so that no load or store needs a test.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
 from typing import NamedTuple
 
 from llvmlite import ir
@@ -9,12 +14,14 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from numbaconv.cpu.simd.aliases import Builder, Context, Definition, Signature, Type, Value, Values
-from numbaconv.cpu.simd.memory import INDEX, Memory, call, suffix
-from numbaconv.cpu.simd.tile import RegisterTile
+from numbaconv.cpu.simd.half import INT32
+from numbaconv.cpu.simd.memory import INDEX, Memory, broadcast
+from numbaconv.cpu.simd.tile import RegisterTile, multiply_add
+from numbaconv.cpu.simd.vector import SimdType
 
 
 class Term(NamedTuple):
-    """`results[result] += line[pixel] * filter[tap]`. A pattern lists those of a few results."""
+    """`results[result] += run[pixel] * filter[tap]`. A pattern lists those of one run."""
 
     result: int
     pixel: int
@@ -22,150 +29,201 @@ class Term(NamedTuple):
 
 
 class Line(NamedTuple):
-    """Pixel `j` is `array[start + j * pitch:][:channels]`. It exists if `first <= j < stop`."""
+    """Column `j` lies at `address + j * pitch`, if `first <= j < stop`. Those two are in bytes."""
 
-    start: int
+    address: int
     pitch: int
     first: int
     stop: int
-    channels: int
+    otherwise: int  # the address that stands for any other column
 
 
-class TapRow(NamedTuple):
-    """Tap `t` is the vector at `start + t * pitch`."""
+class Lanes(NamedTuple):
+    """Some channels of each pixel whose address is in `table[start:]`."""
 
+    like: object  # an array of their dtype
+    table: object
     start: int
-    pitch: int
+    channel: int
+    size: int
 
 
-class _LineInMemory(Memory):
-    def __init__(self, context: Context, builder: Builder, kind: Type, array: Value, line: Value):
-        super().__init__(context, builder, kind, array)
-        self.start, self.pitch, self.first, self.stop, self.count = cgutils.unpack_tuple(
-            builder, line
+class _Pixels:
+    def __init__(self, context: Context, builder: Builder, kind: Type, lanes: Value) -> None:
+        like, table, self.start, self.channel, self.size = cgutils.unpack_tuple(builder, lanes)
+        self.like, self.table = (
+            Memory(context, builder, kind[0], like),
+            Memory(context, builder, kind[1], table),
         )
 
-    def index(self, pixel: int) -> Value:
-        return self.builder.add(self.start, self.builder.mul(self.pitch, INDEX(pixel)))
+    def load(self, number: int, vector: ir.VectorType) -> Value:
+        return self._at(number).load(self.channel, vector, self.size)
 
-    def exist(self, first: int, last: int) -> Value:
-        compare = self.builder.icmp_signed
-        inside = compare("<=", self.first, INDEX(first)), compare("<", INDEX(last), self.stop)
-        return self.builder.and_(*inside)
+    def store(self, number: int, values: Value) -> None:
+        self._at(number).store(self.channel, values, self.size)
 
-    def for_each(self, pixels: Sequence[int], margin: int, emit: Callable[[int], None]) -> None:
-        """Emit code for each pixel that exists. One test usually settles all but the margins."""
-        middle = [pixel for pixel in pixels if pixels[0] + margin <= pixel <= pixels[-1] - margin]
-
-        def one_by_one(chosen: Sequence[int]) -> None:
-            for pixel in chosen:
-                with self.builder.if_then(self.exist(pixel, pixel)):
-                    emit(pixel)
-
-        if middle:
-            with self.builder.if_else(self.exist(middle[0], middle[-1]), True) as (whole, ragged):
-                with whole:
-                    for pixel in middle:
-                        emit(pixel)
-                with ragged:
-                    one_by_one(middle)
-        one_by_one([pixel for pixel in pixels if pixel not in middle])
-
-    def values(self, pixels: Sequence[int], margin: int, vector: ir.VectorType) -> dict[int, Value]:
-        """Zero for a pixel that does not exist."""
-        builder = self.builder
-        slots = {pixel: cgutils.alloca_once_value(builder, vector(None)) for pixel in pixels}
-
-        def fill(pixel: int) -> None:
-            builder.store(self.load(self.index(pixel), vector, self.count), slots[pixel])
-
-        self.for_each(pixels, margin, fill)
-        return {pixel: builder.load(slot) for pixel, slot in slots.items()}
+    def _at(self, number: int) -> Memory:
+        return self.like.at_address(self.table.scalar(self.start, INDEX(number)))
 
 
-def _entry(builder: Builder, row: Value, number: int) -> Value:
-    start, pitch = cgutils.unpack_tuple(builder, row)
-    return builder.add(start, builder.mul(pitch, INDEX(number)))
+def _permuted(builder: Builder, values: Value, picks: Value) -> Value:
+    """`values[picks]`, or the values if there are no picks. LLVM makes it one instruction."""
+    if not isinstance(picks.type, ir.VectorType):
+        return values
+    result = values
+    for lane in map(INT32, range(values.type.count)):
+        value = builder.extract_element(values, builder.extract_element(picks, lane))
+        result = builder.insert_element(result, value, lane)
+    return result
 
 
-def _multiply_add(builder: Builder, *operands: Value) -> Value:
-    return call(builder, f"llvm.fmuladd.{suffix(operands[0].type)}", operands[0].type, *operands)
+@intrinsic
+def load_picks(_: Context, table: Type, start: Type, shift: Type) -> Definition:
+    """A vector of lane numbers: `table[start:] + shift`."""
+    picks = SimdType.like(table)
+
+    def codegen(context: Context, builder: Builder, signature: Signature, args: Values) -> Value:
+        lanes = Memory(context, builder, table, args[0]).load(
+            args[1], context.get_value_type(picks)
+        )
+        return builder.add(
+            lanes,
+            broadcast(
+                builder, context.cast(builder, args[2], types.intp, table.dtype), picks.lanes
+            ),
+        )
+
+    return picks(table, types.intp, types.intp), codegen
 
 
-def sliding(pattern: Sequence[Term], results: int, margin: int) -> tuple[Callable, ...]:
-    """Make `repeat`, `add_filtered` and `add_tap_sums` for one pattern.
+def address_lister(columns: Sequence[int]) -> Callable[..., None]:
+    @intrinsic
+    def list_addresses(
+        _: Context, table: Type, start: Type, line: Type, column: Type
+    ) -> Definition:
+        """Fill `table[start:]` with the addresses of a run's columns, counted from `column`."""
 
-    So many pixels at each end, the `margin`, are expected to be missing at the edges of an image.
-    """
-    pixels, taps = sorted({term.pixel for term in pattern}), sorted({term.tap for term in pattern})
+        def codegen(context: Context, builder: Builder, signature: Signature, args: Values) -> None:
+            given = [*cgutils.unpack_tuple(builder, args[2]), args[3]]
+            address, pitch, first, stop, otherwise, origin = (
+                broadcast(builder, each, len(columns)) for each in given
+            )
+            own = builder.add(origin, origin.type(list(columns)))
+            exists = builder.and_(
+                builder.icmp_signed("<=", first, own), builder.icmp_signed("<", own, stop)
+            )
+            addresses = builder.select(
+                exists, builder.add(address, builder.mul(own, pitch)), otherwise
+            )
+            Memory(context, builder, table, args[0]).store(args[1], addresses)
+
+        return types.void(table, types.intp, line, types.intp), codegen
+
+    return list_addresses
+
+
+class Sliding(NamedTuple):
+    """For one pattern. A *patch* is a tile with a vector for each result of each run."""
+
+    repeat: Callable
+    load_patch: Callable
+    store_patch: Callable
+    add_filtered: Callable
+    add_tap_sums: Callable
+
+
+def sliding(pattern: Sequence[Term], results: int, runs: int) -> Sliding:
+    """A table of pixels has each run's in turn: those that the pattern names, in order."""
+    pixels, taps = sorted({term.pixel for term in pattern}), max(term.tap for term in pattern) + 1
+
+    def each_term(
+        builder: Builder, source: _Pixels, picks: Value, vector: ir.VectorType
+    ) -> Iterator[tuple]:
+        """Yield each term's run, its place in the patch, its tap, and its pixel's vector."""
+        for number, pixel in enumerate(pixels):
+            for run in range(runs):
+                values = _permuted(builder, source.load(run * len(pixels) + number, vector), picks)
+                for term in pattern:
+                    if term.pixel == pixel:
+                        yield run, run * results + term.result, term.tap, values
 
     @intrinsic
     def repeat(_: Context, value: Type) -> Definition:
-        """A tile with this vector for each result."""
-        tile = RegisterTile(value.dtype, results, 1)
-        return tile(value), lambda _, builder, __, args: cgutils.pack_array(builder, args * results)
+        """A patch with this vector for each result."""
+        patch = RegisterTile(value.dtype, runs * results, 1)
+        return patch(value), lambda _, builder, __, args: cgutils.pack_array(
+            builder, args * patch.rows
+        )
+
+    @intrinsic
+    def load_patch(_: Context, like: Type, lanes: Type) -> Definition:
+        patch = RegisterTile(like.dtype, runs * results, 1)
+
+        def codegen(
+            context: Context, builder: Builder, signature: Signature, args: Values
+        ) -> Value:
+            source, vector = (
+                _Pixels(context, builder, lanes, args[1]),
+                context.get_value_type(SimdType.like(like)),
+            )
+            return cgutils.pack_array(
+                builder, [source.load(number, vector) for number in range(patch.rows)]
+            )
+
+        return patch(like, lanes), codegen
+
+    @intrinsic
+    def store_patch(_: Context, patch: Type, lanes: Type) -> Definition:
+        def codegen(context: Context, builder: Builder, signature: Signature, args: Values) -> None:
+            target = _Pixels(context, builder, lanes, args[1])
+            for number, values in enumerate(cgutils.unpack_tuple(builder, args[0])):
+                target.store(number, values)
+
+        return types.void(patch, lanes), codegen
 
     @intrinsic
     def add_filtered(
-        _: Context, tile: Type, array: Type, line: Type, weights: Type, row: Type
+        _: Context, patch: Type, lanes: Type, picks: Type, weights: Type, start: Type
     ) -> Definition:
-        """`tile[result] + line[pixel] * row[tap]`, for each term."""
+        """`patch[result] + pixel[picks] * weights[start:][tap]` for each term. A tap is a vector."""
 
         def codegen(
             context: Context, builder: Builder, signature: Signature, args: Values
         ) -> Value:
             sums, vector = cgutils.unpack_tuple(builder, args[0]), args[0].type.element
-            source = _LineInMemory(context, builder, array, *args[1:3])
-            filter_ = Memory(context, builder, weights, args[3])
-            values = source.values(pixels, margin, vector)
-            for tap in taps:
-                weight = filter_.load(_entry(builder, args[4], tap), vector)
-                for result, pixel, _ in (term for term in pattern if term.tap == tap):
-                    sums[result] = _multiply_add(builder, values[pixel], weight, sums[result])
+            row = Memory(context, builder, weights, args[3])
+            factors = [
+                row.load(builder.add(args[4], INDEX(tap * patch.lanes)), vector)
+                for tap in range(taps)
+            ]
+            for _, result, tap, values in each_term(
+                builder, _Pixels(context, builder, lanes, args[1]), args[2], vector
+            ):
+                sums[result] = multiply_add(builder, values, factors[tap], sums[result])
             return cgutils.pack_array(builder, sums)
 
-        return tile(tile, array, line, weights, row), codegen
+        return patch(patch, lanes, picks, weights, types.intp), codegen
 
     @intrinsic
     def add_tap_sums(
-        _: Context, totals: Type, row: Type, x: Type, line: Type, dy: Type, outputs: Type
+        _: Context, patch: Type, lanes: Type, picks: Type, totals: Type, start: Type
     ) -> Definition:
-        """`row[tap] += line[pixel] * outputs[result]`, for each term whose output exists."""
+        """`totals[start:][tap] += pixel[picks] * patch[result]` for each term."""
 
         def codegen(context: Context, builder: Builder, signature: Signature, args: Values) -> None:
-            vector = context.get_value_type(RegisterTile(totals.dtype, 1, 1)).element
-            target = Memory(context, builder, totals, args[0])
-            source = _LineInMemory(context, builder, x, *args[2:4])
-            gradients = _LineInMemory(context, builder, dy, *args[4:])
-            rows = [_entry(builder, args[1], tap) for tap in taps]
-            before = (target.load(row, vector) for row in rows)
-            sums = [cgutils.alloca_once_value(builder, value) for value in before]
-            values = source.values(pixels, margin, vector)
+            gradients, vector = cgutils.unpack_tuple(builder, args[0]), args[0].type.element
+            chains = runs if taps <= 4 else 1  # so that no multiply-add waits for the one before
+            sums = [[vector([-0.0] * patch.lanes)] * chains for _ in range(taps)]
+            for run, result, tap, values in each_term(
+                builder, _Pixels(context, builder, lanes, args[1]), args[2], vector
+            ):
+                sums[tap][run % chains] = multiply_add(
+                    builder, values, gradients[result], sums[tap][run % chains]
+                )
+            row = Memory(context, builder, totals, args[3])
+            for tap, own in enumerate(sums):
+                row.add(builder.add(args[4], INDEX(tap * patch.lanes)), reduce(builder.fadd, own))
 
-            def add_output(result: int) -> None:
-                gradient = gradients.load(gradients.index(result), vector, gradients.count)
-                for _, pixel, tap in (term for term in pattern if term.result == result):
-                    total = _multiply_add(builder, values[pixel], gradient, builder.load(sums[tap]))
-                    builder.store(total, sums[tap])
+        return types.void(patch, lanes, picks, totals, types.intp), codegen
 
-            gradients.for_each(range(results), 0, add_output)
-            for tap in taps:
-                target.store(rows[tap], builder.load(sums[tap]))
-
-        return types.void(totals, row, x, line, dy, outputs), codegen
-
-    return repeat, add_filtered, add_tap_sums
-
-
-@intrinsic
-def store_line(_: Context, tile: Type, array: Type, line: Type) -> Definition:
-    """Store those of a tile's results that exist in the line."""
-
-    def codegen(context: Context, builder: Builder, signature: Signature, args: Values) -> None:
-        target = _LineInMemory(context, builder, array, *args[1:])
-        values = cgutils.unpack_tuple(builder, args[0])
-        target.for_each(
-            range(tile.rows), 0, lambda at: target.store(target.index(at), values[at], target.count)
-        )
-
-    return types.void(tile, array, line), codegen
+    return Sliding(repeat, load_patch, store_patch, add_filtered, add_tap_sums)

@@ -42,7 +42,7 @@ def _slots(tile: RegisterTile, builder: Builder, starts: list[Value]) -> list[Va
     return [builder.add(start, INDEX(column)) for start in starts for column in columns]
 
 
-def _multiply_add(builder: Builder, left: Value, right: Value, sums: Value) -> Value:
+def multiply_add(builder: Builder, left: Value, right: Value, sums: Value) -> Value:
     result = call(builder, f"llvm.fmuladd.{suffix(sums.type)}", sums.type, left, right, sums)
     if target.TARGET.registers < 32:
         # Pin it here. LLVM would rather load every factor first, and then runs out of registers.
@@ -95,7 +95,7 @@ def add_outer(
         for row, offset in enumerate(offsets):
             factor = broadcast(builder, a_memory.scalar(offset, args[4]), tile.lanes)
             for slot, b_vector in enumerate(b_row, row * tile.vectors):
-                total = _multiply_add(builder, factor, b_vector, builder.extract_value(sums, slot))
+                total = multiply_add(builder, factor, b_vector, builder.extract_value(sums, slot))
                 sums = builder.insert_value(sums, total, slot)
         return sums
 
@@ -120,7 +120,7 @@ def add_products(
         starts = _row_offsets(tile, Memory(context, builder, rows, args[2]), args[3])
         for row, start in enumerate(starts):
             values = memory.load(builder.add(start, args[4]), vector, args[6])
-            total = _multiply_add(builder, values, args[5], builder.extract_value(sums, row))
+            total = multiply_add(builder, values, args[5], builder.extract_value(sums, row))
             sums = builder.insert_value(sums, total, row)
         return sums
 

@@ -34,26 +34,48 @@ class PixelBox(NamedTuple):
     prefetch_rate: int = 0  # pixels to prefetch for every `PREFETCH_UNIT` that a kernel visits
 
 
+class ChannelBlocks(NamedTuple):
+    """Each image's groups are cut into blocks. For a pool, a group is one channel."""
+
+    images: int
+    image_groups: int
+    groups: int  # of a whole block
+    group_sizes: tuple[int, int]  # its channels in the input, and in the output
+
+    @property
+    def in_image(self) -> int:
+        return ceil_div(self.image_groups, self.groups)
+
+    @property
+    def pitches(self) -> tuple[int, ...]:
+        return tuple(self.groups * size for size in self.group_sizes)
+
+
+class Side(NamedTuple):
+    """One array's part of each item."""
+
+    boxes: Sequence[PixelBox]
+    channels: int  # of an image
+    pitch: int  # the channels of a whole block
+
+
 class Items(NamedTuple):
-    """Item `i` is box `i % len(own)` of channel block `i // len(own)`."""
+    """Items count through the boxes, then an image's channel blocks, and then the images."""
 
     total: int
-    planes: int  # images times channels
-    pitch: int  # the channels of a whole block
+    blocks: int  # in an image
     axes: Sequence[PoolAxis]  # depth, height and width
-    inputs: Sequence[PixelBox]  # that an item reads
-    outputs: Sequence[PixelBox]  # that it visits
-    own: Sequence[PixelBox]  # that it writes: its outputs or, going backward, some inputs
+    inputs: Side  # that an item reads
+    outputs: Side  # that it visits
+    own: Side  # that it writes: its outputs or, going backward, some inputs
 
 
 class Channelwise:
     def __init__(
-        self, axes: tuple[PoolAxis, ...], shape: Shape, form: Format, lanes: int, is_forward: bool
+        self, axes: tuple[PoolAxis, ...], blocks: ChannelBlocks, form: Format, is_forward: bool
     ) -> None:
-        """`lanes` is how many planes make a channel block, if channels are not innermost."""
-        self.axes, self.dtype, self.is_forward = axes, form.dtype, is_forward
-        self.is_planar = not form.channels_last
-        self.planes, self.pitch = prod(shape[:2]), lanes if self.is_planar else shape[1]
+        self.axes, self.blocks, self.dtype, self.is_forward = axes, blocks, form.dtype, is_forward
+        self.is_planar, self.pitch = not form.channels_last, max(blocks.pitches)
         self.inputs, self.outputs = zip(
             *((axis.length, axis.outputs) for axis in axes), strict=True
         )
@@ -71,7 +93,7 @@ class Channelwise:
         """The items, and a buffer for any run. A kernel's loops cover the shape `visits`."""
         # A box holds at least a few windows, so that little is fetched twice.
         room = max(limits.BLOCK_BYTES // 3, 3 * self._least_bytes)
-        blocks = ceil_div(self.planes, self.pitch)
+        blocks = self.blocks.images * self.blocks.in_image
         share = prod(self.lengths) * blocks // (4 * parts if parts > 1 else 1)
         sizes = largest_box(
             self.lengths, lambda box: prod(box) <= share and self._buffer_bytes(box) <= room
@@ -83,7 +105,7 @@ class Channelwise:
         boxes = [self._boxes(list(own)) for own in product(*cuts)]
         is_far = (
             not self.is_planar
-            and self.planes * prod(self.inputs) * self.dtype.itemsize > CACHED_BYTES
+            and blocks * self.pitch * prod(self.inputs) * self.dtype.itemsize > CACHED_BYTES
         )
         inputs, outputs, own = (
             table(
@@ -93,9 +115,12 @@ class Channelwise:
             for kind in zip(*boxes, strict=True)
         )
         longest = max(box.stop - box.first for three in boxes for box in three)
-        items = Items(
-            blocks * len(boxes), self.planes, self.pitch, table(self.axes), inputs, outputs, own
+        x, y = (
+            (self.blocks.image_groups * size, self.blocks.groups * size)
+            for size in self.blocks.group_sizes
         )
+        sides = Side(inputs, *x), Side(outputs, *y), Side(own, *(y if self.is_forward else x))
+        items = Items(blocks * len(boxes), self.blocks.in_image, table(self.axes), *sides)
         return items, Buffer(longest * self.pitch * self.is_planar, self.dtype)
 
     def _boxes(self, own: Ranges) -> list[PixelBox]:

@@ -1,12 +1,12 @@
 """Reach the pixels of an item's box, with their channels innermost."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
 
 from numbaconv.core.arrays import CACHE_LINE
 from numbaconv.cpu import simd
-from numbaconv.cpu.common.channelwise.items import PREFETCH_UNIT, Items, PixelBox
+from numbaconv.cpu.common.channelwise.items import PREFETCH_UNIT, Items, PixelBox, Side
 from numbaconv.cpu.runtime.kernel import Flat, compiled, inlined
 
 LONG_RUN, LOOKAHEAD = 256, 128  # pixels
@@ -49,11 +49,11 @@ def run_functions(
     """`open_run`, `pack` and `unpack`. With channels innermost, the last two do nothing."""
 
     @compiled(inline="always")  # a call could not return the box, which is a row of a table
-    def open_run(
-        array: Flat, buffer: Flat, items: Items, boxes: Sequence[PixelBox], item: int
-    ) -> PixelRun:
-        block, box, pitch = item // len(boxes), boxes[item % len(boxes)], items.pitch
-        start, channels = block * box.plane_size * pitch, min(pitch, items.planes - block * pitch)
+    def open_run(array: Flat, buffer: Flat, items: Items, side: Side, item: int) -> PixelRun:
+        box, pitch = side.boxes[item % len(side.boxes)], side.pitch
+        image, block = divmod(item // len(side.boxes), items.blocks)
+        start = (image * side.channels + block * pitch) * box.plane_size
+        channels = min(pitch, side.channels - block * pitch)
         values = buffer if is_planar else array[start + box.first * pitch :]
         return PixelRun(
             values[: (box.stop - box.first) * pitch], box, channels, pitch, array, start

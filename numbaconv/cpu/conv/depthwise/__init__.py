@@ -1,6 +1,14 @@
-"""Plan convolutions with one input and one output channel in each group."""
+"""Depthwise convolutions, and others whose groups are narrower than a vector.
 
-from math import prod
+A matrix product for each group would leave most lanes empty. Here the lanes run across the groups:
+each has a channel of the result, and fetches its own group's source channels.
+
+    vectors.py   which channels share a vector, and the weights in that order
+    patches.py   the results that are held in registers, and the addresses of their pixels
+    kernels.py   the loops
+"""
+
+from math import isqrt, prod
 
 import numpy as np
 
@@ -8,26 +16,34 @@ from numbaconv.core import arrays
 from numbaconv.core.arrays import Format
 from numbaconv.core.indexing import PoolAxis
 from numbaconv.core.problem import ConvProblem
-from numbaconv.core.task import Extras, Pass, Plan, Task
+from numbaconv.core.task import Extras, Pass, Plan, Planner, Task
 from numbaconv.core.window import Window, ceil_div
 from numbaconv.cpu import simd
 from numbaconv.cpu.common.blocking import four_axes, source_and_target
-from numbaconv.cpu.common.channelwise.items import Channelwise
+from numbaconv.cpu.common.channelwise.items import ChannelBlocks, Channelwise
 from numbaconv.cpu.common.epilogue import flat_epilogue
 from numbaconv.cpu.common.padding import without_modes
-from numbaconv.cpu.conv.depthwise.kernels import Buffers, Geometry, correlating, summing
+from numbaconv.cpu.conv.depthwise.kernels import correlating, summing
+from numbaconv.cpu.conv.depthwise.patches import Buffers, Geometry, Pattern
+from numbaconv.cpu.conv.depthwise.vectors import ChannelVectors, group_sizes
 from numbaconv.cpu.runtime import limits
-from numbaconv.cpu.runtime.launch import Launch, flat_operand, flat_result
+from numbaconv.cpu.runtime.launch import Launch, flat_operand, flat_result, new_flags, unless
 from numbaconv.cpu.runtime.workspace import Buffer, Workspace
 
 WIDEST, MOST_TAPS, LONGEST_STRIDE = 64, 2**12, 16
+SPLIT_OUTPUTS = (
+    2**14
+)  # a weight gradient's partial sums get about so many, to keep their error down
 
 
 def rejects(task: Task) -> str | None:
     problem: ConvProblem = task.problem
-    if not problem.groups == problem.in_channels == problem.out_channels:
-        return "it needs one input channel and one output channel in each group"
-    width, taps = problem.windows[-1], prod(problem.weight_shape[2:])
+    channels, _ = group_sizes(task)
+    if channels > _lanes(task) or (
+        problem.groups == 1 and problem.in_channels * problem.out_channels > 1
+    ):
+        return "it needs several groups, each with no more source channels than a vector has lanes"
+    width, taps = problem.windows[-1], channels * prod(problem.weight_shape[2:])
     if width.size > WIDEST or width.stride > LONGEST_STRIDE or taps > MOST_TAPS:
         return "the filter, or its stride, is too large"
     return _channelwise(without_modes(task)).rejection()
@@ -35,64 +51,103 @@ def rejects(task: Task) -> str | None:
 
 def prefers(task: Task) -> bool:
     problem: ConvProblem = task.problem
-    planes = problem.groups * (1 if task.operands[0].channels_last else problem.batch)
-    return problem.groups > 1 and planes >= simd.lanes(4) // 2
+    (channels, filters), lanes = group_sizes(task), _lanes(task)
+    return problem.groups > 1 and problem.groups * filters >= lanes // 2 and filters <= lanes
 
 
-def plan(task: Task, threads: int) -> Plan:
-    problem: ConvProblem = task.problem
-    split, channels, taps = _channelwise(task), problem.groups, prod(problem.weight_shape[2:])
-    dtype, lanes = split.dtype, simd.lanes(split.dtype.itemsize)
-    is_weight = task.pass_ is Pass.CONV_WEIGHT
-    # A channel block can run on into the next image, so a tap's row repeats its first channels.
-    pitch = (ceil_div(channels, lanes) + 1) * lanes
-    repeated = np.arange(channels, pitch) % channels
-    parts = limits.parts_for(prod(problem.input_shape) * limits.MOVE_COST + problem.macs, threads)
-    items, run_buffer = split.cut(parts, split.lengths)
-    _, layer_taps, row_taps, _ = four_axes(1, problem.weight_shape[2:], 1)
-    geometry = Geometry(items, channels, layer_taps, row_taps, pitch, taps * pitch)
-    workspace = Workspace(
-        Buffers,
-        parts,
-        **dict.fromkeys(("source", "target"), run_buffer),
-        **dict.fromkeys(("line_starts", "tap_rows"), Buffer(layer_taps * row_taps)),
-        sums=Buffer(taps * pitch * is_weight, dtype, is_zeroed=True),
-        totals=Buffer(taps * pitch * is_weight, np.float64, is_zeroed=True),
-    )
-    width = problem.windows[-1]._replace(before=0, after=0)
-    kernel = (
-        summing(width, split.is_planar)
-        if is_weight
-        else correlating(width, not split.is_forward, split.is_planar)
-    )
-    launch = Launch(kernel, geometry, workspace)
+def planner(plain: Planner) -> Planner:
+    """`plain` takes a weight gradient again, if some of it has come out infinite or NaN."""
 
-    def pack(weight: np.ndarray, bias: np.ndarray | None = None) -> np.ndarray:
-        packed = arrays.empty((taps + 1, pitch), Format(dtype))
-        packed[:-1, :channels] = weight.reshape(channels, -1).T
-        packed[-1, :channels] = 0 if bias is None else bias
-        packed[:, channels:] = packed[:, repeated]
-        return packed.ravel()
+    def plan(task: Task, threads: int) -> Plan:
+        if task.pass_ is not Pass.CONV_WEIGHT:
+            return _in_one_order(_plan_correlation(task, threads), task)
+        return _in_one_order(_plan_weight_gradient(task, threads, plain), task)
 
-    def correlate(*given: np.ndarray, extras: Extras) -> None:
+    return plan
+
+
+def _plan_correlation(task: Task, threads: int) -> Plan:
+    pattern, vectors, geometry, workspace = _lay_out(task, threads)
+    launch, dtype = Launch(correlating(pattern), geometry, workspace), vectors.dtype
+
+    def run(*given: np.ndarray, extras: Extras) -> None:
         source, *weight_and_bias, target = given
-        packed = extras.cached(("depthwise", dtype), lambda: pack(*weight_and_bias))
+        key = "depthwise", dtype, pattern.is_planar
+        packed = extras.cached(key, lambda: vectors.pack(*weight_and_bias))
         launch(
             flat_operand(source), packed, flat_result(target), flat_epilogue(extras.epilogue, dtype)
         )
 
-    @np.errstate(invalid="ignore", over="ignore")
-    def sum_taps(x: np.ndarray, dy: np.ndarray, dweight: np.ndarray, *, extras: Extras) -> None:
-        totals = workspace.of_all_parts(launch(flat_operand(x), flat_operand(dy))).totals
-        by_channel = totals.sum(axis=0).reshape(taps, pitch).T
-        if split.is_planar and channels % lanes:
-            np.add.at(by_channel, repeated, by_channel[channels:].copy())
-        dweight[...] = by_channel[:channels].reshape(dweight.shape)
+    fuses = not pattern.is_planar and task.results[0].dtype == dtype
+    return Plan(run, workspace.bytes + vectors.size * dtype.itemsize, None, fuses)
 
-    fuses = not is_weight and not split.is_planar and task.results[0].dtype == dtype
-    weight_bytes = 2 * (taps + 1) * pitch * dtype.itemsize
-    inner = Plan(sum_taps if is_weight else correlate, workspace.bytes + weight_bytes, None, fuses)
-    return _in_one_order(inner, task)
+
+def _plan_weight_gradient(task: Task, threads: int, plain: Planner) -> Plan:
+    pattern, vectors, geometry, workspace = _lay_out(task, threads)
+    outputs, split_bytes = (
+        prod(task.problem.output_shape) // task.problem.out_channels,
+        vectors.size * vectors.dtype.itemsize,
+    )
+    needed = ceil_div(outputs, max(SPLIT_OUTPUTS, 4 * isqrt(outputs)))
+    splits = ceil_div(needed, workspace.parts) * workspace.parts
+    splits = min(splits, geometry.items.total, limits.affordable(split_bytes))
+    launch = Launch(summing(pattern), geometry, workspace)
+
+    def by_definition(x: np.ndarray, dy: np.ndarray, dweight: np.ndarray, extras: Extras) -> None:
+        """A patch has zeros in place of outputs that do not exist, and zero times infinity is NaN."""
+        plain(task._replace(operands=(task.operands[0], arrays.format_of(dy))), threads).run(
+            x, dy, dweight, extras=extras
+        )
+
+    def run(x: np.ndarray, dy: np.ndarray, dweight: np.ndarray, *, extras: Extras) -> None:
+        sums, has_nan = (
+            arrays.empty_beside(x, (splits * vectors.size,), Format(vectors.dtype)),
+            new_flags(x),
+        )
+        launch(flat_operand(x), flat_operand(dy), sums)
+        vectors.unpack(sums, dweight, has_nan)
+        unless(has_nan, lambda: None, by_definition, x, dy, dweight, extras)
+
+    return Plan(run, workspace.bytes + splits * split_bytes)
+
+
+def _lay_out(
+    task: Task, threads: int
+) -> tuple[Pattern, ChannelVectors, Geometry, Workspace[Buffers]]:
+    problem: ConvProblem = task.problem
+    split, (channels, filters) = _channelwise(task), group_sizes(task)
+    width = problem.windows[-1]._replace(before=0, after=0)
+    pattern = Pattern(width, not split.is_forward, channels * filters > 1, split.is_planar)
+    vectors = ChannelVectors(task, split.blocks.groups, threads)
+    parts = limits.parts_for(prod(problem.input_shape) * limits.MOVE_COST + problem.macs, threads)
+    items, run_buffer = split.cut(parts, split.lengths)
+    _, layer_taps, row_taps, _ = four_axes(1, problem.weight_shape[2:], 1)
+    geometry = Geometry(
+        items,
+        vectors.table,
+        vectors.in_block,
+        vectors.picks,
+        channels,
+        layer_taps,
+        row_taps,
+        vectors.pitch,
+    )
+    pixel = Buffer(max(split.blocks.pitches), np.float64, is_zeroed=True)  # of any dtype
+    workspace = Workspace(
+        Buffers,
+        parts,
+        **dict.fromkeys(("source", "target"), run_buffer),
+        **dict.fromkeys(("zeros", "scratch"), pixel),
+        tap_rows=Buffer(layer_taps * row_taps),
+        lines=Buffer(layer_taps * row_taps * 2),
+        pixels=Buffer(layer_taps * row_taps * 2 * len(pattern.columns)),
+        results=Buffer(2 * pattern.results),
+    )
+    return pattern, vectors, geometry, workspace
+
+
+def _lanes(task: Task) -> int:
+    return simd.lanes(arrays.sum_dtype(task.results[0].dtype).itemsize)
 
 
 def _channelwise(task: Task) -> Channelwise:
@@ -104,8 +159,15 @@ def _channelwise(task: Task) -> Channelwise:
         for w, length in zip(windows[1:], lengths[1:], strict=True)
     )
     form = Format(arrays.sum_dtype(task.results[0].dtype), task.operands[0].channels_last)
-    lanes = simd.lanes(form.dtype.itemsize)
-    return Channelwise(axes, problem.input_shape, form, lanes, task.pass_ is not Pass.CONV_INPUT)
+    sizes = problem.in_channels // problem.groups, problem.out_channels // problem.groups
+    # A block of planes is as many groups as fill two vectors.
+    groups = (
+        problem.groups
+        if form.channels_last
+        else min(2 * max(_lanes(task) // max(sizes), 1), problem.groups)
+    )
+    blocks = ChannelBlocks(problem.batch, problem.groups, groups, sizes)
+    return Channelwise(axes, blocks, form, task.pass_ is not Pass.CONV_INPUT)
 
 
 def _in_one_order(inner: Plan, task: Task) -> Plan:
@@ -120,7 +182,9 @@ def _in_one_order(inner: Plan, task: Task) -> Plan:
         if is_weight:
             inner.run(first, arrays.as_dense(rest[0], form), rest[1], extras=extras)
         else:
-            inner.run(first, *rest[:-1], result := arrays.empty(shape, form), extras=extras)
+            inner.run(
+                first, *rest[:-1], result := arrays.empty_beside(first, shape, form), extras=extras
+            )
             rest[-1][...] = result
 
     # An epilogue's arrays would be in the wrong order too.

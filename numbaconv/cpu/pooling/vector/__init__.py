@@ -9,7 +9,7 @@ from numbaconv.core.problem import PoolProblem
 from numbaconv.core.task import Extras, Pass, Plan, Task
 from numbaconv.core.window import AdaptiveWindow
 from numbaconv.cpu import simd
-from numbaconv.cpu.common.channelwise.items import Channelwise
+from numbaconv.cpu.common.channelwise.items import ChannelBlocks, Channelwise
 from numbaconv.cpu.common.epilogue import flat_epilogue
 from numbaconv.cpu.pooling.strays import StrayCheck
 from numbaconv.cpu.pooling.vector import kernels
@@ -84,10 +84,12 @@ def _lanes(task: Task) -> int:
 
 
 def _channelwise(task: Task) -> Channelwise:
-    problem, is_forward = task.problem, task.pass_ in FORWARD
-    return Channelwise(
-        pool_axes(problem), problem.input_shape, task.results[0], _lanes(task), is_forward
-    )
+    problem, form = task.problem, task.results[0]
+    if form.channels_last:
+        blocks = ChannelBlocks(problem.batch, problem.channels, problem.channels, (1, 1))
+    else:  # a block of planes may run on into the next image
+        blocks = ChannelBlocks(1, problem.batch * problem.channels, _lanes(task), (1, 1))
+    return Channelwise(pool_axes(problem), blocks, form, task.pass_ in FORWARD)
 
 
 def _tiles_exactly(axis: PoolAxis) -> bool:

@@ -66,7 +66,7 @@ def forward_kernel(pass_: Pass, is_planar: bool) -> Kernel:
     ) -> None:
         """`indices` is empty, unless they are wanted."""
         simd.keep_small()
-        items, pitch, width = geometry.items, geometry.items.pitch, geometry.items.axes[2]
+        items, pitch, width = geometry.items, geometry.items.own.pitch, geometry.items.axes[2]
         divisor = float(geometry.divisor)
         zero, lanes = simd.double_width(buffers.source), 2 * simd.lanes_of(buffers.source)
         for item in take_jobs(part, items.total):
