@@ -11,7 +11,7 @@ from numbaconv.cpu import cross_entropy, elementwise
 from numbaconv.cpu.common import non_finite, padding
 from numbaconv.cpu.conv import bias_gradient, depthwise, direct, fft, gemm, stencil, winograd
 from numbaconv.cpu.pooling import direct as direct_pooling
-from numbaconv.cpu.pooling import vector
+from numbaconv.cpu.pooling import separable, vector
 from numbaconv.cpu.runtime.threads import thread_count
 from numbaconv.cpu.simd import TARGET
 
@@ -75,6 +75,13 @@ ALGORITHMS = (
         winograd.prefers,
     ),
     Algorithm("gemm", _by_pass(gemm.plan, gemm.plan, gemm.plan), prefers=gemm.prefers),
+    Algorithm(
+        "separable",
+        dict.fromkeys(separable.PASSES, separable.plan)
+        | {Pass.MAX_INPUT: direct_pooling.searching_again(separable.plan)},
+        separable.rejects,
+        separable.prefers,
+    ),
     Algorithm("vector", dict.fromkeys(vector.PASSES, vector.plan), vector.rejects, vector.prefers),
     Algorithm(
         "direct",

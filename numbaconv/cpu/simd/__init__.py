@@ -15,7 +15,8 @@ from numbaconv.cpu.simd.closures import (
     zeros_on_stack,
 )
 from numbaconv.cpu.simd.hints import keep_small, unlikely
-from numbaconv.cpu.simd.memory import SHORT_FLOATS, prefetch, read, same_type_or, write
+from numbaconv.cpu.simd.keys import MOST_KEYS, load_keys, pixel_of_key
+from numbaconv.cpu.simd.memory import SHORT_FLOATS, prefetch, read, same_type_or, shifted, write
 from numbaconv.cpu.simd.moves import (
     clear_vector,
     copy_shifted,
@@ -27,7 +28,7 @@ from numbaconv.cpu.simd.moves import (
 from numbaconv.cpu.simd.patches import ENERGY, PEAK, Measure, Patch, patch_transform
 from numbaconv.cpu.simd.records import by_reference, carve
 from numbaconv.cpu.simd.sliding import Lanes, Line, Term, address_lister, load_picks, sliding
-from numbaconv.cpu.simd.target import MAX_VECTORS, TARGET, lanes, lanes_of, tile_height
+from numbaconv.cpu.simd.target import MAX_VECTORS, TARGET, lanes, lanes_of, tile_height, values_in
 from numbaconv.cpu.simd.tile import (
     add_outer,
     add_products,
@@ -46,6 +47,7 @@ from numbaconv.cpu.simd.vector import (
     first_lanes,
     lane_bits,
     lane_of,
+    larger,
     load,
     load_each,
     lowest_bit,

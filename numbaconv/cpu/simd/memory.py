@@ -187,6 +187,20 @@ def write(_: Context, array: Type, index: Type, value: Type) -> Definition:
 
 
 @intrinsic
+def shifted(_: Context, array: Type, start: Type) -> Definition:
+    """`array[start:]`, without the tests that a slice makes for its ends."""
+
+    def codegen(context: Context, builder: Builder, signature: Signature, args: Values) -> Value:
+        memory = Memory(context, builder, array, args[0])
+        view, length = memory.array, builder.sub(memory.array.nitems, args[1])
+        view.data, view.nitems = memory.pointer(args[1], view.data.type.pointee), length
+        view.shape = cgutils.pack_array(builder, [length])
+        return view._getvalue()
+
+    return array(array, types.intp), codegen
+
+
+@intrinsic
 def same_type_or(_: Context, array: Type, fallback: Type) -> Definition:
     """`array` if it has the element type of `fallback`, otherwise `fallback`."""
     choice = 0 if array.dtype == fallback.dtype else 1

@@ -56,6 +56,17 @@ def lanes(itemsize: int) -> int:
     return TARGET.vector_bytes // itemsize
 
 
+@intrinsic(prefer_literal=True)
+def values_in(_: Context, array: Type, size: Type) -> Definition:
+    """In a kernel, as a constant: how many of this array's elements fit in so many bytes."""
+
+    def codegen(context: Context, *_: object) -> object:
+        itemsize = context.get_abi_sizeof(context.get_data_type(array.dtype))
+        return context.get_constant(types.intp, size.literal_value // itemsize)
+
+    return types.intp(array, size), codegen
+
+
 @intrinsic
 def lanes_of(_: Context, array: Type) -> Definition:
     """In a kernel: how many of this array's elements a vector holds."""

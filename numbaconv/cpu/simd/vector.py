@@ -193,6 +193,20 @@ def larger_size(builder: Builder, left: Value, right: Value) -> Value:
 
 
 @intrinsic
+def larger(_: Context, earlier: Type, later: Type) -> Definition:
+    """The maximum in each lane, of floats or of integers. A NaN beats every number."""
+
+    def codegen(context: Context, builder: Builder, signature: Signature, args: Values) -> Value:
+        if isinstance(earlier.dtype, types.Integer):
+            name = f"llvm.{'smax' if earlier.dtype.signed else 'umax'}.{suffix(args[0].type)}"
+            return call(builder, name, args[0].type, *args)
+        best = builder.select(builder.fcmp_ordered(">", args[1], args[0]), args[1], args[0])
+        return builder.select(builder.fcmp_unordered("uno", args[1], args[1]), args[1], best)
+
+    return earlier(earlier, earlier), codegen
+
+
+@intrinsic
 def lane_of(_: Context, vector: Type, lane: Type) -> Definition:
     """`vector[lane]`"""
     return vector.dtype(vector, types.intp), lambda _, builder, __, args: builder.extract_element(

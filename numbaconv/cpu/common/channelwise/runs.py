@@ -23,23 +23,46 @@ class PixelRun(NamedTuple):
     block_start: int  # where the channel block starts in the array
 
 
-@compiled
-def transpose(
-    like: Flat, source: Flat, pitch: int, target: Flat, target_pitch: int, shape: tuple[int, int]
-) -> None:
-    """`target[j * target_pitch + i] = source[i * pitch + j]`. One side is planes, and far away."""
-    simd.keep_small()
-    lanes, (height, width) = simd.lanes_of(like), shape
-    for row in range(0, height, lanes):
-        for column in range(0, width, lanes):
-            rows, columns = min(lanes, height - row), min(lanes, width - column)
-            start, slot = row * pitch + column, column * target_pitch + row
-            square = simd.transpose(simd.load_square(like, source, start, pitch, rows, columns))
-            simd.store_square(square, target, slot, target_pitch, columns, rows)
-            for plane in range(rows if width > LONG_RUN else 0):
-                simd.prefetch(source, start + plane * pitch + LOOKAHEAD)
-            for plane in range(columns if height > LONG_RUN else 0):
-                simd.prefetch(target, slot + plane * target_pitch + LOOKAHEAD)
+def _transposer(is_packing: bool) -> Callable[[PixelRun], None]:
+    @compiled
+    def transpose(run: PixelRun) -> None:
+        """Between the planes and the buffer, a square of channels by pixels at a time."""
+        simd.keep_small()
+        buffer, planes, size = (
+            run.values,
+            run.array[run.block_start + run.box.first :],
+            run.box.plane_size,
+        )
+        lanes, pixels = simd.lanes_of(buffer), run.box.stop - run.box.first
+        # Prefetch further along these planes or, if they are short, the next ones.
+        ahead = LOOKAHEAD if pixels > LONG_RUN else lanes * size
+        for channel in range(0, run.channels, lanes):
+            height = min(lanes, run.channels - channel)
+            for pixel in range(0, pixels, lanes):
+                width, start, slot = (
+                    min(lanes, pixels - pixel),
+                    channel * size + pixel,
+                    pixel * run.pitch + channel,
+                )
+                for plane in range(lanes):
+                    simd.prefetch(planes, start + plane * size + ahead)
+                in_planes, in_buffer = (
+                    (planes, start, size, height, width),
+                    (buffer, slot, run.pitch, width, height),
+                )
+                source, target = (in_planes, in_buffer) if is_packing else (in_buffer, in_planes)
+                if height == width == lanes:  # the same with constants, which need no masks
+                    square = simd.load_square(buffer, source[0], source[1], source[2], lanes, lanes)
+                    simd.store_square(
+                        simd.transpose(square), target[0], target[1], target[2], lanes, lanes
+                    )
+                else:
+                    simd.store_square(simd.transpose(simd.load_square(buffer, *source)), *target)
+
+    return transpose
+
+
+_from_planes, _to_planes = _transposer(is_packing=True), _transposer(is_packing=False)
 
 
 @cache
@@ -62,16 +85,12 @@ def run_functions(
     @inlined
     def pack(run: PixelRun) -> None:
         if is_planar:
-            planes = run.array[run.block_start + run.box.first :]
-            shape = (run.channels, run.box.stop - run.box.first)
-            transpose(run.values, planes, run.box.plane_size, run.values, run.pitch, shape)
+            _from_planes(run)
 
     @inlined
     def unpack(run: PixelRun) -> None:
         if is_planar and len(run.array):
-            planes = run.array[run.block_start + run.box.first :]
-            shape = (run.box.stop - run.box.first, run.channels)
-            transpose(run.values, run.values, run.pitch, planes, run.box.plane_size, shape)
+            _to_planes(run)
 
     return open_run, pack, unpack
 
@@ -83,8 +102,8 @@ def look_ahead(run: PixelRun, visited: int, values: int) -> None:
     third of the bandwidth.
     """
     rate = run.box.prefetch_rate
-    start = run.block_start + run.box.stop * run.pitch + visited * rate // PREFETCH_UNIT
-    for index in range(
-        start, start + values * rate // PREFETCH_UNIT, CACHE_LINE // run.array.itemsize
-    ):
+    index = run.block_start + run.box.stop * run.pitch + visited * rate // PREFETCH_UNIT
+    stop = index + values * rate // PREFETCH_UNIT
+    while index < stop:  # a `range` would divide
         simd.prefetch(run.array, index)
+        index += simd.values_in(run.array, CACHE_LINE)

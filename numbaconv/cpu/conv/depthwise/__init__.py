@@ -24,13 +24,14 @@ from numbaconv.cpu.common.channelwise.items import ChannelBlocks, Channelwise
 from numbaconv.cpu.common.epilogue import flat_epilogue
 from numbaconv.cpu.common.padding import without_modes
 from numbaconv.cpu.conv.depthwise.kernels import correlating, summing
-from numbaconv.cpu.conv.depthwise.patches import Buffers, Geometry, Pattern
+from numbaconv.cpu.conv.depthwise.patches import Buffers, Geometry, Pattern, run_length
 from numbaconv.cpu.conv.depthwise.vectors import ChannelVectors, group_sizes
 from numbaconv.cpu.runtime import limits
 from numbaconv.cpu.runtime.launch import Launch, flat_operand, flat_result, new_flags, unless
 from numbaconv.cpu.runtime.workspace import Buffer, Workspace
 
 WIDEST, MOST_TAPS, LONGEST_STRIDE = 64, 2**12, 16
+BLOCK_VECTORS = 4  # of channels, where planes are transposed. They share the table of addresses.
 SPLIT_OUTPUTS = (
     2**14
 )  # a weight gradient's partial sums get about so many, to keep their error down
@@ -117,7 +118,13 @@ def _lay_out(
     problem: ConvProblem = task.problem
     split, (channels, filters) = _channelwise(task), group_sizes(task)
     width = problem.windows[-1]._replace(before=0, after=0)
-    pattern = Pattern(width, not split.is_forward, channels * filters > 1, split.is_planar)
+    pattern = Pattern(
+        width,
+        run_length(split.lengths[2]),
+        not split.is_forward,
+        channels * filters > 1,
+        split.is_planar,
+    )
     vectors = ChannelVectors(task, split.blocks.groups, threads)
     parts = limits.parts_for(prod(problem.input_shape) * limits.MOVE_COST + problem.macs, threads)
     items, run_buffer = split.cut(parts, split.lengths)
@@ -160,11 +167,10 @@ def _channelwise(task: Task) -> Channelwise:
     )
     form = Format(arrays.sum_dtype(task.results[0].dtype), task.operands[0].channels_last)
     sizes = problem.in_channels // problem.groups, problem.out_channels // problem.groups
-    # A block of planes is as many groups as fill two vectors.
     groups = (
         problem.groups
         if form.channels_last
-        else min(2 * max(_lanes(task) // max(sizes), 1), problem.groups)
+        else min(BLOCK_VECTORS * max(_lanes(task) // max(sizes), 1), problem.groups)
     )
     blocks = ChannelBlocks(problem.batch, problem.groups, groups, sizes)
     return Channelwise(axes, blocks, form, task.pass_ is not Pass.CONV_INPUT)

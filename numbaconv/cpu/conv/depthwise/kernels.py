@@ -48,7 +48,7 @@ def _over_patches(pattern: Pattern, is_weight: bool) -> Callable[..., None]:
     )
     fill_tables, load_picks = patch_lister(pattern), simd.load_picks if is_grouped else _no_picks
 
-    @compiled
+    @inlined
     def do_patch(
         geometry: Geometry,
         buffers: Buffers,
@@ -59,7 +59,6 @@ def _over_patches(pattern: Pattern, is_weight: bool) -> Callable[..., None]:
         tap_rows: int,
         visited: int,
     ) -> None:
-        simd.keep_small()
         lanes, channels = simd.lanes_of(weights), geometry.channels if is_grouped else 1
         first = block * geometry.block_vectors
         for number in range(first, min(first + geometry.block_vectors, len(geometry.vectors))):
@@ -125,8 +124,8 @@ def _over_patches(pattern: Pattern, is_weight: bool) -> Callable[..., None]:
                     continue
                 down, across = (gap, 0) if row + gap < own.row_stop else (0, results)
                 tap_rows = list_lines(geometry, buffers, layer, row, row + down, is_backward)
-                first = own.column - (own.column + width.before) % phases
-                for column in range(first, own.column_stop, results + across):
+                column = own.column - (own.column + width.before) % phases
+                while column < own.column_stop:
                     for run in range(2):
                         origin = (layer * rows + row + run * down) * columns
                         fill_tables(
@@ -141,7 +140,7 @@ def _over_patches(pattern: Pattern, is_weight: bool) -> Callable[..., None]:
                             column + run * across,
                         )
                     do_patch(geometry, buffers, source, target, weights, block, tap_rows, visited)
-                    visited += 2 * results
+                    column, visited = column + results + across, visited + 2 * results
 
     return do_item
 

@@ -19,22 +19,29 @@ from numbaconv.cpu.conv.depthwise.vectors import ChannelVector
 from numbaconv.cpu.runtime.kernel import Flat, Table, compiled, inlined
 from numbaconv.cpu.simd import Line, Term
 
-RUN = simd.TARGET.registers // 4  # results. Two runs take half the registers.
+LONGEST_RUN = simd.TARGET.registers // 4  # results. Two runs take half the registers.
 MISSING = -1  # in place of a line's first pixel
+
+
+def run_length(columns: int) -> int:
+    """The longest, unless one a little shorter leaves much less of the last patch empty."""
+    lengths = LONGEST_RUN, LONGEST_RUN - LONGEST_RUN // 8
+    return min(lengths, key=lambda length: ceil_div(columns, length) * (length + 0.5))
 
 
 class Pattern(NamedTuple):
     """What a kernel is compiled for."""
 
     width: Window  # with no padding
+    run: int
     is_backward: bool
     is_grouped: bool  # whether a group has several channels, on either side
     is_planar: bool
 
     def __str__(self) -> str:
         size, stride, dilation, *_ = self.width
-        traits = (name[3:] for name in self._fields[1:] if getattr(self, name))
-        return "_".join((f"k{size}s{stride}d{dilation}", *traits))
+        traits = (name[3:] for name in self._fields[2:] if getattr(self, name))
+        return "_".join((f"k{size}s{stride}d{dilation}r{self.run}", *traits))
 
     @property
     def phases(self) -> int:
@@ -43,7 +50,7 @@ class Pattern(NamedTuple):
     @property
     def results(self) -> int:
         """Of a run. Going backward, it has whole stride phases, and starts under a first tap."""
-        return self.phases * ceil_div(RUN, self.phases)
+        return self.phases * ceil_div(self.run, self.phases)
 
     @property
     def terms(self) -> list[Term]:
@@ -147,7 +154,7 @@ def patch_lister(pattern: Pattern) -> Callable[..., None]:
     list_pixels, list_results = map(simd.address_lister, (pattern.columns, range(results)))
     columns = len(pattern.columns)
 
-    @compiled
+    @inlined
     def fill_tables(
         geometry: Geometry,
         buffers: Buffers,
@@ -159,7 +166,6 @@ def patch_lister(pattern: Pattern) -> Callable[..., None]:
         origin: int,
         column: int,
     ) -> None:
-        simd.keep_small()
         before = geometry.items.axes[2].before
         list_results(buffers.results, run * results, line_of(target, origin, nowhere), column)
         pixel = (column + before) // stride if is_backward else column * stride - before

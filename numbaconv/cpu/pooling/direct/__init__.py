@@ -69,27 +69,31 @@ def plan_backward(task: Task, threads: int) -> Plan:
     return Plan(run, workspace.bytes)
 
 
-def plan_search_and_route(task: Task, threads: int) -> Plan:
-    """A maximum's gradient from `x`: find the indices again."""
-    size, (dy, x) = prod(task.problem.output_shape), task.operands
-    index_form = x._replace(dtype=task.problem.index_dtype)
-    search = plan_forward(Task(Pass.MAX, task.problem, (x,), (x, index_form)), threads)
-    deliver = plan_backward(
-        Task(Pass.MAX_ROUTE, task.problem, (dy, index_form), task.results), threads
-    )
+def searching_again(plan_search: Planner) -> Planner:
+    """A maximum's gradient from `x`: find the indices again, and then go by those."""
 
-    def run(dy: np.ndarray, x: np.ndarray, dx: np.ndarray, *, extras: Extras) -> None:
-        indices = arrays.empty_beside(dy, (size,), index_form)
-        search.run(x, np.empty(0, x.dtype), indices, extras=extras)
-        deliver.run(dy, indices, dx, extras=extras)
+    def plan(task: Task, threads: int) -> Plan:
+        size, (dy, x) = prod(task.problem.output_shape), task.operands
+        index_form = x._replace(dtype=task.problem.index_dtype)
+        search = plan_search(Task(Pass.MAX, task.problem, (x,), (x, index_form)), threads)
+        deliver = plan_backward(
+            Task(Pass.MAX_ROUTE, task.problem, (dy, index_form), task.results), threads
+        )
 
-    scratch_bytes = max(search.workspace_bytes, deliver.workspace_bytes)
-    return Plan(run, size * index_form.dtype.itemsize + scratch_bytes)
+        def run(dy: np.ndarray, x: np.ndarray, dx: np.ndarray, *, extras: Extras) -> None:
+            indices = arrays.empty_beside(dy, (size,), index_form)
+            search.run(x, np.empty(0, x.dtype), indices, extras=extras)
+            deliver.run(dy, indices, dx, extras=extras)
+
+        scratch_bytes = max(search.workspace_bytes, deliver.workspace_bytes)
+        return Plan(run, size * index_form.dtype.itemsize + scratch_bytes)
+
+    return plan
 
 
 PLANNERS: dict[Pass, Planner] = {
     Pass.MAX: plan_forward,
-    Pass.MAX_INPUT: plan_search_and_route,
+    Pass.MAX_INPUT: searching_again(plan_forward),
     Pass.MAX_ROUTE: plan_backward,
     Pass.AVERAGE: plan_forward,
     Pass.AVERAGE_INPUT: plan_backward,

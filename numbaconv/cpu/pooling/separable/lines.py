@@ -1,0 +1,186 @@
+"""The operations on a line: a row's elements in one strip of columns, with any channels interleaved."""
+
+import operator
+from collections.abc import Callable, Sequence
+from enum import StrEnum
+from functools import cache
+from typing import NamedTuple
+
+from numbaconv.core.indexing import PoolAxis
+from numbaconv.cpu import simd
+from numbaconv.cpu.common.blocking import Blocks
+from numbaconv.cpu.pooling.windows import counted
+from numbaconv.cpu.runtime.kernel import Flat, compiled, inlined
+
+
+class Kind(StrEnum):
+    MAXIMUM = "maximum"
+    ARGMAX = "argmax"  # the maximum of keys, each of which holds a value and its pixel's number
+    AVERAGE = "average"
+    SPREAD = "spread"  # an average's gradient
+
+
+class Width(NamedTuple):
+    """Tap `t` of the target's column `j` is at `j * stride + t * dilation - before` in a line."""
+
+    columns: int  # of the source
+    spacing: int  # between those, in a line
+    size: int
+    dilation: int
+    stride: int
+    before: int
+
+
+class Geometry(NamedTuple):
+    axes: Sequence[PoolAxis]  # depth, height and width
+    width: Width
+    blocks: Blocks  # of the target's planes, layers, rows and columns
+    items: int
+    channels: int  # those that are interleaved
+    divisor: int  # of every average, or 0 if each window has its own
+    identity: Flat  # [1]: the padding's value
+
+
+class Buffers(NamedTuple):
+    line: Flat  # the rows under a row of windows, reduced to one, with padding at its ends
+    windows: Flat  # the window that starts at each of its elements, reduced
+    compact: Flat  # either of those, less what a stride skips
+    by_column: Flat  # [element]: its column's number, or how many columns its average counts
+    prefix: Flat  # see `kernel.py`
+    suffixes: Flat
+
+
+class Rows(NamedTuple):
+    """Some rows of the source, in each of some layers."""
+
+    source: Flat  # from the strip's first element in the plane on
+    length: int  # the strip's elements
+    layer: int
+    layers: int
+    row: int
+    rows: int
+
+
+class LineFunctions(NamedTuple):
+    reduce_rows: Callable[..., None]
+    combine: Callable[..., None]
+    reduce_windows: Callable[..., None]
+
+
+@inlined
+def divisors(geometry: Geometry, by_column: simd.Vector, layer: int, row: int) -> simd.Vector:
+    if geometry.divisor:
+        return simd.splat(by_column, geometry.divisor)
+    return by_column * (counted(geometry.axes[0], layer) * counted(geometry.axes[1], row))
+
+
+@cache
+def line_functions(kind: Kind) -> LineFunctions:
+    join = simd.larger if kind in (Kind.MAXIMUM, Kind.ARGMAX) else operator.add
+    is_backward = kind is Kind.SPREAD
+
+    def value(
+        geometry: Geometry,
+        by_column: Flat,
+        source: Flat,
+        index: int,
+        count: int,
+        layer: int,
+        row: int,
+    ) -> simd.Vector:
+        return simd.load(by_column, source, index, count)
+
+    def key(
+        geometry: Geometry,
+        by_column: Flat,
+        source: Flat,
+        index: int,
+        count: int,
+        layer: int,
+        row: int,
+    ) -> simd.Vector:
+        first = (layer * geometry.axes[1].length + row) * geometry.axes[2].length
+        return simd.load_keys(
+            source, index, count, simd.load(by_column, by_column, index, count), first
+        )
+
+    def share(
+        geometry: Geometry,
+        by_column: Flat,
+        source: Flat,
+        index: int,
+        count: int,
+        layer: int,
+        row: int,
+    ) -> simd.Vector:
+        columns = simd.load(by_column, by_column, index, simd.lanes_of(by_column))
+        return simd.load(by_column, source, index, count) / divisors(geometry, columns, layer, row)
+
+    fetch = inlined({Kind.ARGMAX: key, Kind.SPREAD: share}.get(kind, value))
+
+    @inlined
+    def reduce_vector(
+        geometry: Geometry, by_column: Flat, given: Rows, total: simd.Vector, index: int, count: int
+    ) -> simd.Vector:
+        depth, height = geometry.axes[0], geometry.axes[1]
+        rows, pitch = (
+            height.outputs if is_backward else height.length,
+            geometry.width.columns * geometry.channels,
+        )
+        for deep in range(given.layers):
+            for down in range(given.rows):
+                layer, row = given.layer + deep * depth.dilation, given.row + down * height.dilation
+                source = simd.shifted(given.source, (layer * rows + row) * pitch)
+                total = join(total, fetch(geometry, by_column, source, index, count, layer, row))
+        return total
+
+    @compiled
+    def reduce_rows(
+        geometry: Geometry, by_column: Flat, given: Rows, earlier: Flat, target: Flat
+    ) -> None:
+        """Join the rows to an `earlier` line, unless that is empty."""
+        simd.keep_small()
+        lanes, identity = simd.lanes_of(target), simd.splat(target, geometry.identity[0])
+        whole = given.length // lanes * lanes
+        for index in range(0, whole, lanes):
+            total = simd.load(target, earlier, index, lanes) if len(earlier) else identity
+            simd.store(
+                reduce_vector(geometry, by_column, given, total, index, lanes), target, index, lanes
+            )
+        rest = given.length - whole
+        if rest:
+            total = simd.load(target, earlier, whole, lanes) if len(earlier) else identity
+            simd.store(
+                reduce_vector(geometry, by_column, given, total, whole, rest), target, whole, rest
+            )
+
+    @inlined
+    def combine(first: Flat, second: Flat, target: Flat, length: int) -> None:
+        lanes = simd.lanes_of(target)
+        for index in range(0, length, lanes):
+            both = join(
+                simd.load(target, first, index, lanes), simd.load(target, second, index, lanes)
+            )
+            simd.store(both, target, index, min(lanes, length - index))
+
+    @compiled
+    def reduce_windows(line: Flat, windows: Flat, length: int, size: int, step: int) -> None:
+        """By doubling: a window of `2 * m + 1` taps is two of `m`, and one tap. No sum is subtracted."""
+        simd.keep_small()
+        lanes, halves, taps, bit = simd.lanes_of(line), line, 1, 1
+        while 2 * bit <= size:
+            bit *= 2
+        while bit > 1:
+            bit //= 2
+            is_odd = size & bit != 0
+            for index in range(0, length - (2 * taps + is_odd - 1) * step, lanes):
+                total = join(
+                    simd.load(line, halves, index, lanes),
+                    simd.load(line, halves, index + taps * step, lanes),
+                )
+                if is_odd:
+                    total = join(total, simd.load(line, line, index + 2 * taps * step, lanes))
+                simd.store(total, windows, index, lanes)
+            halves, taps = windows, 2 * taps + is_odd
+
+    return LineFunctions(reduce_rows, combine, reduce_windows)
