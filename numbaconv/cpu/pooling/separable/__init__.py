@@ -89,7 +89,7 @@ def plan(task: Task, threads: int) -> Plan:
     # A band starts by reading a whole window, so it is at least two windows high.
     rows = max(ceil_div(lengths[1], bands), 2 * height.span // height.stride * shares_rows)
     grid = BlockGrid.over((planes, *lengths), (1, 1, rows, ceil_div(lengths[2], strips)))
-    pitch = ((grid.box[3] - 1) * width.stride + window.span) * channels + simd.lanes(1)
+    pitch = ((grid.box[3] - 1) * width.stride + window.span) * channels + 2 * simd.lanes(1)
     pitch = ceil_div(pitch, arrays.CACHE_LINE) * arrays.CACHE_LINE
     line = Buffer(pitch, identity.dtype, is_zeroed=True)  # junk could be subnormal, and so slow
     workspace = Workspace(
@@ -98,8 +98,20 @@ def plan(task: Task, threads: int) -> Plan:
         **dict.fromkeys(("line", "windows", "compact", "prefix", "by_column"), line),
         suffixes=Buffer(pitch * min(height.span, height.length + 1) * shares_rows, identity.dtype),
     )
+    row, source_rows = (
+        width.columns * channels,
+        height.outputs if kind is Kind.SPREAD else height.length,
+    )
     geometry = Geometry(
-        table(axes), width, grid.blocks, grid.total, channels, problem.divisor or 0, identity
+        table(axes),
+        width,
+        grid.blocks,
+        grid.total,
+        channels,
+        problem.divisor or 0,
+        axes[0].dilation * source_rows * row,
+        height.dilation * row,
+        identity,
     )
     launch = Launch(kernel_for(kind), geometry, workspace)
 

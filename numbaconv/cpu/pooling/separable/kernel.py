@@ -21,8 +21,9 @@ from numbaconv.cpu.pooling.separable.lines import (
     Geometry,
     Kind,
     Rows,
-    divisors,
     line_functions,
+    row_divisor,
+    some_of,
 )
 from numbaconv.cpu.pooling.windows import counted, outputs_reaching, window_within
 from numbaconv.cpu.runtime.kernel import Flat, Kernel, Part, compiled, inlined, parallel, take_jobs
@@ -100,18 +101,11 @@ def kernel_for(kind: Kind) -> Kernel:
         layer: int,
         row: int,
     ) -> None:
-        lanes = simd.lanes_of(values)
+        lanes, by_row = simd.lanes_of(values), simd.splat(values, row_divisor(geometry, layer, row))
         for index in range(0, len(values), lanes):
-            count, columns = (
-                min(lanes, len(values) - index),
-                simd.load(values, buffers.by_column, index, lanes),
-            )
-            simd.store(
-                simd.load(values, values, index, count) / divisors(geometry, columns, layer, row),
-                y,
-                index,
-                count,
-            )
+            divisors = simd.load(values, buffers.by_column, index, lanes) * by_row
+            averages = simd.load(values, values, index, lanes) / divisors
+            simd.store(averages, y, index, min(lanes, len(values) - index))
 
     def store_winners(
         geometry: Geometry,
@@ -160,12 +154,12 @@ def kernel_for(kind: Kind) -> Kernel:
                 reduce_rows(
                     geometry,
                     by_column,
-                    Rows(now.source, now.length, now.layer, now.layers, row, 1),
+                    some_of(geometry, now, row, 1),
                     later,
                     suffix,
                 )
                 later = suffix
-        new = Rows(now.source, now.length, now.layer, now.layers, stop, end - stop)
+        new = some_of(geometry, now, stop, end - stop)
         reduce_rows(geometry, by_column, new, prefix if stop > middle else prefix[:0], prefix)
         combine(buffers.suffixes[(now.row - base) * pitch :], prefix, target, now.length)
         return base, middle, end
@@ -181,6 +175,7 @@ def kernel_for(kind: Kind) -> Kernel:
             buffers.compact,
             buffers.by_column,
         )
+        source_rows = height.outputs if is_backward else height.length
         for item in take_jobs(part, geometry.items):
             plane, layer = block_range(blocks[0], item)[0], block_range(blocks[1], item)[0]
             left, right = block_range(blocks[3], item)
@@ -195,16 +190,15 @@ def kernel_for(kind: Kind) -> Kernel:
                 start, end = (left, right) if is_average else (first, stop)
                 for column in range(start, end):
                     own = by_column[(column - start) * channels :][:channels]
-                    own[:] = column if finds_indices else counted(axis, column)
+                    own[:] = column if finds_indices else geometry.divisor or counted(axis, column)
 
             whole = source[plane * len(source) // blocks[0].stop :]
             (front, layers), base, middle, end = under(depth, layer), 0, 0, 0
             reduced = compact if width.spacing > 1 else inside
             for row in range(*block_range(blocks[2], item)):
                 top, rows = under(height, row)
-                now = Rows(
-                    whole[first * channels :], (stop - first) * channels, front, layers, top, rows
-                )
+                corner = ((front * source_rows + top) * width.columns + first) * channels
+                now = Rows(whole, corner, (stop - first) * channels, front, layers, top, rows)
                 if len(buffers.suffixes) and rows:
                     base, middle, end = slide(geometry, buffers, now, base, middle, end, reduced)
                 else:

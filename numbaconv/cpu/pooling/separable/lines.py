@@ -11,6 +11,7 @@ from numbaconv.cpu import simd
 from numbaconv.cpu.common.blocking import Blocks
 from numbaconv.cpu.pooling.windows import counted
 from numbaconv.cpu.runtime.kernel import Flat, compiled, inlined
+from numbaconv.cpu.simd import Vector
 
 
 class Kind(StrEnum):
@@ -38,6 +39,8 @@ class Geometry(NamedTuple):
     items: int
     channels: int  # those that are interleaved
     divisor: int  # of every average, or 0 if each window has its own
+    layer_step: int  # in the source, between two taps
+    row_step: int
     identity: Flat  # [1]: the padding's value
 
 
@@ -45,7 +48,7 @@ class Buffers(NamedTuple):
     line: Flat  # the rows under a row of windows, reduced to one, with padding at its ends
     windows: Flat  # the window that starts at each of its elements, reduced
     compact: Flat  # either of those, less what a stride skips
-    by_column: Flat  # [element]: its column's number, or how many columns its average counts
+    by_column: Flat  # [element]: its column's number, or its share of an average's divisor
     prefix: Flat  # see `kernel.py`
     suffixes: Flat
 
@@ -53,12 +56,19 @@ class Buffers(NamedTuple):
 class Rows(NamedTuple):
     """Some rows of the source, in each of some layers."""
 
-    source: Flat  # from the strip's first element in the plane on
+    source: Flat  # a plane
+    start: int  # where the strip lies in the first of these rows
     length: int  # the strip's elements
     layer: int
     layers: int
     row: int
     rows: int
+
+
+@inlined
+def some_of(geometry: Geometry, given: Rows, row: int, rows: int) -> Rows:
+    start = given.start + (row - given.row) * geometry.row_step
+    return Rows(given.source, start, given.length, given.layer, given.layers, row, rows)
 
 
 class LineFunctions(NamedTuple):
@@ -68,70 +78,74 @@ class LineFunctions(NamedTuple):
 
 
 @inlined
-def divisors(geometry: Geometry, by_column: simd.Vector, layer: int, row: int) -> simd.Vector:
-    if geometry.divisor:
-        return simd.splat(by_column, geometry.divisor)
-    return by_column * (counted(geometry.axes[0], layer) * counted(geometry.axes[1], row))
+def row_divisor(geometry: Geometry, layer: int, row: int) -> int:
+    """An average's divisor is this times its entry of `Buffers.by_column`."""
+    return (
+        1 if geometry.divisor else counted(geometry.axes[0], layer) * counted(geometry.axes[1], row)
+    )
 
 
 @cache
 def line_functions(kind: Kind) -> LineFunctions:
     join = simd.larger if kind in (Kind.MAXIMUM, Kind.ARGMAX) else operator.add
-    is_backward = kind is Kind.SPREAD
 
     def value(
         geometry: Geometry,
+        total: Vector,
         by_column: Flat,
         source: Flat,
         index: int,
         count: int,
         layer: int,
         row: int,
-    ) -> simd.Vector:
-        return simd.load(by_column, source, index, count)
+    ) -> Vector:
+        return simd.load(total, source, index, count)
 
     def key(
         geometry: Geometry,
+        total: Vector,
         by_column: Flat,
         source: Flat,
         index: int,
         count: int,
         layer: int,
         row: int,
-    ) -> simd.Vector:
+    ) -> Vector:
         first = (layer * geometry.axes[1].length + row) * geometry.axes[2].length
         return simd.load_keys(
-            source, index, count, simd.load(by_column, by_column, index, count), first
+            source, index, count, simd.load(total, by_column, index, count), first
         )
 
     def share(
         geometry: Geometry,
+        total: Vector,
         by_column: Flat,
         source: Flat,
         index: int,
         count: int,
         layer: int,
         row: int,
-    ) -> simd.Vector:
-        columns = simd.load(by_column, by_column, index, simd.lanes_of(by_column))
-        return simd.load(by_column, source, index, count) / divisors(geometry, columns, layer, row)
+    ) -> Vector:
+        divisors = simd.load(total, by_column, index, count) * row_divisor(geometry, layer, row)
+        return simd.load(total, source, index, count) / divisors
 
     fetch = inlined({Kind.ARGMAX: key, Kind.SPREAD: share}.get(kind, value))
 
     @inlined
     def reduce_vector(
-        geometry: Geometry, by_column: Flat, given: Rows, total: simd.Vector, index: int, count: int
-    ) -> simd.Vector:
-        depth, height = geometry.axes[0], geometry.axes[1]
-        rows, pitch = (
-            height.outputs if is_backward else height.length,
-            geometry.width.columns * geometry.channels,
-        )
+        geometry: Geometry, by_column: Flat, given: Rows, total: Vector, index: int, count: int
+    ) -> Vector:
         for deep in range(given.layers):
+            start = given.start + deep * geometry.layer_step
             for down in range(given.rows):
-                layer, row = given.layer + deep * depth.dilation, given.row + down * height.dilation
-                source = simd.shifted(given.source, (layer * rows + row) * pitch)
-                total = join(total, fetch(geometry, by_column, source, index, count, layer, row))
+                layer, row = (
+                    given.layer + deep * geometry.axes[0].dilation,
+                    given.row + down * geometry.axes[1].dilation,
+                )
+                source = simd.shifted(given.source, start + down * geometry.row_step)
+                total = join(
+                    total, fetch(geometry, total, by_column, source, index, count, layer, row)
+                )
         return total
 
     @compiled
@@ -140,16 +154,16 @@ def line_functions(kind: Kind) -> LineFunctions:
     ) -> None:
         """Join the rows to an `earlier` line, unless that is empty."""
         simd.keep_small()
-        lanes, identity = simd.lanes_of(target), simd.splat(target, geometry.identity[0])
-        whole = given.length // lanes * lanes
+        identity = simd.splat(simd.double_width(target), geometry.identity[0])
+        lanes = 2 * simd.lanes_of(target)
+        whole, rest = given.length // lanes * lanes, given.length % lanes
         for index in range(0, whole, lanes):
-            total = simd.load(target, earlier, index, lanes) if len(earlier) else identity
+            total = simd.load(identity, earlier, index, lanes) if len(earlier) else identity
             simd.store(
                 reduce_vector(geometry, by_column, given, total, index, lanes), target, index, lanes
             )
-        rest = given.length - whole
         if rest:
-            total = simd.load(target, earlier, whole, lanes) if len(earlier) else identity
+            total = simd.load(identity, earlier, whole, lanes) if len(earlier) else identity
             simd.store(
                 reduce_vector(geometry, by_column, given, total, whole, rest), target, whole, rest
             )
