@@ -36,6 +36,7 @@ class Task(NamedTuple):
     precision: str = "full"
     is_frozen: bool = False  # whether the weights are packed only once
     is_literal: bool = False  # whether the edges must have just the definition's terms
+    holds_pairs: bool = False  # whether each float32 of the operands stands for two bfloat16 values
 
 
 class Epilogue(NamedTuple):

@@ -22,7 +22,7 @@ def assembly(triple, cpu, features, dtype, vectors):
     target.TARGET = target.find_target(triple, features)
     multiply_tiles.py_func.__globals__["PREFETCHES"] = target.TARGET.prefetches
     kernel = njit(multiply_tiles.py_func, _nrt=False)
-    caller = njit(lambda a, b, c: kernel(vectors, FULL_MR, a, b, c, b, b), _nrt=False)
+    caller = njit(lambda a, b, c: kernel(vectors, FULL_MR, a, b, c, b, b, None), _nrt=False)
     values, table = np.empty(0, dtype), np.empty(0, np.int64)
     operands = MatrixA(values, table, table), values, MatrixC(values, table)
     caller.compile(tuple(map(caller.typeof_pyval, operands)))

@@ -17,7 +17,8 @@ which is where a convolution's rank, stride, dilation and memory order all go.
 
 from typing import NamedTuple
 
-from numbaconv.core.arrays import CACHE_LINE
+from numbaconv.core.arrays import CACHE_LINE, is_bfloat16
+from numbaconv.core.task import Pass, Task
 from numbaconv.cpu import simd
 from numbaconv.cpu.runtime.kernel import Flat, Table, compiled, inlined
 from numbaconv.cpu.simd import MAX_VECTORS
@@ -45,9 +46,28 @@ class MatrixC(NamedTuple):
     rows: Table
 
 
+def can_take_pairs(task: Task) -> bool:
+    """Whether the processor's dot product of bfloat16 pairs can do this task, at twice the speed."""
+    problem, forms = task.problem, task.operands[:2]
+    if not (simd.HAS_BFLOAT16 and all(is_bfloat16(form.dtype) for form in (*forms, *task.results))):
+        return False
+    if task.pass_ is Pass.CONV_WEIGHT:
+        return problem.batch % 2 == 0
+    if task.pass_ is Pass.CONV_INPUT:
+        return problem.out_channels // problem.groups % 2 == 0 and problem.pads_with_zeros
+    return problem.in_channels // problem.groups % 2 == 0
+
+
 @compiled
 def multiply_tiles(
-    vectors: int, most_rows: int, a: MatrixA, b: Flat, c: MatrixC, bias: Flat, upcoming: Flat
+    vectors: int,
+    most_rows: int,
+    a: MatrixA,
+    b: Flat,
+    c: MatrixC,
+    bias: Flat,
+    upcoming: Flat,
+    holds_pairs: bool | None,
 ) -> None:
     """The two inner loops. `vectors` and `most_rows` are constants, which fix NR and MR."""
     simd.keep_small()
@@ -63,7 +83,9 @@ def multiply_tiles(
             if PREFETCHES and ahead < len(upcoming):
                 simd.prefetch(upcoming, ahead)
             ahead += line
-            tile = simd.add_outer(tile, a.values, a.rows, m, simd.read(a.columns, k), b, k * nr)
+            tile = simd.add_outer(
+                tile, a.values, a.rows, m, simd.read(a.columns, k), b, k * nr, holds_pairs
+            )
         tile = simd.add_row(tile, bias) if len(bias) else simd.add_rows(tile, c.values, c.rows, m)
         simd.store_rows(tile, c.values, c.rows, m)
 
@@ -79,17 +101,29 @@ def count_edge_rows(rows: int) -> int:
 
 
 @compiled
-def multiply(vectors: int, a: MatrixA, b: Flat, c: MatrixC, bias: Flat, upcoming: Flat) -> None:
+def multiply(
+    vectors: int,
+    a: MatrixA,
+    b: Flat,
+    c: MatrixC,
+    bias: Flat,
+    upcoming: Flat,
+    holds_pairs: bool | None = None,
+) -> None:
     """The product, with an NR of so many vectors. With an empty `bias`, add it to `C` instead.
 
-    `upcoming` is whatever the caller will need next: it is prefetched on the way.
+    `upcoming` is whatever the caller will need next: it is prefetched on the way. `holds_pairs` is
+    `True` if each value of `A` and `B` is two bfloat16 values. Not being `None`, that is compiled in.
     """
     simd.keep_small()
     k_size, nr = len(a.columns), vectors * simd.lanes_of(b)
     blocks = max(k_size - 1, 0) // KC + 1
     for block in range(blocks):
         start, stop = k_size * block // blocks, k_size * (block + 1) // blocks
-        a_block, b_block = MatrixA(a.values, a.rows, a.columns[start:stop]), b[start * nr :]
+        a_block, b_block = (
+            MatrixA(a.values, a.rows, a.columns[start:stop]),
+            b[start * nr :],
+        )
         initial = bias[:0] if block else bias
         if vectors == MAX_VECTORS:
             edge = len(a.rows) - count_edge_rows(len(a.rows))
@@ -97,12 +131,16 @@ def multiply(vectors: int, a: MatrixA, b: Flat, c: MatrixC, bias: Flat, upcoming
             c_tall = MatrixC(c.values, c.rows[:edge])
             a_edge = MatrixA(a.values, a.rows[edge:], a_block.columns)
             c_edge = MatrixC(c.values, c.rows[edge:])
-            multiply_tiles(MAX_VECTORS, FULL_MR, a_tall, b_block, c_tall, initial, upcoming)
-            multiply_tiles(MAX_VECTORS, EDGE_MR, a_edge, b_block, c_edge, initial, upcoming[:0])
+            multiply_tiles(
+                MAX_VECTORS, FULL_MR, a_tall, b_block, c_tall, initial, upcoming, holds_pairs
+            )
+            multiply_tiles(
+                MAX_VECTORS, EDGE_MR, a_edge, b_block, c_edge, initial, upcoming[:0], holds_pairs
+            )
         elif vectors == 1:
-            multiply_tiles(1, FULL_MR, a_block, b_block, c, initial, upcoming)
+            multiply_tiles(1, FULL_MR, a_block, b_block, c, initial, upcoming, holds_pairs)
         elif MAX_VECTORS > 2:  # a constant, so a target with few registers compiles neither
             if vectors == 2:
-                multiply_tiles(2, FULL_MR, a_block, b_block, c, initial, upcoming)
+                multiply_tiles(2, FULL_MR, a_block, b_block, c, initial, upcoming, holds_pairs)
             else:
-                multiply_tiles(3, FULL_MR, a_block, b_block, c, initial, upcoming)
+                multiply_tiles(3, FULL_MR, a_block, b_block, c, initial, upcoming, holds_pairs)

@@ -28,7 +28,15 @@ from numbaconv.cpu.simd.moves import (
 from numbaconv.cpu.simd.patches import ENERGY, PEAK, Measure, Patch, patch_transform
 from numbaconv.cpu.simd.records import by_reference, carve
 from numbaconv.cpu.simd.sliding import Lanes, Line, Term, address_lister, load_picks, sliding
-from numbaconv.cpu.simd.target import MAX_VECTORS, TARGET, lanes, lanes_of, tile_height, values_in
+from numbaconv.cpu.simd.target import (
+    HAS_BFLOAT16,
+    MAX_VECTORS,
+    TARGET,
+    lanes,
+    lanes_of,
+    tile_height,
+    values_in,
+)
 from numbaconv.cpu.simd.tile import (
     add_outer,
     add_products,

@@ -44,6 +44,7 @@ def find_target(triple: str, features: str) -> Target:
 
 TARGET = find_target(binding.get_process_triple(), target_features())
 MAX_VECTORS = TARGET.max_vectors
+HAS_BFLOAT16 = "+avx512bf16" in target_features().split(",")
 
 
 def tile_height(vectors: int) -> int:

@@ -52,6 +52,22 @@ def multiply_add(builder: Builder, left: Value, right: Value, sums: Value) -> Va
     return result
 
 
+class _BFloatType(ir.Type):
+    """llvmlite has no name for it."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+def _add_pair_products(builder: Builder, left: Value, right: Value, sums: Value) -> Value:
+    """`vdpbf16ps`. It takes a subnormal number as zero."""
+    pairs = (builder.bitcast(each, BFLOATS) for each in (left, right))
+    return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", sums.type, sums, *pairs)
+
+
+BFLOATS = ir.VectorType(_BFloatType(), 32)
+
+
 def add_terms(builder: Builder, sums: Value, terms: list[Value]) -> Value:
     for slot, term in enumerate(terms):
         total = builder.fadd(builder.extract_value(sums, slot), term)
@@ -84,8 +100,10 @@ def add_outer(
     a_offset: Type,
     b: Type,
     b_offset: Type,
+    holds_pairs: Type = None,
 ) -> Definition:
     """`tile[i, :] + a[rows[first + i] + a_offset] * b[b_offset:]`, for every row `i`."""
+    add = _add_pair_products if isinstance(holds_pairs, types.Boolean) else multiply_add
 
     def codegen(context: Context, builder: Builder, signature: Signature, args: Values) -> Value:
         sums, vector = args[0], args[0].type.element
@@ -95,11 +113,13 @@ def add_outer(
         for row, offset in enumerate(offsets):
             factor = broadcast(builder, a_memory.scalar(offset, args[4]), tile.lanes)
             for slot, b_vector in enumerate(b_row, row * tile.vectors):
-                total = multiply_add(builder, factor, b_vector, builder.extract_value(sums, slot))
+                total = add(builder, factor, b_vector, builder.extract_value(sums, slot))
                 sums = builder.insert_value(sums, total, slot)
         return sums
 
-    return tile(tile, a, rows, types.intp, types.intp, b, types.intp), codegen
+    return tile(
+        tile, a, rows, types.intp, types.intp, b, types.intp, holds_pairs or types.Omitted(None)
+    ), codegen
 
 
 @intrinsic

@@ -22,11 +22,13 @@ the indirect GEMM of XNNPACK (Dukhan, "The Indirect Convolution Algorithm", 2019
                  there too, and added to the pixels that were copied.
 
 Start with `correlate.py`. A file named `_plan` chooses its kernel's blocks and buffers, and
-`tap_groups.py` says which taps serve which outputs. A first reading can skip `chunks.py`, for huge
-problems, and `folding.py`, for margins that need care. This file chooses among them all.
+`tap_groups.py` says which taps serve which outputs. A first reading can skip `few_rows.py`, for
+matrix-vector products, `pairs.py`, for bfloat16, `chunks.py`, for huge problems, and `folding.py`,
+for margins that need care. This file chooses among them all.
 """
 
 from dataclasses import replace
+from functools import partial
 from math import prod
 
 import numpy as np
@@ -34,7 +36,16 @@ import numpy as np
 from numbaconv.core import arrays
 from numbaconv.core.problem import ConvProblem
 from numbaconv.core.task import Extras, Pass, Plan, Task
-from numbaconv.cpu.conv.gemm import chunks, correlate_plan, few_channels, weight_gradient_plan
+from numbaconv.cpu.common.microkernel import can_take_pairs
+from numbaconv.cpu.common.non_finite import with_any_weights
+from numbaconv.cpu.conv.gemm import (
+    chunks,
+    correlate_plan,
+    few_channels,
+    few_rows,
+    pairs,
+    weight_gradient_plan,
+)
 from numbaconv.cpu.conv.gemm.folding import margin_dtype
 from numbaconv.cpu.conv.gemm.tap_groups import can_skip_padding
 
@@ -56,6 +67,16 @@ def prefers(task: Task) -> bool:
 
 
 def plan(task: Task, threads: int) -> Plan:
+    if few_rows.suits(task):
+        return few_rows.plan(task, threads)
+    if not can_take_pairs(task) or chunks.are_needed(task) or few_channels.suits(task):
+        return _plan_packed(task, threads)
+    if task.pass_ is Pass.CONV_WEIGHT:
+        return pairs.plan(weight_gradient_plan.plan, task, threads)
+    return with_any_weights(partial(pairs.plan, correlate_plan.plan), _plan_packed)(task, threads)
+
+
+def _plan_packed(task: Task, threads: int) -> Plan:
     is_weight = task.pass_ is Pass.CONV_WEIGHT
     if chunks.are_needed(task):
         return (chunks.plan_weight_gradient if is_weight else chunks.plan_correlation)(

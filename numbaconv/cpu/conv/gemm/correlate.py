@@ -51,6 +51,7 @@ class Geometry(NamedTuple):
     group_step: int  # in the packed source, between groups of channels
     is_margin: bool  # whether these blocks lie on the padding
     prefetch: Prefetch
+    holds_pairs: bool | None  # see `pairs.py`
 
 
 class Buffers(NamedTuple):
@@ -105,8 +106,11 @@ def correlate(
             c_values = target_as_is[first_channel:] if target_view.in_place else sums
             all_rows, nothing = (offsets if target_view.in_place else slots)[:pixels], bias[:0]
             if tap_groups.accumulate:  # a product with K = 0 starts every output at the bias
-                a, c = MatrixA(a_values, all_rows, a_columns[:0]), MatrixC(c_values, all_rows)
-                multiply(panels.vectors, a, nothing, c, bias, nothing)
+                a, c = (
+                    MatrixA(a_values, all_rows, a_columns[:0]),
+                    MatrixC(c_values, all_rows),
+                )
+                multiply(panels.vectors, a, nothing, c, bias, nothing, geometry.holds_pairs)
                 bias = nothing  # with no bias, `multiply` adds to C
             next_block = (
                 int(len(prefetched) * share_before(target_view.blocks, block)) + prefetch.distance
@@ -120,7 +124,9 @@ def correlate(
                 b = weights[(panel * len(a_columns) + first_k) * panels.width :]
                 upcoming = prefetched[next_block + (panel * group_count + group) * prefetch.share :]
                 c = MatrixC(c_values, c_rows[:rows])
-                multiply(panels.vectors, a, b, c, bias, upcoming[: prefetch.share])
+                multiply(
+                    panels.vectors, a, b, c, bias, upcoming[: prefetch.share], geometry.holds_pairs
+                )
 
             step = target_view.channel_step
             results = target[first_channel * step :]

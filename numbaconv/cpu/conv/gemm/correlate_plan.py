@@ -32,7 +32,7 @@ ENOUGH_ROWS = 192
 def plan(task: Task, threads: int, only_margins: bool = False) -> Plan:
     correlation = Correlation(task, threads, only_margins)
     usual = Plan(correlation.run, correlation.workspace_bytes, correlation.macs, correlation.fuses)
-    if correlation.takes_any_weights:
+    if correlation.takes_any_weights or task.holds_pairs:  # pairs are checked before they are made
         return usual
     # The weights are checked on each call, and get another plan if one is not finite.
     literal = task._replace(is_literal=True)
@@ -51,6 +51,7 @@ class Correlation:
         lengths = four_axes(problem.batch, target_shape[2:], 1)
 
         self.threads, self.dtype = threads, arrays.sum_dtype(task.results[0].dtype)
+        self.holds_pairs = task.holds_pairs
         self.channels = source_shape[1] // problem.groups
         self.panels = Panels.fit(problem.groups, target_shape[1] // problem.groups, self.dtype)
         source = ArrayView(
@@ -58,7 +59,12 @@ class Correlation:
         )
         self.source, self.tap_groups = self._choose_tap_groups(task, source, lengths)
         self.packing = WeightPacking(task, self.panels, self.tap_groups.tap_order, threads)
-        self.cache_key = task.pass_, self.dtype, self.tap_groups.tap_order.tobytes()
+        self.cache_key = (
+            task.pass_,
+            self.dtype,
+            task.holds_pairs,
+            self.tap_groups.tap_order.tobytes(),
+        )
         self.macs = _macs_inside(problem) if self.tap_groups.accumulate else None
 
         # A pixel of a margin stands for the one that it copies, as it did in the forward pass.
@@ -187,6 +193,7 @@ class Correlation:
             a_columns=source.window_offsets(tap_offsets[self.tap_groups.tap_order], self.channels),
             group_step=self.channels * source.packed_channel_step,
             is_margin=is_margin,
+            holds_pairs=self.holds_pairs or None,
             prefetch=Prefetch(
                 is_of_target, distance, distance // (panels.total * len(self.tap_groups.outputs))
             ),

@@ -107,12 +107,15 @@ def multiply_and_add(
 def suits(task: Task) -> bool:
     problem: ConvProblem = task.problem
     lanes = simd.lanes(arrays.sum_dtype(task.results[0].dtype).itemsize)
+    are_apart = all(window.span <= window.stride for window in problem.windows)  # so, no halo
     return (
         task.pass_ is Pass.CONV_INPUT
         and problem.groups == 1
         and problem.pads_with_zeros
         and problem.in_channels <= lanes * 3 // 4
-        and problem.in_channels < prod(problem.weight_shape[1:]) <= MOST_COLUMNS
+        and problem.in_channels
+        < prod(problem.weight_shape[1:])
+        <= MOST_COLUMNS * (8 if are_apart else 1)
         and problem.out_channels >= LEAST_K
     )
 

@@ -34,6 +34,7 @@ class Geometry(NamedTuple):
     a_rows: Table  # [m]: from a window's corner to each tap and channel
     panel_rows: Table  # multiples of NR: where each row of B, or of C, starts
     group_step: int  # in the packed x, between groups of channels
+    holds_pairs: bool | None  # see `pairs.py`
 
 
 class Buffers(NamedTuple):
@@ -81,7 +82,9 @@ def sum_splits(
                 a = MatrixA(packed_x[group * geometry.group_step :], a_rows, windows[:pixels])
                 own_sums = sums.weights[(job.split * panels.total + panel) * panel_size :]
                 c = MatrixC(own_sums, geometry.panel_rows[: len(a_rows)])
-                multiply(panels.vectors, a, b, c, initial, own_sums[:panel_size])
+                multiply(
+                    panels.vectors, a, b, c, initial, own_sums[:panel_size], geometry.holds_pairs
+                )
                 if len(sums.bias):
                     totals = sums.bias[job.split][channel : channel + columns]
                     add_columns(totals, b, geometry.panel_rows[:pixels])

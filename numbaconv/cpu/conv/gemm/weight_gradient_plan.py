@@ -61,6 +61,7 @@ def plan(task: Task, threads: int) -> Plan:
         a_rows=a_rows,
         panel_rows=np.arange(max(len(a_rows), prod(box))) * panels.width,
         group_step=channels * x.packed_channel_step,
+        holds_pairs=task.holds_pairs or None,
     )
     launch, partial_sums = (
         Launch(sum_splits, geometry, workspace),

@@ -38,6 +38,7 @@ from math import prod
 from numbaconv.core.problem import ConvProblem
 from numbaconv.core.task import Pass, Plan, Planner, Task
 from numbaconv.cpu.common.fallback import must_be_causal, with_fallback
+from numbaconv.cpu.common.microkernel import can_take_pairs
 from numbaconv.cpu.conv.winograd import correlate, weight_gradient
 from numbaconv.cpu.conv.winograd.tiling import MOST_DILATION, Tiling, schemes
 from numbaconv.cpu.runtime import limits
@@ -64,7 +65,10 @@ def prefers(task: Task) -> bool:
     tiling = _best_tiling(task)
     columns, outputs = tiling.panels.total * tiling.panels.width, prod(tiling.outputs)
     weights = tiling.channels * prod(problem.weight_shape[2:]) * columns
-    gemm_cost = weights * _weight_cost(outputs, task) + outputs * columns * OUTPUT_COST
+    gemm_cost = (
+        weights * _weight_cost(outputs, task) / (1 + can_take_pairs(task))
+        + outputs * columns * OUTPUT_COST
+    )
     return tiling.panels.columns > tiling.lanes // 2 and _cost(tiling, task) < 0.9 * gemm_cost
 
 
