@@ -65,6 +65,7 @@ def guarded(monkeypatch):
 
     def check():
         assert allocations
+        repeats.shared.clear()
         while allocations:
             memory = allocations.pop()
             assert (memory[:margin] == 0xA5).all()

@@ -38,8 +38,7 @@ def _or_padding(rejects: Rejects, passes: tuple[Pass, ...] = (Pass.CONV_INPUT,))
     )
 
 
-_depthwise, _winograd = depthwise.planner(gemm.plan), winograd.planner(gemm.plan)
-_sliding = _any_mode(_any_weights(_depthwise))
+_depthwise, _winograd = _any_mode(_any_weights(depthwise.plan)), winograd.planner(gemm.plan)
 _stencil = Algorithm(
     "stencil",
     _by_pass(stencil.plan, _any_mode(_any_weights(stencil.plan)), stencil.plan),
@@ -63,7 +62,7 @@ ALGORITHMS = (
     ),
     Algorithm(
         "depthwise",
-        _by_pass(_sliding, _sliding, _any_mode(_depthwise)),
+        _by_pass(_depthwise, _depthwise, _any_mode(depthwise.plan)),
         _or_padding(depthwise.rejects, tuple(Pass)),
         depthwise.prefers,
     ),

@@ -1,6 +1,7 @@
 """Accuracy, locality and memory. The contract test holds repeatability."""
 
 import tracemalloc
+from functools import partial
 
 import numpy as np
 import pytest
@@ -147,14 +148,16 @@ def test_explain_accounts_for_all_scratch(dtype):
         (nc.conv2d_backward, (dy, x, weight, 1, 1)),
         (nc.max_pool2d_backward, (dy[:, :18], x, 3, 1, 1)),
     ]:
-        function(*arguments)
-        tracemalloc.start()
-        results = function(*arguments)
-        kept, peak = tracemalloc.get_traced_memory()
-        tracemalloc.stop()
-        del results
         announced = nc.explain(function, *arguments).workspace_bytes
-        assert peak - kept <= announced + 50_000
+        for _ in range(2):  # the second call is recorded
+            function(*arguments)
+        for run in function.prepare(*arguments).run, partial(function, *arguments):
+            tracemalloc.start()
+            results = run()
+            kept, peak = tracemalloc.get_traced_memory()
+            tracemalloc.stop()
+            del results
+            assert peak - kept <= announced + 50_000
         assert announced <= x.nbytes + dy.nbytes + 2**20
 
 

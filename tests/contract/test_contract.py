@@ -66,6 +66,24 @@ CPU_EDGES = [
         {"groups": 5, "padding": 2, "padding_mode": "reflect"},
     ),
     ("conv_transpose", (2, 5, 9), (5, 1, 3), {"groups": 5, "stride": 2, "output_padding": 1}),
+    # Narrow groups: ragged vectors, groups that straddle two, and several filters for each channel.
+    *(
+        (
+            "conv",
+            (2, groups * channels, 5, 9),
+            (groups * filters, channels, 3, 3),
+            {"groups": groups, "padding": 1},
+        )
+        for groups, channels, filters in [
+            (19, 4, 4),
+            (7, 3, 5),
+            (37, 1, 2),
+            (5, 6, 1),
+            (2, LANES // 2, LANES + 1),
+        ]
+    ),
+    # Matrix-vector products.
+    *(("conv", (rows, 4 * LANES + 3, 1), (LANES + 11, 4 * LANES + 3, 1), {}) for rows in (1, 8)),
     # A stencil's tile.
     *(("conv", (1, 1, size), (1, 1, 1), {}) for size in around(8 * LANES)),
 ]
@@ -263,7 +281,8 @@ def test_contract(device, algorithm, dtype, machine, random, guarded, replan):
                 assert_close(result, right, context, tolerance)
         for array, original in zip(arrays, before, strict=True):
             np.testing.assert_array_equal(array, original, context)
-    assert served == set(algorithm.planners) - PRIVATE_PASSES
+    too_wide = {Pass.MAX_INPUT} if (algorithm.name, dtype) == ("separable", "float64") else set()
+    assert served == set(algorithm.planners) - PRIVATE_PASSES - too_wide
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES)

@@ -39,7 +39,12 @@ def test_each_part_has_its_own_buffers_and_each_job_is_taken_once(guarded, tmp_p
     for parts, jobs in (1, 4), (5, 3), (5, 1000):
         workspace = workspace_for(parts, jobs)
         memory = Launch(count_jobs, jobs, workspace)()
-        buffers = workspace.of_all_parts(memory)
+        buffers = Buffers._make(
+            memory[:, start:][:, : size * np.dtype(dtype).itemsize].view(dtype)
+            for start, (size, dtype, _) in zip(
+                workspace.layout[:, 0], workspace.buffers, strict=True
+            )
+        )
         assert memory.nbytes == workspace.bytes
         assert buffers.marks.tolist() == [[part] * 3 for part in range(parts)]
         assert buffers.jobs.sum(axis=0).tolist() == [1] * jobs

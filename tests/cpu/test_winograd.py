@@ -1,5 +1,6 @@
 """The matrices, the choice, and above all the guard."""
 
+import re
 from itertools import product
 
 import numpy as np
@@ -9,6 +10,8 @@ import numbaconv as nc
 from numbaconv.cpu.conv import winograd
 from numbaconv.cpu.conv.winograd import early_exit
 from numbaconv.cpu.conv.winograd.matrices import MinimalFilter
+from numbaconv.cpu.runtime.launch import Launch
+from numbaconv.functional import repeats
 from tests.helpers import ORDERS, assert_close
 
 MARKS = [np.nan, np.inf, -np.inf, 1e7, 1e30, -3e38]
@@ -102,13 +105,18 @@ def test_a_mark_under_a_masked_loss_does_no_harm(either_tile, random):
 @pytest.fixture
 def verdicts(monkeypatch):
     """For each run of a Winograd kernel, whether it went on to the end."""
-    found, is_abandoned = [], early_exit.is_abandoned
+    found, run = [], Launch.__call__
 
-    def record(*arguments):
-        found.append(not is_abandoned(*arguments))
-        return not found[-1]
+    def record(launch, *given):
+        memory = run(launch, *given)
+        if re.match(r"winograd_(weights_)?f\d", launch._kernel.__name__):
+            found.append(not given[-1][early_exit.IS_ABANDONED])
+        return memory
 
-    monkeypatch.setattr(early_exit, "is_abandoned", record)
+    monkeypatch.setattr(
+        repeats, "call", lambda function, args, kwargs, *_: function(*args, **kwargs)
+    )
+    monkeypatch.setattr(Launch, "__call__", record)
     return found
 
 

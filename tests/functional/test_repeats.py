@@ -1,13 +1,17 @@
 """A repeated call skips its checks. That must never change what it returns or raises."""
 
+import pickle
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import numbaconv as nc
-from numbaconv.functional import call
-from tests.helpers import assert_close
+from numbaconv import nn
+from numbaconv.cpu.runtime.replay import Program
+from numbaconv.functional import call, repeats
+from tests.helpers import ORDERS, assert_close, every_layer
 
 
 @pytest.fixture
@@ -17,7 +21,8 @@ def noise(random):
 
 def test_a_repeat_uses_its_own_arrays_and_keeps_none(noise, monkeypatch):
     first = noise(2, 3, 7, 11)
-    nc.conv2d(first, noise(4, 3, 3, 3), noise(4), padding=(1, 2))
+    for _ in range(2):
+        nc.conv2d(first, noise(4, 3, 3, 3), noise(4), padding=(1, 2))
     first = weakref.ref(first)
     assert first() is None
     monkeypatch.setattr(call, "_task_for", None)  # which a first call needs
@@ -27,7 +32,8 @@ def test_a_repeat_uses_its_own_arrays_and_keeps_none(noise, monkeypatch):
 
 def test_one_array_in_two_roles_does_not_confuse_them(noise):
     same, x, weight = (noise(3, 2, 5, 5) for _ in range(3))
-    nc.conv2d(weight=same, x=same, padding=1)
+    for _ in range(2):
+        nc.conv2d(weight=same, x=same, padding=1)
     assert_close(
         nc.conv2d(weight=weight, x=x, padding=1), nc.reference.conv2d(x, weight, padding=1)
     )
@@ -44,9 +50,122 @@ def test_an_equal_option_of_the_wrong_type_still_raises(equal, noise):
 def test_views_short_forms_and_several_results_repeat(noise):
     unaligned = np.zeros(4 * 4 * 36 + 1, np.uint8)[1:].view(np.float32).reshape(1, 4, 6, 6)
     unaligned[:] = noise(1, 4, 6, 6)
-    for x in 2 * [noise(1, 4, 6, 6), unaligned, noise(1, 4, 6, 12)[..., ::2], noise(4, 6, 6)]:
+    for x in 3 * [noise(1, 4, 6, 6), unaligned, noise(1, 4, 6, 12)[..., ::2], noise(4, 6, 6)]:
         assert_close(nc.avg_pool2d(x, 2), nc.reference.avg_pool2d(x, 2))
         assert_close(nc.global_max_pool2d(x), nc.reference.global_max_pool2d(x))
         results = (each.max_pool2d(x, 2, return_indices=True) for each in (nc, nc.reference))
         for ours, expected in zip(*results, strict=True):
             np.testing.assert_array_equal(ours, expected)
+
+
+def only_program(store):
+    (program,) = (each for each in store.values() if isinstance(each, Program))
+    return program
+
+
+def always_exits(program):
+    """How often it must return to Python, whatever the values."""
+    entries = program.code.entries
+    return sum((entries["function"] == 0) & (entries["first_patch"] == entries["patch_stop"]))
+
+
+@pytest.mark.parametrize("order", ORDERS.values(), ids=ORDERS)
+@pytest.mark.parametrize(
+    ("algorithm", "channels", "groups"),
+    [
+        ("gemm", 3, 1),
+        ("gemm", 20, 1),
+        ("winograd", 20, 1),
+        ("depthwise", 20, 20),
+        ("stencil", 2, 1),
+        ("fft", 2, 1),
+    ],
+)
+def test_a_backward_pass_never_leaves_compiled_code(algorithm, channels, groups, order, noise):
+    options = {"padding": 1, "groups": groups, "algorithm": algorithm}
+    repeats.shared.clear()
+    for _ in range(3):
+        given = (
+            order(noise(2, 20, 8, 9)),
+            order(noise(2, channels, 8, 9)),
+            noise(20, channels // groups, 3, 3),
+        )
+        expected = nc.conv2d_backward.prepare(*given, **options).run()
+        for found, right in zip(nc.conv2d_backward(*given, **options), expected, strict=True):
+            np.testing.assert_array_equal(found, right, strict=True)
+            assert found.strides == right.strides
+    assert always_exits(only_program(repeats.shared)) == 0
+
+
+@pytest.mark.parametrize("algorithm", ["gemm", "winograd"])
+def test_unusual_values_take_their_own_way_after_a_recording(algorithm, noise):
+    x, weight = nc.channels_last(noise(2, 40, 9, 9)), noise(32, 40, 3, 3)
+    infinite, spoiled = weight.copy(), x.copy("K")
+    infinite[3, 2, 0, 0], spoiled[:, :, ::2, ::2] = np.inf, np.nan
+    options = {"padding": 1, "algorithm": algorithm}
+    for given in (
+        (x, weight),
+        (x, weight),
+        (x, infinite),
+        (x, weight.round()),
+        (spoiled, weight),
+        (x, weight),
+    ):
+        expected = nc.conv2d.prepare(*given, **options).run()
+        np.testing.assert_array_equal(nc.conv2d(*given, **options), expected)
+
+
+def test_a_repeat_still_checks_indices_and_out(noise):
+    x = noise(1, 8, 6, 6)
+    y, indices = nc.max_pool2d(x, 2, return_indices=True)
+    memory = noise(2, 1, 8, 6, 6)
+    for _ in range(3):
+        nc.max_pool2d_backward(y, x, 2, indices=indices)
+        nc.max_pool2d(memory[0], 1, out=memory[1])
+    with pytest.raises(ValueError, match="outside their windows"):
+        nc.max_pool2d_backward(y, x, 2, indices=np.zeros_like(indices))
+    with pytest.raises(ValueError, match="between 0 and 35"):
+        nc.max_pool2d_backward(y, x, 2, indices=indices + 36)
+    with pytest.raises(ValueError, match="shares memory"):
+        nc.max_pool2d(memory[0], 1, out=memory[0])
+
+
+def test_an_operand_that_is_a_list_is_not_taken_for_an_option(noise):
+    for x in noise(3, 7):
+        assert_close(nc.conv1d(x, [1, 2, 1]), nc.reference.conv1d(x, [1, 2, 1]))
+        assert_close(nc.conv1d((1, 2, 3) * 3, x), nc.reference.conv1d((1, 2, 3) * 3, x))
+
+
+def test_a_frozen_model_is_one_list_that_threads_can_share(noise):
+    model = every_layer()
+    frozen, inputs = model.freeze(), list(noise(40, 3, 2, 12, 12))
+    frozen(inputs[0])
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(frozen, inputs))
+    for x, y in zip(inputs, results, strict=True):
+        assert_close(y, model(x))
+    assert always_exits(only_program(frozen._known)) == 1  # NumPy's tanh
+    assert_close(pickle.loads(pickle.dumps(frozen))(inputs[0]), results[0])
+
+
+def test_a_frozen_model_reuses_its_arena(noise):
+    frozen = nn.Sequential(*(nn.Conv2d(16, 16, 1) for _ in range(12))).freeze()
+    x = nc.channels_last(noise(1, 16, 64, 64))
+    first, second = frozen(x), frozen(x)
+    assert not np.shares_memory(second, frozen(x))
+    np.testing.assert_array_equal(first, second)
+    assert only_program(frozen._known).arena_bytes < 4 * x.nbytes
+
+
+def test_a_users_own_layer_runs_every_time(noise):
+    class Counting(nn.ReLU):
+        calls = 0
+
+        def forward(self, x):
+            Counting.calls += 1
+            return super().forward(x)
+
+    frozen = nn.Sequential(nn.Conv2d(2, 4, 3), Counting()).freeze()
+    for _ in range(4):
+        frozen(noise(1, 2, 5, 5))
+    assert Counting.calls == 4

@@ -85,4 +85,4 @@ def test_a_frozen_model_packs_once_and_takes_any_input(random, monkeypatch):
     monkeypatch.setattr(WeightPacking, "pack", None)
     assert_close(frozen(2 * x), expected)
     with pytest.raises(TypeError):
-        model(x)
+        model(x[:3])

@@ -47,7 +47,7 @@ class MatrixC(NamedTuple):
 
 
 def can_take_pairs(task: Task) -> bool:
-    """Whether the processor's dot product of bfloat16 pairs can do this task, at twice the speed."""
+    """Whether the processor's dot product of bfloat16 pairs can do this task, twice as fast."""
     problem, forms = task.problem, task.operands[:2]
     if not (simd.HAS_BFLOAT16 and all(is_bfloat16(form.dtype) for form in (*forms, *task.results))):
         return False
@@ -113,7 +113,7 @@ def multiply(
     """The product, with an NR of so many vectors. With an empty `bias`, add it to `C` instead.
 
     `upcoming` is whatever the caller will need next: it is prefetched on the way. `holds_pairs` is
-    `True` if each value of `A` and `B` is two bfloat16 values. Not being `None`, that is compiled in.
+    `True` if each value of `A` and `B` is two bfloat16 values. That is compiled in.
     """
     simd.keep_small()
     k_size, nr = len(a.columns), vectors * simd.lanes_of(b)

@@ -185,7 +185,7 @@ def sliding(pattern: Sequence[Term], results: int, runs: int) -> Sliding:
     def add_filtered(
         _: Context, patch: Type, lanes: Type, picks: Type, weights: Type, start: Type
     ) -> Definition:
-        """`patch[result] + pixel[picks] * weights[start:][tap]` for each term. A tap is a vector."""
+        """`patch[result] + pixel[picks] * weights[start:][tap]` for each term."""
 
         def codegen(
             context: Context, builder: Builder, signature: Signature, args: Values
@@ -206,24 +206,29 @@ def sliding(pattern: Sequence[Term], results: int, runs: int) -> Sliding:
 
     @intrinsic
     def add_tap_sums(
-        _: Context, patch: Type, lanes: Type, picks: Type, totals: Type, start: Type
+        _: Context, patch: Type, wanted: Type, lanes: Type, picks: Type, totals: Type, start: Type
     ) -> Definition:
-        """`totals[start:][tap] += pixel[picks] * patch[result]` for each term."""
+        """`totals[start:][tap] += pixel[picks] * patch[result]` for each term.
+
+        `wanted` has a bit for each result whose terms count, or is `None` if all do.
+        """
 
         def codegen(context: Context, builder: Builder, signature: Signature, args: Values) -> None:
             gradients, vector = cgutils.unpack_tuple(builder, args[0]), args[0].type.element
             chains = runs if taps <= 4 else 1  # so that no multiply-add waits for the one before
             sums = [[vector([-0.0] * patch.lanes)] * chains for _ in range(taps)]
-            for run, result, tap, values in each_term(
-                builder, _Pixels(context, builder, lanes, args[1]), args[2], vector
-            ):
-                sums[tap][run % chains] = multiply_add(
-                    builder, values, gradients[result], sums[tap][run % chains]
-                )
-            row = Memory(context, builder, totals, args[3])
+            source = _Pixels(context, builder, lanes, args[2])
+            for run, result, tap, values in each_term(builder, source, args[3], vector):
+                before = sums[tap][run % chains]
+                after = multiply_add(builder, values, gradients[result], before)
+                if wanted != types.none:
+                    is_wanted = cgutils.is_true(builder, builder.and_(args[1], INDEX(1 << result)))
+                    after = builder.select(is_wanted, after, before)
+                sums[tap][run % chains] = after
+            row = Memory(context, builder, totals, args[4])
             for tap, own in enumerate(sums):
-                row.add(builder.add(args[4], INDEX(tap * patch.lanes)), reduce(builder.fadd, own))
+                row.add(builder.add(args[5], INDEX(tap * patch.lanes)), reduce(builder.fadd, own))
 
-        return types.void(patch, lanes, picks, totals, types.intp), codegen
+        return types.void(patch, wanted, lanes, picks, totals, types.intp), codegen
 
     return Sliding(repeat, load_patch, store_patch, add_filtered, add_tap_sums)

@@ -52,19 +52,13 @@ def rejects(task: Task) -> str | None:
 
 def prefers(task: Task) -> bool:
     problem: ConvProblem = task.problem
-    (channels, filters), lanes = group_sizes(task), _lanes(task)
+    (_, filters), lanes = group_sizes(task), _lanes(task)
     return problem.groups > 1 and problem.groups * filters >= lanes // 2 and filters <= lanes
 
 
-def planner(plain: Planner) -> Planner:
-    """`plain` takes a weight gradient again, if some of it has come out infinite or NaN."""
-
-    def plan(task: Task, threads: int) -> Plan:
-        if task.pass_ is not Pass.CONV_WEIGHT:
-            return _in_one_order(_plan_correlation(task, threads), task)
-        return _in_one_order(_plan_weight_gradient(task, threads, plain), task)
-
-    return plan
+def plan(task: Task, threads: int) -> Plan:
+    planner = _plan_weight_gradient if task.pass_ is Pass.CONV_WEIGHT else _plan_correlation
+    return _in_one_order(planner(task, threads), task)
 
 
 def _plan_correlation(task: Task, threads: int) -> Plan:
@@ -83,7 +77,7 @@ def _plan_correlation(task: Task, threads: int) -> Plan:
     return Plan(run, workspace.bytes + vectors.size * dtype.itemsize, None, fuses)
 
 
-def _plan_weight_gradient(task: Task, threads: int, plain: Planner) -> Plan:
+def _plan_weight_gradient(task: Task, threads: int) -> Plan:
     pattern, vectors, geometry, workspace = _lay_out(task, threads)
     outputs, split_bytes = (
         prod(task.problem.output_shape) // task.problem.out_channels,
@@ -92,22 +86,19 @@ def _plan_weight_gradient(task: Task, threads: int, plain: Planner) -> Plan:
     needed = ceil_div(outputs, max(SPLIT_OUTPUTS, 4 * isqrt(outputs)))
     splits = ceil_div(needed, workspace.parts) * workspace.parts
     splits = min(splits, geometry.items.total, limits.affordable(split_bytes))
-    launch = Launch(summing(pattern), geometry, workspace)
+    usual = Launch(summing(pattern, is_literal=False), geometry, workspace)
 
-    def by_definition(x: np.ndarray, dy: np.ndarray, dweight: np.ndarray, extras: Extras) -> None:
-        """A patch has zeros in place of outputs that do not exist, and zero times infinity is NaN."""
-        plain(task._replace(operands=(task.operands[0], arrays.format_of(dy))), threads).run(
-            x, dy, dweight, extras=extras
-        )
-
-    def run(x: np.ndarray, dy: np.ndarray, dweight: np.ndarray, *, extras: Extras) -> None:
-        sums, has_nan = (
-            arrays.empty_beside(x, (splits * vectors.size,), Format(vectors.dtype)),
-            new_flags(x),
-        )
+    def add_up(launch: Launch, x: np.ndarray, dy: np.ndarray, dweight: np.ndarray) -> np.ndarray:
+        sums = arrays.empty_beside(x, (splits * vectors.size,), Format(vectors.dtype))
         launch(flat_operand(x), flat_operand(dy), sums)
-        vectors.unpack(sums, dweight, has_nan)
-        unless(has_nan, lambda: None, by_definition, x, dy, dweight, extras)
+        vectors.unpack(sums, dweight, has_non_finite := new_flags(x))
+        return has_non_finite
+
+    def by_definition(*given: np.ndarray) -> None:
+        add_up(Launch(summing(pattern, is_literal=True), geometry, workspace), *given)
+
+    def run(*given: np.ndarray, extras: Extras) -> None:
+        unless(add_up(usual, *given), lambda: None, by_definition, *given)
 
     return Plan(run, workspace.bytes + splits * split_bytes)
 

@@ -34,7 +34,23 @@ def _no_picks(picks: Flat, start: int, channel: int) -> None:
     return None
 
 
-def _over_patches(pattern: Pattern, is_weight: bool) -> Callable[..., None]:
+@inlined
+def _all_results(buffers: Buffers) -> None:
+    return None
+
+
+@inlined
+def _existing_results(buffers: Buffers) -> int:
+    """A bit for each result of the patch."""
+    bits = 0
+    for number, address in enumerate(buffers.results):
+        bits |= (address != simd.address_of(buffers.zeros)) << number
+    return bits
+
+
+def _over_patches(
+    pattern: Pattern, is_weight: bool, is_literal: bool = False
+) -> Callable[..., None]:
     """Make the function that does one item. `weights` are those of its block, or their sums."""
     results, phases, is_backward, is_grouped = (
         pattern.results,
@@ -47,6 +63,7 @@ def _over_patches(pattern: Pattern, is_weight: bool) -> Callable[..., None]:
         pattern.terms, results, 2
     )
     fill_tables, load_picks = patch_lister(pattern), simd.load_picks if is_grouped else _no_picks
+    existing_results = _existing_results if is_literal else _all_results
 
     @inlined
     def do_patch(
@@ -76,7 +93,7 @@ def _over_patches(pattern: Pattern, is_weight: bool) -> Callable[..., None]:
                 )
             own = Lanes(target.values, buffers.results, 0, vector.target, vector.target_size)
             if is_weight:
-                patch = load_patch(weights, own)
+                patch, existing = load_patch(weights, own), existing_results(buffers)
             else:
                 patch = repeat(
                     simd.load(weights, weights, start + geometry.weight_pitch - lanes, lanes)
@@ -92,7 +109,7 @@ def _over_patches(pattern: Pattern, is_weight: bool) -> Callable[..., None]:
                     )
                     picks = load_picks(geometry.picks, number * lanes, channel)
                     if is_weight:
-                        add_tap_sums(patch, pixels, picks, weights, at)
+                        add_tap_sums(patch, existing, pixels, picks, weights, at)
                     else:
                         patch = add_filtered(patch, pixels, picks, weights, at)
             if not is_weight:
@@ -123,7 +140,9 @@ def _over_patches(pattern: Pattern, is_weight: bool) -> Callable[..., None]:
                 if (row - own.row) // gap % 2:
                     continue
                 down, across = (gap, 0) if row + gap < own.row_stop else (0, results)
-                tap_rows = list_lines(geometry, buffers, layer, row, row + down, is_backward)
+                tap_rows = list_lines(
+                    geometry, buffers, layer, row, row + down, is_backward, is_literal
+                )
                 column = own.column - (own.column + width.before) % phases
                 while column < own.column_stop:
                     for run in range(2):
@@ -178,11 +197,15 @@ def correlating(pattern: Pattern) -> Kernel:
 
 
 @cache
-def summing(pattern: Pattern) -> Kernel:
-    """The weight gradient, by split-K."""
+def summing(pattern: Pattern, is_literal: bool) -> Kernel:
+    """The weight gradient, by split-K.
+
+    Usually it skips rows of padding, and has zeros for outputs that do not exist. If a value is not
+    finite that makes a difference, and a kernel that `is_literal` has just the definition's terms.
+    """
     (open_run, pack, _), do_item = (
         run_functions(pattern.is_planar),
-        _over_patches(pattern, is_weight=True),
+        _over_patches(pattern, True, is_literal),
     )
 
     def sum_taps(
@@ -201,4 +224,4 @@ def summing(pattern: Pattern) -> Kernel:
                 pack(gradients)
                 do_item(geometry, buffers, inputs, gradients, own, item)
 
-    return parallel(sum_taps, f"depthwise_weights_{pattern}")
+    return parallel(sum_taps, f"depthwise_weights_{pattern}{'_literal' * is_literal}")

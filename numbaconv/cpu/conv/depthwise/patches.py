@@ -109,7 +109,13 @@ def met_by(axis: PoolAxis, position: int, tap: int, is_backward: bool) -> int:
 
 @compiled
 def list_lines(
-    geometry: Geometry, buffers: Buffers, layer: int, row: int, other_row: int, is_backward: bool
+    geometry: Geometry,
+    buffers: Buffers,
+    layer: int,
+    row: int,
+    other_row: int,
+    is_backward: bool,
+    keeps_padding: bool,
 ) -> int:
     """List the rows of taps that meet the source for either run, and their lines. Count them."""
     simd.keep_small()
@@ -119,17 +125,15 @@ def list_lines(
     )
     for layer_tap in range(geometry.layer_taps):
         plane = met_by(depth, layer, layer_tap, is_backward)
-        for row_tap in range(geometry.row_taps if plane >= 0 else 0):
-            upper, lower = (
-                met_by(height, row, row_tap, is_backward),
-                met_by(height, other_row, row_tap, is_backward),
-            )
+        for row_tap in range(geometry.row_taps):
+            upper = met_by(height, row, row_tap, is_backward) if plane >= 0 else -1
+            lower = met_by(height, other_row, row_tap, is_backward) if plane >= 0 else -1
             buffers.tap_rows[count] = layer_tap * geometry.row_taps + row_tap
             buffers.lines[2 * count] = (plane * rows + upper) * columns if upper >= 0 else MISSING
             buffers.lines[2 * count + 1] = (
                 (plane * rows + lower) * columns if lower >= 0 else MISSING
             )
-            count += max(upper, lower) >= 0
+            count += max(upper, lower) >= 0 or keeps_padding
     return count
 
 
@@ -149,7 +153,7 @@ def line_of(run: PixelRun, origin: int, otherwise: Flat) -> Line:
 
 @cache
 def patch_lister(pattern: Pattern) -> Callable[..., None]:
-    """Make the function that lists one run's addresses. It starts at `column` of the line `origin`."""
+    """Make the function that lists the addresses of a run, from `column` of the line `origin`."""
     results, stride, is_backward = pattern.results, pattern.width.stride, pattern.is_backward
     list_pixels, list_results = map(simd.address_lister, (pattern.columns, range(results)))
     columns = len(pattern.columns)

@@ -3,7 +3,7 @@
     packed[vector, row of taps, source channel, tap, lane], and after each vector its bias
 
 A vector's lanes all get their source from one load, which a permutation spreads out. With groups
-of two channels, lanes 0 to 3 take source channels 0, 0, 2, 2 in one turn, and 1, 1, 3, 3 in the next.
+of two channels, lanes 0 to 3 take the source's channels 0, 0, 2, 2, and then 1, 1, 3, 3.
 """
 
 from collections.abc import Iterator, Sequence
@@ -66,7 +66,7 @@ class ChannelVectors:
             table(vectors),
             sum(each.target == each.first_channel for each in vectors),
         )
-        # For each vector and lane: the first source channel of its group. Spare lanes repeat the last.
+        # For each vector and lane: its group's first source channel. Spare lanes repeat the last.
         own = np.asarray(self.table)[: len(vectors) * (channels * filters > 1), None]
         targets = own["target"] + np.minimum(np.arange(lanes), own["target_size"] - 1)
         self.picks = (
@@ -106,9 +106,9 @@ class ChannelVectors:
         self._launch(flat_operand(weight), biases, packed)
         return packed
 
-    def unpack(self, sums: np.ndarray, dweight: np.ndarray, has_nan: np.ndarray) -> None:
+    def unpack(self, sums: np.ndarray, dweight: np.ndarray, has_non_finite: np.ndarray) -> None:
         """Add up several sets of packed sums, in order. Raise the flag if any is not finite."""
-        self._launch(flat_result(dweight), sums, has_nan)
+        self._launch(flat_result(dweight), sums, has_non_finite)
 
 
 def _cut(
@@ -155,7 +155,7 @@ def pack_vectors(
 
 @parallel
 def unpack_vectors(
-    part: Part, dweight: Flat, sums: Flat, has_nan: Table, places: WeightMap, _: tuple
+    part: Part, dweight: Flat, sums: Flat, has_non_finite: Table, places: WeightMap, _: tuple
 ) -> None:
     simd.keep_small()
     lanes, set_size = simd.lanes_of(sums), len(places.vectors) * places.pitch
@@ -172,6 +172,6 @@ def unpack_vectors(
             simd.store(total, own, slot, lanes)
             differences += total - total
         if simd.sum_of(differences) != 0:
-            has_nan[0] = 1
+            has_non_finite[0] = 1
         target = dweight[vector.first_channel * places.filter_step :]
         scatter(target, places.offsets, places.filter_step, own, places.slots, vector.target_size)

@@ -1,4 +1,4 @@
-"""A 1x1 convolution of a few pixels, such as a linear layer at a small batch: a matrix-vector product.
+"""Matrix-vector products: a 1x1 convolution of a few pixels, or a linear layer at a small batch.
 
 Each weight is used so seldom that packing it would cost more than the product, so none is packed.
 

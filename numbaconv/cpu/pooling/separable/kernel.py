@@ -140,7 +140,7 @@ def kernel_for(kind: Kind) -> Kernel:
         stop: int,
         target: Flat,
     ) -> tuple[int, int, int]:
-        """There are suffixes for the rows from `base` to `middle`, and the prefix reaches `stop`."""
+        """The suffixes are of the rows from `base` to `middle`; the prefix reaches `stop`."""
         by_column, prefix, pitch, end = (
             buffers.by_column,
             buffers.prefix,

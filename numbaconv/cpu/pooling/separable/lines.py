@@ -1,4 +1,4 @@
-"""The operations on a line: a row's elements in one strip of columns, with any channels interleaved."""
+"""The operations on a line: one row of a strip of columns, with any channels interleaved."""
 
 import operator
 from collections.abc import Callable, Sequence
@@ -179,7 +179,7 @@ def line_functions(kind: Kind) -> LineFunctions:
 
     @compiled
     def reduce_windows(line: Flat, windows: Flat, length: int, size: int, step: int) -> None:
-        """By doubling: a window of `2 * m + 1` taps is two of `m`, and one tap. No sum is subtracted."""
+        """By doubling: `2 * m + 1` taps are twice `m`, and one. Nothing is ever subtracted."""
         simd.keep_small()
         lanes, halves, taps, bit = simd.lanes_of(line), line, 1, 1
         while 2 * bit <= size:
