@@ -67,7 +67,7 @@ def call(
         except Unrecordable:
             repeat = State.UNREPEATABLE
         known[whole_key] = repeat
-    if repeat is State.UNREPEATABLE or (result := repeat(given)) is UNALIGNED:
+    if isinstance(repeat, State) or (result := repeat(given)) is UNALIGNED:
         return function(*args, **kwargs)
     return result
 

@@ -75,7 +75,7 @@ def adaptive(**changes):
         (conv, {"device": "gpu"}, ValueError, "device must be one of 'cpu'"),
         (conv, {"device": "cuda:99"}, ValueError, "'cuda:99' (is unavailable|does not exist)"),
         (conv, {"weight": OnAGpu()}, TypeError, "weight is on a GPU but is no CuPy array"),
-        (conv, {"algorithm": "fft"}, ValueError, "'fft' cannot run.* 'gemm', 'direct'"),
+        (conv, {"algorithm": "tiled"}, ValueError, "'tiled' cannot run.* 'gemm', 'direct'"),
         (conv, {"algorithm": None}, TypeError, "algorithm must be a name"),
         (conv, {"out": Y.tolist()}, TypeError, "out must be a NumPy or CuPy array"),
         (conv, {"out": Y[0]}, ValueError, r"out must have shape \(2, 8, 4, 4\)"),
@@ -95,8 +95,6 @@ def adaptive(**changes):
         (max_pool, {"algorithm": "gemm"}, ValueError, "no kernel for the maximum"),
         (avg_pool, {"divisor_override": 0}, ValueError, "divisor_override must be a non-zero"),
         (adaptive, {"output_size": 0}, ValueError, "output_size must be between 1"),
-        (max_backward, {"indices": INDICES + 100}, ValueError, "indices must be between 0 and 35"),
-        (max_backward, {"indices": INDICES - 1}, ValueError, "indices must be between 0 and 35"),
         (max_backward, {"indices": INDICES * 1.0}, TypeError, "indices must be integers"),
         (max_backward, {"indices": INDICES[0]}, ValueError, "indices must have the shape"),
     ],
@@ -159,3 +157,10 @@ def test_explain_runs_nothing(monkeypatch):
 def test_unavailable_devices_give_a_reason_and_a_fix():
     assert {device.name.split(":")[0] for device in nc.devices()} == {"cpu", "cuda", "emulator"}
     assert all(device.available or (device.reason and device.fix) for device in nc.devices())
+
+
+@pytest.mark.parametrize("algorithm", ["vector", "direct"])
+@pytest.mark.parametrize("shift", [-1, 36, 2**24, 2**63 - 40])
+def test_indices_beyond_their_plane(shift, algorithm):
+    with pytest.raises(ValueError, match="indices must be between 0 and 35"):
+        max_backward(indices=INDICES + shift, algorithm=algorithm)

@@ -74,7 +74,7 @@ def multiply_tiles(
     mr, nr = simd.shape_of(simd.zeros(b, vectors, most_rows))
     # Each step fetches a line of `upcoming`, and one of what follows `b`: often the next `b`.
     # Both sit behind a branch, since beside the multiply-adds they would make LLVM spill the tile.
-    ahead, line, b_size = 0, CACHE_LINE // b.itemsize, len(a.columns) * nr
+    ahead, line, b_size = 0, simd.values_in(b, CACHE_LINE), len(a.columns) * nr
     for m in range(0, len(a.rows), mr):
         tile = simd.zeros(b, vectors, most_rows)  # of the dtype of `b`
         for k in range(len(a.columns)):
@@ -86,7 +86,7 @@ def multiply_tiles(
             tile = simd.add_outer(
                 tile, a.values, a.rows, m, simd.read(a.columns, k), b, k * nr, holds_pairs
             )
-        tile = simd.add_row(tile, bias) if len(bias) else simd.add_rows(tile, c.values, c.rows, m)
+        tile = simd.add_row_or_rows(tile, bias, c.values, c.rows, m)
         simd.store_rows(tile, c.values, c.rows, m)
 
 

@@ -33,7 +33,10 @@ class Panels(NamedTuple):
     def fit(cls, groups: int, columns: int, dtype: np.dtype) -> "Panels":
         """The width that wastes least. A narrow tile loads more for each multiply-add."""
         lanes, choices = simd.lanes(dtype.itemsize), range(1, simd.MAX_VECTORS + 1)
-        vectors = min(choices, key=lambda each: ceil_div(columns, each * lanes) * (each + 0.25))
+        extra = dict.fromkeys(choices, 0.25) | {1: 0.6}
+        vectors = min(
+            choices, key=lambda each: ceil_div(columns, each * lanes) * (each + extra[each])
+        )
         per_group = ceil_div(columns, vectors * lanes)
         return cls(columns, vectors, vectors * lanes, per_group, groups * per_group)
 

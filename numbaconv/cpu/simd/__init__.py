@@ -41,6 +41,7 @@ from numbaconv.cpu.simd.tile import (
     add_outer,
     add_products,
     add_row,
+    add_row_or_rows,
     add_rows,
     add_rows_to,
     shape_of,

@@ -182,6 +182,26 @@ def add_rows(_: Context, tile: Type, c: Type, rows: Type, first: Type) -> Defini
 
 
 @intrinsic
+def add_row_or_rows(
+    _: Context, tile: Type, row: Type, c: Type, rows: Type, first: Type
+) -> Definition:
+    """`add_row` or, if that row is empty, `add_rows`. A branch would make LLVM spill the terms."""
+
+    def codegen(context: Context, builder: Builder, signature: Signature, args: Values) -> Value:
+        one, each = Memory(context, builder, row, args[1]), Memory(context, builder, c, args[2])
+        has_row, terms = cgutils.is_true(builder, one.array.nitems), []
+        for offset in _row_offsets(tile, Memory(context, builder, rows, args[3]), args[4]):
+            pointers = one.pointer(INDEX(0), one.element), each.pointer(offset, each.element)
+            own = each.at_address(builder.ptrtoint(builder.select(has_row, *pointers), INDEX))
+            terms += [
+                own.load(index, args[0].type.element) for index in _slots(tile, builder, [INDEX(0)])
+            ]
+        return add_terms(builder, args[0], terms)
+
+    return tile(tile, row, c, rows, types.intp), codegen
+
+
+@intrinsic
 def store_rows(_: Context, tile: Type, c: Type, rows: Type, first: Type) -> Definition:
     """`c[rows[first + i]:] = tile[i, :]`, for every row `i`."""
 

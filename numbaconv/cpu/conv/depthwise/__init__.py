@@ -16,7 +16,7 @@ from numbaconv.core import arrays
 from numbaconv.core.arrays import Format
 from numbaconv.core.indexing import PoolAxis
 from numbaconv.core.problem import ConvProblem
-from numbaconv.core.task import Extras, Pass, Plan, Planner, Task
+from numbaconv.core.task import Extras, Pass, Plan, Task
 from numbaconv.core.window import Window, ceil_div
 from numbaconv.cpu import simd
 from numbaconv.cpu.common.blocking import four_axes, source_and_target
@@ -53,7 +53,10 @@ def rejects(task: Task) -> str | None:
 def prefers(task: Task) -> bool:
     problem: ConvProblem = task.problem
     (_, filters), lanes = group_sizes(task), _lanes(task)
-    return problem.groups > 1 and problem.groups * filters >= lanes // 2 and filters <= lanes
+    # Wide planes need no transposing to fill a vector, if the stride lets `stencil` take them.
+    is_wide = problem.lengths[-1] >= 2 * lanes and all(each.stride == 1 for each in problem.windows)
+    fewest = lanes if is_wide and not task.operands[0].channels_last else lanes // 2
+    return problem.groups > 1 and problem.groups * filters >= fewest and filters <= lanes
 
 
 def plan(task: Task, threads: int) -> Plan:
@@ -79,10 +82,8 @@ def _plan_correlation(task: Task, threads: int) -> Plan:
 
 def _plan_weight_gradient(task: Task, threads: int) -> Plan:
     pattern, vectors, geometry, workspace = _lay_out(task, threads)
-    outputs, split_bytes = (
-        prod(task.problem.output_shape) // task.problem.out_channels,
-        vectors.size * vectors.dtype.itemsize,
-    )
+    outputs = prod(task.problem.output_shape) // task.problem.out_channels
+    split_bytes = vectors.size * vectors.dtype.itemsize
     needed = ceil_div(outputs, max(SPLIT_OUTPUTS, 4 * isqrt(outputs)))
     splits = ceil_div(needed, workspace.parts) * workspace.parts
     splits = min(splits, geometry.items.total, limits.affordable(split_bytes))

@@ -52,7 +52,8 @@ def signal_size(length: int) -> int:
 
 @lru_cache(maxsize=4)
 def transform_of(length: int) -> Transform:
-    stages, factors = [], []
+    stages: list[Stage] = []
+    factors: list[np.ndarray] = []
     for whole, shortest, spread in (length, LANES, 1), (LANES, 1, LANES):
         span = whole
         while span > shortest:

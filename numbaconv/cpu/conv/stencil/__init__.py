@@ -39,10 +39,13 @@ def rejects(task: Task) -> str | None:
 
 
 def prefers(task: Task) -> bool:
-    (_, (_, channels, *lengths)), lanes = source_and_target(task), _lanes(task)
+    (_, target), lanes, groups = source_and_target(task), _lanes(task), task.problem.groups
     # Half of the loads straddle two cache lines. In the weight gradient, filters share none.
     most_filters = lanes // (4 if task.pass_ is Pass.CONV_WEIGHT else 2)
-    return channels // task.problem.groups <= most_filters and prod(lengths[-2:]) >= 2 * lanes
+    has_planes = not any(form.channels_last for form in (task.operands[0], *task.results))
+    if has_planes and target[-1] >= 2 * lanes and task.pass_ is not Pass.CONV_WEIGHT:
+        most_filters = lanes  # the other algorithms would have to transpose the planes
+    return target[1] // groups <= most_filters and prod(target[2:][-2:]) >= 2 * lanes
 
 
 def plan(task: Task, threads: int) -> Plan:
@@ -106,7 +109,11 @@ def _lay_out(task: Task, threads: int) -> tuple[Geometry, Workspace[Buffers]]:
 
     def fits(rows: int, columns: int) -> bool:
         is_shared = parts == 1 or 4 * parts * rows * columns <= prod(lengths) * problem.groups
-        return is_shared and packed_size(rows, columns) + filters * rows * columns <= room
+        # Interleaved groups share cache lines, so those must last from one group to the next.
+        pixel = filters * (
+            2 * problem.groups if task.operands[0].channels_last and problem.groups > 1 else 1
+        )
+        return is_shared and packed_size(rows, columns) + pixel * rows * columns <= room
 
     (columns,) = largest_box(lengths[3:], lambda box: fits(least_rows, box[0]))
     columns = max(columns, min(8 * lanes, lengths[3]))

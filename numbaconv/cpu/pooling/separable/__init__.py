@@ -34,11 +34,11 @@ NO_INDICES = np.empty(0, np.int64)
 
 def rejects(task: Task) -> str | None:
     problem: PoolProblem = task.problem
-    if not all(isinstance(each, Window) for each in problem.windows):
+    if len(windows := _sliding_windows(task)) < len(problem.windows):
         return "it needs a window that slides"
-    if task.pass_ is Pass.AVERAGE_INPUT and any(each.dilation > 1 for each in problem.windows):
+    if task.pass_ is Pass.AVERAGE_INPUT and any(each.dilation > 1 for each in windows):
         return "its gradient needs a dilation of 1"
-    *outer, width = problem.windows
+    *outer, width = windows
     rows = prod(each.size for each in outer)
     if rows > LONGEST_SUM or rows * width.span * _interleaved(task) > LARGEST_WINDOW:
         return "the window is too large"
@@ -51,20 +51,24 @@ def rejects(task: Task) -> str | None:
 
 def prefers(task: Task) -> bool:
     problem: PoolProblem = task.problem
-    line = problem.lengths[-1] * _interleaved(task)
-    has_vectors = task.results[0].dtype == task.operands[0].dtype in ("float32", "float64")
+    line, lanes = problem.lengths[-1] * _interleaved(task), simd.lanes(4)
     channels = problem.channels * (1 if task.results[0].channels_last else problem.batch)
-    overlap = prod(each.size / each.stride for each in problem.windows)
-    return line >= simd.lanes(4) and (channels < 4 or not has_vectors or overlap > 16)
+    overlap = prod(each.size / each.stride for each in _sliding_windows(task))
+    if not task.results[0].dtype == task.operands[0].dtype in ("float32", "float64"):
+        return line >= lanes  # `vector` takes no other type
+    # That one fills two vectors with channels, and visits every tap of every window.
+    if _kind(task) is Kind.ARGMAX:  # keys are twice as wide as values
+        return line >= lanes and (channels < lanes // 2 or overlap > 36)
+    is_long = line >= 4 * lanes and (channels < 2 * lanes or overlap > 4)
+    return is_long or (line >= lanes and (channels < 4 or overlap > 16))
 
 
 def plan(task: Task, threads: int) -> Plan:
     problem: PoolProblem = task.problem
     kind, channels, axes = _kind(task), _interleaved(task), pool_axes(problem)
-    identity, window, height = _identity(task), problem.windows[-1], axes[1]
-    if (
-        kind is Kind.SPREAD
-    ):  # zeros go between the gradients, and a window of the same size adds them
+    identity, window, height = _identity(task), _sliding_windows(task)[-1], axes[1]
+    if kind is Kind.SPREAD:
+        # Zeros go between the gradients, and a window of the same size adds them.
         lengths = tuple(axis.length for axis in axes)
         width = Width(
             axes[2].outputs, window.stride, window.size, 1, 1, window.size - 1 - window.before
@@ -76,13 +80,8 @@ def plan(task: Task, threads: int) -> Plan:
         shares_rows = height.dilation == 1 and height.span > FEW_ROWS * height.stride
 
     planes = problem.batch * problem.channels // channels
-    parts = limits.parts_for(
-        max(prod(problem.input_shape), prod(problem.output_shape))
-        * identity.itemsize
-        * limits.MOVE_COST
-        // 4,
-        threads,
-    )
+    elements = max(prod(problem.input_shape), prod(problem.output_shape))
+    parts = limits.parts_for(elements * identity.itemsize * limits.MOVE_COST // 4, threads)
     room = max(LINE_BYTES // (identity.itemsize * channels), 3 * window.span)
     strips = ceil_div(lengths[2], max(room // width.stride, 1))
     bands = ceil_div(4 * parts if parts > 1 else 1, planes * lengths[0] * strips)
@@ -98,10 +97,8 @@ def plan(task: Task, threads: int) -> Plan:
         **dict.fromkeys(("line", "windows", "compact", "prefix", "by_column"), line),
         suffixes=Buffer(pitch * min(height.span, height.length + 1) * shares_rows, identity.dtype),
     )
-    row, source_rows = (
-        width.columns * channels,
-        height.outputs if kind is Kind.SPREAD else height.length,
-    )
+    row = width.columns * channels
+    source_rows = height.outputs if kind is Kind.SPREAD else height.length
     geometry = Geometry(
         table(axes),
         width,
@@ -121,6 +118,10 @@ def plan(task: Task, threads: int) -> Plan:
         launch(flat_operand(source), flat_result(target), flat_result(indices))
 
     return Plan(run, workspace.bytes)
+
+
+def _sliding_windows(task: Task) -> list[Window]:
+    return [each for each in task.problem.windows if isinstance(each, Window)]
 
 
 def _kind(task: Task) -> Kind:

@@ -17,7 +17,15 @@ from numbaconv.cpu import simd
 from numbaconv.cpu.common.channelwise.items import Items, PixelBox
 from numbaconv.cpu.common.channelwise.runs import PixelRun, look_ahead, run_functions
 from numbaconv.cpu.common.epilogue import FlatEpilogue, finish_in_place
-from numbaconv.cpu.pooling.vector.reductions import channels_of, deliver, load, search, store, total
+from numbaconv.cpu.pooling.vector.reductions import (
+    channels_of,
+    deliver,
+    load,
+    maximum,
+    search,
+    store,
+    total,
+)
 from numbaconv.cpu.pooling.windows import PoolWindow, line_of_windows, window_of
 from numbaconv.cpu.runtime.kernel import (
     Flat,
@@ -85,15 +93,14 @@ def forward_kernel(pass_: Pass, is_planar: bool) -> Kernel:
                         window = window_of(line, width, column, (inputs.column, inputs.column_stop))
                         for channel in range(0, source.channels, lanes):
                             size = min(lanes, source.channels - channel)
-                            if is_max:
-                                value, winner = search(
-                                    zero, channels_of(source, channel, size), window
-                                )
-                                if len(indices):
-                                    store(winner, channels_of(winners, channel, size), output)
+                            own = channels_of(source, channel, size)
+                            if not is_max:
+                                value = total(zero, own, window) / (divisor or window.counted)
+                            elif len(indices):
+                                value, winner = search(zero, own, window)
+                                store(winner, channels_of(winners, channel, size), output)
                             else:
-                                value = total(zero, channels_of(source, channel, size), window)
-                                value = value / (divisor or window.counted)
+                                value = maximum(zero, own, window)
                             store(value, channels_of(values, channel, size), output)
                         output += 1
             unpack(values)

@@ -50,6 +50,16 @@ def total(zero: Vector, x: Channels, window: PoolWindow) -> Vector:
 
 
 @inlined
+def maximum(zero: Vector, x: Channels, window: PoolWindow) -> Vector:
+    best = simd.splat(zero, -np.inf)
+    for layer in range(window.layers):
+        for row in range(window.rows):
+            for column in range(window.columns):
+                best = simd.larger(best, load(zero, x, pixel_at(window, layer, row, column)))
+    return best
+
+
+@inlined
 def search(zero: Vector, x: Channels, window: PoolWindow) -> tuple[Vector, Vector]:
     """The maxima, and the pixels that hold them."""
     best, winner = simd.splat(zero, -np.inf), simd.splat(zero, window.corner)

@@ -21,7 +21,7 @@ class CopyAxis(NamedTuple):
 
 
 @parallel
-def copy(part: Part, source: Flat, target: Flat, axes: Sequence[CopyAxis], _: tuple) -> None:
+def copy(part: Part, source: Flat, target: Flat, axes: Sequence[CopyAxis], buffers: tuple) -> None:
     """The axes come innermost first, and there are at least two."""
     line, across, lines = axes[0], axes[1], 1
     for number in range(1, len(axes)):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from numbaconv.core import arrays
-from numbaconv.core.arrays import AbstractArray, Format
+from numbaconv.core.arrays import AbstractArray
 from numbaconv.core.problem import Shape
 
 FACTS = "shape", "strides", "dtype", "ndim", "size", "itemsize", "nbytes", "flags", "setflags"
@@ -54,22 +54,22 @@ class Placeholder(AbstractArray, np.lib.mixins.NDArrayOperatorsMixin):
     """NumPy works out its views on a `model`: an array over pages that are never touched."""
 
     def __init__(
-        self, recorder: Recorder, memory: Allocation, model: np.ndarray, pages: np.ndarray
+        self, recorder: Recorder, allocation: Allocation, model: np.ndarray, pages: np.ndarray
     ) -> None:
-        self.recorder, self.memory, self.model, self._pages = recorder, memory, model, pages
+        self.recorder, self.allocation, self.model, self._pages = recorder, allocation, model, pages
 
     @classmethod
     def new(
         cls, recorder: Recorder, shape: Shape, strides: Shape, dtype: np.dtype
     ) -> "Placeholder":
-        memory = Allocation(shape, dtype, strides)
-        pages = np.frombuffer(mmap.mmap(-1, memory.nbytes + 1), np.uint8)
-        return cls(recorder, memory, np.ndarray(shape, dtype, pages, 0, strides), pages)
+        allocation = Allocation(shape, dtype, strides)
+        pages = np.frombuffer(mmap.mmap(-1, allocation.nbytes + 1), np.uint8)
+        return cls(recorder, allocation, np.ndarray(shape, dtype, pages, 0, strides), pages)
 
     @property
     def place(self) -> View:
         offset = self.model.ctypes.data - self._pages.ctypes.data if self.size else 0
-        return View(self.memory, offset, self.shape, self.dtype, self.strides)
+        return View(self.allocation, offset, self.shape, self.dtype, self.strides)
 
     def like(self, shape: Shape, strides: Shape, dtype: np.dtype) -> "Placeholder":
         return Placeholder.new(self.recorder, shape, strides, dtype)
@@ -85,7 +85,7 @@ class Placeholder(AbstractArray, np.lib.mixins.NDArrayOperatorsMixin):
     def reinterpreted(self, shape: Shape, dtype: np.dtype, strides: Shape) -> "Placeholder":
         """Any view that starts where this one does."""
         model = np.ndarray(shape, dtype, self._pages, self.place.offset, strides)
-        return Placeholder(self.recorder, self.memory, model, self._pages)
+        return Placeholder(self.recorder, self.allocation, model, self._pages)
 
     def dry_run(self, step: Any, operands: list, results: list) -> None:
         if step.device.name != "cpu":
@@ -96,7 +96,9 @@ class Placeholder(AbstractArray, np.lib.mixins.NDArrayOperatorsMixin):
         try:
             return self._viewing(self.model.reshape(*shape, copy=False))
         except ValueError:  # as in NumPy, it takes a copy
-            copy = arrays.empty_beside(self, self.shape, Format(self.dtype))
+            copy = self.like(
+                self.shape, arrays.dense_steps(self.shape, False, self.itemsize), self.dtype
+            )
             copy[...] = self
             return copy._viewing(copy.model.reshape(*shape))
 
@@ -133,4 +135,4 @@ class Placeholder(AbstractArray, np.lib.mixins.NDArrayOperatorsMixin):
         )
         if not is_view:
             raise Unrecordable("a copy")
-        return Placeholder(self.recorder, self.memory, model, self._pages)
+        return Placeholder(self.recorder, self.allocation, model, self._pages)

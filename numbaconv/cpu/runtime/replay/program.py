@@ -133,7 +133,7 @@ class Program:
         self.code, self.exits, self._places, self._constants = code, exits, places, constants
         self._parts = int(np.asarray(code.entries)["parts"].max(initial=1))
         self.arena_bytes, self._loop = arena_bytes, _compiled_loop()
-        self._allocators = [
+        self._allocators: list[Callable[[], np.ndarray]] = [
             *map(_allocator, results),
             partial(np.empty, arena_bytes + CACHE_LINE, np.uint8),
         ]
@@ -169,17 +169,13 @@ class Program:
 
 
 def _is_whole(view: Any, allocation: Allocation) -> bool:
-    return isinstance(view, View) and view == (
-        allocation,
-        0,
-        allocation.shape,
-        allocation.dtype,
-        allocation.strides,
-    )
+    whole = View(allocation, 0, allocation.shape, allocation.dtype, allocation.strides)
+    return isinstance(view, View) and view == whole
 
 
 def _allocator(result: Allocation) -> Callable[[], np.ndarray]:
     if result.nbytes < SMALL_RESULT:
-        return partial(np.ndarray, result.shape, result.dtype, None, 0, result.strides)
+        shape, dtype, strides = result.shape, result.dtype, result.strides
+        return lambda: np.ndarray(shape, dtype, None, 0, strides)
     in_c_order = arrays.dense_steps(result.shape, False, result.dtype.itemsize)
     return partial(arrays.empty, result.shape, Format(result.dtype, result.strides != in_c_order))

@@ -68,7 +68,7 @@ class Recording:
             self.call_python(run, given, {"extras": extras})
 
     def call_python(self, function: Callable[..., object], given: tuple, options: dict) -> None:
-        exit_ = Exit(function, *_as_views((given, [*options.items()])), len(self.entries) + 1)
+        exit_ = _exit(function, given, options, len(self.entries) + 1)
         self.entries.append(Noted(0, 0, (), [], exit_))
 
     def unless(
@@ -82,7 +82,7 @@ class Recording:
         number = len(self.entries)
         self.entries.append(Noted(0, 0, (0,), [(0, flag.place)]))
         usual()
-        exit_ = Exit(unusual, *_as_views((given, [*options.items()])), len(self.entries))
+        exit_ = _exit(unusual, given, options, len(self.entries))
         self.entries[number] = self.entries[number]._replace(exit=exit_)
 
 
@@ -98,14 +98,16 @@ def record(function: Callable[[list[Array]], Any], given: Sequence[np.ndarray]) 
     if next(members_of(np.ndarray, returned), None) is not None:
         raise Unrecordable("every call would return the same array")
 
-    inputs = [each.memory for each in placeholders]
+    inputs = [each.allocation for each in placeholders]
     own = [*dict.fromkeys([*inputs, *(view.allocation for view in members_of(View, returned))])]
     offsets = _lay_out_arena(recording.entries, set(own))
     places = {each: (number, 0) for number, each in enumerate(own)}
     places |= {each: (len(own), offset) for each, offset in offsets.items()}
     arena_bytes = max((offset + each.nbytes for each, offset in offsets.items()), default=0)
 
-    entries, words, patches = [], [], []
+    entries: list[Entry] = []
+    words: list[int] = []
+    patches: list[Patch] = []
     for noted in recording.entries:
         first_word, first_patch = len(words), len(patches)
         words += noted.words
@@ -142,6 +144,10 @@ def _lay_out_arena(entries: list[Noted], others: set[Allocation]) -> dict[Alloca
             start = max(start, offsets[rival] + ceil_div(rival.nbytes, CACHE_LINE) * CACHE_LINE)
         offsets[allocation] = start
     return offsets
+
+
+def _exit(function: Callable[..., object], given: tuple, options: dict, next_entry: int) -> Exit:
+    return Exit(function, _as_views(given), _as_views([*options.items()]), next_entry)
 
 
 def _as_views(value: Any) -> Any:
