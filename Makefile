@@ -30,6 +30,7 @@ lessons: .venv/has-notebooks
 bench: .venv/has-peers
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE MALLOC_MMAP_MAX_=0 \
 		MALLOC_TRIM_THRESHOLD_=4000000000 $(BIN)/python perf/cpu.py $(ARGS)
+	$(BIN)/python perf/readme.py
 
 # Where Numba does not look, or it would take TBB for every test and the benchmark.
 .venv/tbb/lib/libtbb.so.12: | $(BIN)/python

@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 Row = dict[str, Any]
 PASSES = "forward", "input gradient", "weight gradient"
 HOST_KEYS = "host_seconds", "peer_host_seconds"
+SLOW = 0.9  # a lower ratio is a loss
 COLORS = {"C-contiguous": "C0", "channels-last": "C1"}
 
 
@@ -54,18 +55,23 @@ def _with_groups(rows: list[Row]) -> list[Row]:
     return [row | {"group": group_of(row)} for row in rows]
 
 
+def _mean_and_median(ratios: list[float]) -> str:
+    mean = f"{geometric_mean(ratios):.2f}"
+    return f"{mean} ({median(ratios):.2f})" if len(ratios) > 2 else mean
+
+
 def summary(results: dict[str, Any]) -> str:
     rows, limits = results["rows"], results["limits"]
     families = []
     for (group, order), own in grouped(_with_groups(rows), "group", "order").items():
         by_pass = [[ratio(row) for row in own if row["pass"] == name] for name in PASSES]
-        means = [f"{geometric_mean(ratios):.2f}" if ratios else "" for ratios in by_pass]
-        overall = f"{geometric_mean(map(ratio, own)):.2f}", f"{min(map(ratio, own)):.2f}"
-        slow = sum(ratio(row) < 0.9 for row in own)
+        means = [_mean_and_median(ratios) if ratios else "" for ratios in by_pass]
+        overall = _mean_and_median([*map(ratio, own)]), f"{min(map(ratio, own)):.2f}"
+        slow = sum(ratio(row) < SLOW for row in own)
         bound = sum(at_bandwidth(row, limits) for row in own)
         families.append([group, order, *overall, *means, str(len(own)), str(slow), str(bound)])
-    header = "Family", "Order", "Mean", "Worst", "Forward", "Input", "Weight", "Cases"
-    header += "Under 0.9", "At 80% of bandwidth"
+    header = "Family", "Order", "Mean (median)", "Worst", "Forward", "Input", "Weight", "Cases"
+    header += f"Under {SLOW}", "At 80% of bandwidth"
     return (
         f"Machine: {', '.join(f'{key} {value}' for key, value in results['machine'].items())}.\n\n"
         f"Limits: {limits['float32_flops'] / 1e9:.0f} GFLOP/s in float32, "
@@ -115,7 +121,7 @@ def markdown(results: dict[str, Any]) -> str:
     text = (
         "# Benchmark results\n\nThis file is generated. Ratios are the peer's time over ours.\n\n"
     )
-    text += summary(results)
+    text += summary(results) + _losses(results["rows"])
     for (family, peer), rows in grouped(results["rows"], "family", "peer").items():
         keys = "network", "problem", "order"
         if family == "networks":
@@ -132,6 +138,16 @@ def markdown(results: dict[str, Any]) -> str:
         )
         text += table(header, lines)
     return text
+
+
+def _losses(rows: list[Row]) -> str:
+    lines = [
+        [f"{ratio(row):.2f}", group_of(row), *(row[key] for key in ("problem", "order", "pass"))]
+        for row in sorted(rows, key=ratio)
+        if ratio(row) < SLOW
+    ]
+    header = "Ratio", "Family", "Problem", "Order", "Pass"
+    return f"\n## Losses\n\nEvery case under {SLOW}, worst first.\n\n{table(header, lines)}"
 
 
 def _cell(row: Row, limits: dict[str, float]) -> str:

@@ -139,9 +139,9 @@ def test_scratch_is_bounded(x_shape, weight_shape, options, thread_count, replan
 
 @pytest.mark.parametrize("dtype", ["uint8", "float16", "float32"])
 def test_explain_accounts_for_all_scratch(dtype):
-    """In particular, no converted copy of the input or the result is made."""
+    """In an ordinary call, whose weights are not integers. No array gets a converted copy."""
     x = np.ones((1, 18, 500, 500), dtype)
-    weight = np.ones((20, 18, 3, 3), "float32" if dtype == "uint8" else dtype)
+    weight = np.full((20, 18, 3, 3), 0.3, "float32" if dtype == "uint8" else dtype)
     dy = nc.conv2d(x, weight, padding=1)
     for function, arguments in [
         (nc.conv2d, (x, weight, None, 1, 1)),

@@ -1,5 +1,6 @@
 """A repeated call skips its checks. That must never change what it returns or raises."""
 
+import ctypes
 import pickle
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +10,7 @@ import pytest
 
 import numbaconv as nc
 from numbaconv import nn
-from numbaconv.cpu.runtime.replay import Program
+from numbaconv.cpu.runtime.replay import Program, program
 from numbaconv.functional import call, repeats
 from tests.helpers import ORDERS, assert_close, every_layer
 
@@ -169,3 +170,11 @@ def test_a_users_own_layer_runs_every_time(noise):
     for _ in range(4):
         frozen(noise(1, 2, 5, 5))
     assert Counting.calls == 4
+
+
+def test_tuples_and_arrays_are_laid_out_as_the_compiled_loop_expects():
+    arrays = np.ones(3)[1:], np.ones(2)
+    for number, array in enumerate(arrays):
+        item = ctypes.c_size_t.from_address(id(arrays) + program.FIRST_ITEM + 8 * number).value
+        assert item == id(array)
+        assert ctypes.c_size_t.from_address(item + program.DATA).value == array.ctypes.data

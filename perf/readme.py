@@ -1,0 +1,68 @@
+"""Write the README's table of speeds from the benchmark's results."""
+
+import json
+import re
+from pathlib import Path
+from statistics import geometric_mean
+from typing import Annotated
+
+import typer
+from common.report import SLOW, Row, group_of, ratio, table
+
+ROOT = Path(__file__).parents[1]
+RUNS = {"AVX-512": "cpu.json", "AVX2": "cpu_avx2.json"}
+FIGURES = re.compile(r"(?s)(?<=<!-- Written by perf/readme.py -->\n).*(?=<!-- End -->)")
+
+IMAGE_PEERS, ONNX = "OpenCV and SciPy", "ONNX Runtime"
+LINES = [  # the work, its peer, and its groups in the report
+    ("3x3 convolutions, all three passes", "PyTorch", ["3x3"]),
+    ("Other dense convolutions; unusual layers", "PyTorch", ["other dense", "other layers"]),
+    ("Depthwise; narrow groups", "PyTorch", ["depthwise", "narrow groups"]),
+    ("Pools; small layers; bfloat16", "PyTorch", ["pooling", "small", "bfloat16"]),
+    ("Long kernels; pools of images", IMAGE_PEERS, ["long kernels", "pools of planes"]),
+    (
+        "A training step of `simple_cnn`; ResNet-18",
+        "PyTorch",
+        ["simple_cnn training step", "resnet18 training step"],
+    ),
+    (
+        "Inference of VGG-16; ResNet-18; ResNet-50",
+        ONNX,
+        ["vgg16 inference", "resnet18 inference", "resnet50 inference"],
+    ),
+]
+
+
+def mean(rows: list[Row], group: str, peer: str) -> str:
+    name = group if peer == "PyTorch" else f"{group} / {peer}"
+    return f"{geometric_mean(ratio(row) for row in rows if group_of(row) == name):.1f}x"
+
+
+def figures() -> str:
+    runs = [
+        json.loads((ROOT / "perf/results" / name).read_text())["rows"] for name in RUNS.values()
+    ]
+    lines = [
+        [work, peer, *("; ".join(mean(rows, each, peer) for each in groups) for rows in runs)]
+        for work, peer, groups in LINES
+    ]
+    losses = [f"{sum(ratio(row) < SLOW for row in rows)} of {len(rows)}" for rows in runs]
+    lines.append([f"Cases under {SLOW}x", "Any", *losses])
+    lines.append(["The worst case", "Any", *(f"{min(map(ratio, rows)):.2f}x" for rows in runs)])
+    return f"\n{table(['Work', 'Against', *RUNS], lines)}\n"
+
+
+def main(
+    check: Annotated[bool, typer.Option(help="Only fail if the table is out of date.")] = False,
+) -> None:
+    readme = ROOT / "README.md"
+    old = readme.read_text("utf-8")
+    new, tables = FIGURES.subn(figures(), old)
+    if not tables or (check and new != old):
+        raise SystemExit("The README's table is missing or out of date. Run perf/readme.py.")
+    if new != old:
+        readme.write_text(new, "utf-8")
+
+
+if __name__ == "__main__":
+    typer.run(main)
