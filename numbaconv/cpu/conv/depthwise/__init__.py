@@ -32,9 +32,9 @@ from numbaconv.cpu.runtime.workspace import Buffer, Workspace
 
 WIDEST, MOST_TAPS, LONGEST_STRIDE = 64, 2**12, 16
 BLOCK_VECTORS = 4  # of channels, where planes are transposed. They share the table of addresses.
-SPLIT_OUTPUTS = (
-    2**14
-)  # a weight gradient's partial sums get about so many, to keep their error down
+SPLIT_OUTPUTS = 2**14  # in a partial sum of the weight gradient: few enough to keep its error down
+# Each width, stride and dilation is compiled anew. With few groups, little work cannot repay that.
+FEW_GROUPS, LEAST_MACS = 4, 2**20
 
 
 def rejects(task: Task) -> str | None:
@@ -52,6 +52,8 @@ def rejects(task: Task) -> str | None:
 
 def prefers(task: Task) -> bool:
     problem: ConvProblem = task.problem
+    if problem.groups < FEW_GROUPS and problem.macs < LEAST_MACS:
+        return False
     (_, filters), lanes = group_sizes(task), _lanes(task)
     # Wide planes need no transposing to fill a vector, if the stride lets `stencil` take them.
     is_wide = problem.lengths[-1] >= 2 * lanes and all(each.stride == 1 for each in problem.windows)
