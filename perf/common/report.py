@@ -123,11 +123,11 @@ def markdown(results: dict[str, Any]) -> str:
     )
     text += summary(results) + _losses(results["rows"])
     for (family, peer), rows in grouped(results["rows"], "family", "peer").items():
-        keys = "network", "problem", "order"
+        keys: tuple[str, ...] = "network", "problem", "dtype", "order"
         if family == "networks":
             keys, header = ("network", "problem", "pass"), ["Network", "Batch", "Task", "Ratio"]
         else:
-            header = ["Source", "Problem", "Order", *map(str.capitalize, PASSES)]
+            header = ["Source", "Problem", "Dtype", "Order", *map(str.capitalize, PASSES)]
         lines = [
             [*key, *(_cell(row, results["limits"]) for row in own)]
             for key, own in grouped(rows, *keys).items()
