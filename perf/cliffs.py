@@ -22,7 +22,7 @@ STEEP = 2  # a cliff of less is not listed
 CHANNELS = 1, 2, 3, 4, 5, 8, 9, 12, 16, 17, 24, 32, 33, 48, 64, 65
 SIDES = 6, 7, 8, 9, 12, 15, 16, 17, 24, 31, 32, 33, 48, 64
 WINDOWS = 3, 5, 7, 9, 11, 13, 17, 23, 31, 45, 63, 65, 91, 127
-TAPS = 9, 17, 33, 65, 127, 129, 257, 513, 1025, 2049, 4097, 8191, 8193, 16385, 32769
+TAPS = 9, 17, 33, 65, 127, 129, 159, 161, 257, 513, 1025, 2049, 4097, 8191, 8193, 16385, 32769
 
 
 def pool(kind: str, channels: int, size: int) -> Pool:
@@ -34,7 +34,7 @@ SWEEPS: dict[str, tuple[Iterable[int], Callable[[int], Conv | Pool]]] = {
     "An image's kernel": (WINDOWS, lambda n: Conv("", (1, 1, 600, 600), 1, n)),
     "A colour image's kernel": (WINDOWS, lambda n: Conv("", (1, 3, 300, 300), 3, n)),
     "A signal's kernel": (TAPS, lambda n: Conv("", (1, 1, 300_000), 1, n)),
-    "A depthwise signal's kernel": (TAPS[:9], lambda n: Conv("", (2, 64, 4000), 64, n, groups=64)),
+    "A depthwise signal's kernel": (TAPS[:11], lambda n: Conv("", (2, 64, 4000), 64, n, groups=64)),
     "Input channels": (CHANNELS, lambda n: Conv("", (4, n, 64, 64), 32)),
     "Output channels": (CHANNELS, lambda n: Conv("", (4, 32, 64, 64), n)),
     "Both channels": (CHANNELS, lambda n: Conv("", (4, n, 64, 64), n)),

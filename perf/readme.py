@@ -33,22 +33,23 @@ LINES = [  # the work, its peer, and its groups in the report
 ]
 
 
-def mean(rows: list[Row], group: str, peer: str) -> str:
-    name = group if peer == "PyTorch" else f"{group} / {peer}"
-    return f"{geometric_mean(ratio(row) for row in rows if group_of(row) == name):.1f}x"
+def means(rows: list[Row], groups: list[str], peer: str) -> str:
+    names = groups if peer == "PyTorch" else [f"{group} / {peer}" for group in groups]
+    ratios = [[ratio(row) for row in rows if group_of(row) == name] for name in names]
+    return "; ".join(f"{geometric_mean(each):.1f}x" for each in ratios) if any(ratios) else ""
 
 
 def figures() -> str:
     runs = [
         json.loads((ROOT / "perf/results" / name).read_text())["rows"] for name in RUNS.values()
     ]
+    runs[1] = [row for row in runs[1] if row["peer"] == "PyTorch"]  # no other is held to AVX2
     lines = [
-        [work, peer, *("; ".join(mean(rows, each, peer) for each in groups) for rows in runs)]
-        for work, peer, groups in LINES
+        [work, peer, *(means(rows, groups, peer) for rows in runs)] for work, peer, groups in LINES
     ]
     losses = [f"{sum(ratio(row) < SLOW for row in rows)} of {len(rows)}" for rows in runs]
-    lines.append([f"Cases under {SLOW}x", "Any", *losses])
-    lines.append(["The worst case", "Any", *(f"{min(map(ratio, rows)):.2f}x" for rows in runs)])
+    lines.append([f"Cases under {SLOW}x", "", *losses])
+    lines.append(["The worst case", "", *(f"{min(map(ratio, rows)):.2f}x" for rows in runs)])
     return f"\n{table(['Work', 'Against', *RUNS], lines)}\n"
 
 

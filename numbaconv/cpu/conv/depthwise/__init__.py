@@ -30,7 +30,7 @@ from numbaconv.cpu.runtime import limits
 from numbaconv.cpu.runtime.launch import Launch, flat_operand, flat_result, new_flags, unless
 from numbaconv.cpu.runtime.workspace import Buffer, Workspace
 
-WIDEST, MOST_TAPS, LONGEST_STRIDE = 64, 2**12, 16
+WIDEST, MOST_TAPS, LONGEST_STRIDE = 160, 2**12, 16
 BLOCK_VECTORS = 4  # of channels, where planes are transposed. They share the table of addresses.
 SPLIT_OUTPUTS = 2**14  # in a partial sum of the weight gradient: few enough to keep its error down
 # Each width, stride and dilation is compiled anew. With few groups, little work cannot repay that.

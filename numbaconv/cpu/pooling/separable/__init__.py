@@ -57,6 +57,8 @@ def prefers(task: Task) -> bool:
     if not task.results[0].dtype == task.operands[0].dtype in ("float32", "float64"):
         return line >= lanes  # `vector` takes no other type
     # That one fills two vectors with channels, and visits every tap of every window.
+    if task.pass_ is Pass.MAX_INPUT:  # which must search again
+        return line >= lanes and (channels < lanes or overlap > 16)
     if _kind(task) is Kind.ARGMAX:  # keys are twice as wide as values
         return line >= lanes and (channels < lanes // 2 or overlap > 36)
     is_long = line >= 4 * lanes and (channels < 2 * lanes or overlap > 4)
