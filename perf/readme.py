@@ -3,7 +3,7 @@
 import json
 import re
 from pathlib import Path
-from statistics import geometric_mean
+from statistics import median
 from typing import Annotated
 
 import typer
@@ -33,10 +33,11 @@ LINES = [  # the work, its peer, and its groups in the report
 ]
 
 
-def means(rows: list[Row], groups: list[str], peer: str) -> str:
+def medians(rows: list[Row], groups: list[str], peer: str) -> str:
+    """Not means, which a few very slow cases of the peer's would lift."""
     names = groups if peer == "PyTorch" else [f"{group} / {peer}" for group in groups]
     ratios = [[ratio(row) for row in rows if group_of(row) == name] for name in names]
-    return "; ".join(f"{geometric_mean(each):.1f}x" for each in ratios) if any(ratios) else ""
+    return "; ".join(f"{median(each):.1f}x" for each in ratios) if any(ratios) else ""
 
 
 def figures() -> str:
@@ -45,7 +46,8 @@ def figures() -> str:
     ]
     runs[1] = [row for row in runs[1] if row["peer"] == "PyTorch"]  # no other is held to AVX2
     lines = [
-        [work, peer, *(means(rows, groups, peer) for rows in runs)] for work, peer, groups in LINES
+        [work, peer, *(medians(rows, groups, peer) for rows in runs)]
+        for work, peer, groups in LINES
     ]
     losses = [f"{sum(ratio(row) < SLOW for row in rows)} of {len(rows)}" for rows in runs]
     lines.append([f"Cases under {SLOW}x", "", *losses])
