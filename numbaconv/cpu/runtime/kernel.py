@@ -19,9 +19,7 @@ from numbaconv.core.arrays import CACHE_LINE
 from numbaconv.cpu import simd
 from numbaconv.cpu.runtime.numba_internals import KERNEL_OPTIONS, KernelCache, StopAtIR
 
-Flat: TypeAlias = (
-    np.ndarray
-)  # one-dimensional values; a comment gives the shape that they stand for
+Flat: TypeAlias = np.ndarray  # one-dimensional values; a comment gives the shape they stand for
 Table: TypeAlias = np.ndarray  # one-dimensional integers, mostly offsets into a `Flat`
 Kernel = Callable[..., bool]  # to be run by a `Launch`; it returns whether a part raised
 

@@ -280,10 +280,8 @@ def launch_for(task: Task, multiprocessors: int) -> GpuLaunch:
     if task.pass_ is Pass.MAX:
         kernel = maximum_kernel(shape, dtype, len(task.results) == 2)
     elif task.pass_ in (Pass.MAX_ROUTE, Pass.MAX_INPUT):
-        if (window.size, window.stride) == (
-            3,
-            1,
-        ):  # each output costs much, and nine pixels need it
+        if (window.size, window.stride) == (3, 1):
+            # Each output costs much, and nine pixels need it.
             shape = shape._replace(widening=2)
         kernel = maximum_gradient_kernel(shape, dtype, task.pass_ is Pass.MAX_ROUTE)
     else:

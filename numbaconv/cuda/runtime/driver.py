@@ -85,8 +85,8 @@ class PackedLaunch:
             launch.threads,
             1,
             1,
-            0,
-        )  # no dynamic shared memory
+            0,  # no dynamic shared memory
+        )
         self._first_pointer = self._pointers.ctypes.data
 
     def __call__(self, arrays: Sequence[int], stream: driver.CUstream) -> None:

@@ -26,9 +26,8 @@ def _plan(runtime: Runtime, planner: Planner, task: Task, multiprocessors: int) 
         return runtime.upload(arrays.flat(array))
 
     def run(*given: Array, extras: Extras) -> None:
-        if not isinstance(
-            given[0], np.ndarray
-        ):  # the step has made the arrays' GPU the current one
+        if not isinstance(given[0], np.ndarray):
+            # The step has made the arrays' GPU the current one.
             run_there(*given, extras=extras)
             return
         operands, results = given[:count], given[count:]

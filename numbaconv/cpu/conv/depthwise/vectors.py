@@ -131,10 +131,8 @@ def pack_vectors(
     lanes = simd.lanes_of(packed)
     for number in range(*share_of(part, len(places.vectors))):
         vector, own = places.vectors[number], packed[number * places.pitch :][: places.pitch]
-        if (
-            vector.target_size < lanes
-        ):  # junk could be subnormal numbers, on which arithmetic is slow
-            own[:] = 0
+        if vector.target_size < lanes:
+            own[:] = 0  # junk could be subnormal numbers, on which arithmetic is slow
         lane = 0
         while lane < vector.target_size:
             channel = vector.first_channel + lane

@@ -60,11 +60,8 @@ def copy_pixels(
 @cache
 def kernel_for(kind: Kind) -> Kernel:
     reduce_rows, combine, reduce_windows = line_functions(kind)
-    is_backward, finds_indices, is_average = (
-        kind is Kind.SPREAD,
-        kind is Kind.ARGMAX,
-        kind is Kind.AVERAGE,
-    )
+    is_backward, is_average = kind is Kind.SPREAD, kind is Kind.AVERAGE
+    finds_indices = kind is Kind.ARGMAX
 
     @inlined
     def under(axis: PoolAxis, position: int) -> tuple[int, int]:
@@ -151,13 +148,7 @@ def kernel_for(kind: Kind) -> Kernel:
             base, middle, stop, later = now.row, end, end, prefix[:0]
             for row in range(end - 1, base - 1, -1):
                 suffix = buffers.suffixes[(row - base) * pitch :]
-                reduce_rows(
-                    geometry,
-                    by_column,
-                    some_of(geometry, now, row, 1),
-                    later,
-                    suffix,
-                )
+                reduce_rows(geometry, by_column, some_of(geometry, now, row, 1), later, suffix)
                 later = suffix
         new = some_of(geometry, now, stop, end - stop)
         reduce_rows(geometry, by_column, new, prefix if stop > middle else prefix[:0], prefix)
