@@ -100,9 +100,9 @@ def kernel_for(kind: Kind) -> Kernel:
     ) -> None:
         lanes, by_row = simd.lanes_of(values), simd.splat(values, row_divisor(geometry, layer, row))
         for index in range(0, len(values), lanes):
+            count = min(lanes, len(values) - index)
             divisors = simd.load(values, buffers.by_column, index, lanes) * by_row
-            averages = simd.load(values, values, index, lanes) / divisors
-            simd.store(averages, y, index, min(lanes, len(values) - index))
+            simd.store(simd.load(values, values, index, count) / divisors, y, index, count)
 
     def store_winners(
         geometry: Geometry,
