@@ -5,6 +5,7 @@ from enum import StrEnum
 from typing import Any, NamedTuple, TypeVar
 
 from numbaconv.core.arrays import Array, Format
+from numbaconv.core.formulas import Formula, activations
 
 Derived = TypeVar("Derived")
 
@@ -40,17 +41,17 @@ class Task(NamedTuple):
 
 
 class Epilogue(NamedTuple):
-    """What happens to a result before it is stored: a sum, then a ReLU or a ReLU's gradient."""
+    """What happens to a result before it is stored: a sum, an activation, a ReLU's gradient."""
 
     addend: Array | None = None
-    relu: bool = False
+    activation: Formula | None = None  # on a GPU, only ReLU
     gate: Array | None = None  # the result is zero wherever this is zero or less
 
     def __bool__(self) -> bool:
-        return self.relu or self.addend is not None or self.gate is not None
+        return any(each is not None for each in self)
 
 
-NO_EPILOGUE, RELU = Epilogue(), Epilogue(relu=True)
+NO_EPILOGUE, RELU = Epilogue(), Epilogue(activation=activations.relu)
 
 
 class Extras(NamedTuple):

@@ -66,14 +66,18 @@ def channel_sums(
 
 
 def formula_of(epilogue: Epilogue) -> tuple[Formula, list[Array]]:
-    """The epilogue as a pass of its own: a formula, and its operands after the first."""
-    addends = [] if epilogue.addend is None else [epilogue.addend]
-    if epilogue.gate is not None:
+    """The epilogue as a pass of its own: a formula, and its operands after the first.
+
+    Of the activations, only ReLU can follow a sum in one pass.
+    """
+    addend, activation, gate = epilogue
+    addends = [] if addend is None else [addend]
+    if gate is not None:
         formula = activations.add_relu_gradient if addends else activations.relu_gradient
-        return formula, [*addends, epilogue.gate]
-    if epilogue.relu:
-        return (activations.add_relu if addends else activations.relu), addends
-    return arithmetic.add, addends
+        return formula, [*addends, gate]
+    if activation is not None and not addends:
+        return activation, []
+    return {None: arithmetic.add, activations.relu: activations.add_relu}[activation], addends
 
 
 def _result_dtype(operands: Arrays, coefficients: Arrays) -> np.dtype:

@@ -12,6 +12,7 @@ from numbaconv.core.options import Ints, Modes, Padding, Seed
 from numbaconv.core.problem import Shape
 from numbaconv.core.task import NO_EPILOGUE, Epilogue
 from numbaconv.core.window import ceil_div
+from numbaconv.nn.folding import fold
 from numbaconv.nn.fusible import FusibleLayer, is_plain
 from numbaconv.nn.kernels import FrozenKernels
 from numbaconv.nn.layer import Kept, inferring
@@ -111,14 +112,10 @@ class Convolution(Weighted):
 
     def followed_by(self, scale: np.ndarray, shift: np.ndarray) -> Self:
         """A new layer that also scales and shifts each output channel."""
-        state, groups = self.state_dict(), self.geometry["groups"]
-        weight = state["weight"]
-        by_group = weight.astype(np.float64).reshape(
-            groups, len(weight) // groups, weight.shape[1], -1
+        state, folded, groups = self.state_dict(), copy(self), self.geometry["groups"]
+        weight, bias = fold(
+            state["weight"], state.get("bias"), scale, shift, groups, self.kind != "conv"
         )
-        by_group *= scale.reshape((groups, -1, 1, 1) if self.kind == "conv" else (groups, 1, -1, 1))
-        bias = (state.get("bias", 0) * scale + shift).astype(weight.dtype)
-        weight, folded = by_group.reshape(weight.shape).astype(weight.dtype), copy(self)
         folded.weight, folded.bias = (Parameter(self.kernels.move(each)) for each in (weight, bias))
         return folded
 

@@ -6,8 +6,9 @@ import numpy as np
 
 from numbaconv.core import arrays, options
 from numbaconv.core.arrays import Array
-from numbaconv.core.formulas import arithmetic, batch_norm
+from numbaconv.core.formulas import activations, arithmetic, batch_norm
 from numbaconv.core.task import Epilogue
+from numbaconv.nn.folding import scale_and_shift
 from numbaconv.nn.fusible import FusibleLayer
 from numbaconv.nn.layer import Kept
 from numbaconv.nn.parameter import Parameter
@@ -83,7 +84,7 @@ class BatchNorm(FusibleLayer):
         shift = self.bias.data if self.bias else arrays.zeros_like(mean, mean.dtype)
         kept = BatchNormKept(x, mean, inverse, scale, uses_batch, self.weight, self.bias)
         coefficients = mean, scale, shift
-        if not then.relu:
+        if then.activation is not activations.relu:
             y = self.kernels.apply(batch_norm.normalise, [x], coefficients)
             return self.kernels.finish(y, then, in_place=True), kept
         if then.addend is None:
@@ -126,9 +127,9 @@ class BatchNorm(FusibleLayer):
 
     def as_scale_and_shift(self) -> tuple[np.ndarray, np.ndarray]:
         """What inference does to each channel, in float64."""
-        state = {key: array.astype(np.float64) for key, array in self.state_dict().items()}
-        scale = state.get("weight", 1) / np.sqrt(state["running_var"] + self.eps)
-        return scale, state.get("bias", 0) - state["running_mean"] * scale
+        state = self.state_dict()
+        names = "weight", "bias", "running_mean", "running_var"
+        return scale_and_shift(*map(state.get, names), eps=self.eps)
 
 
 class BatchNorm1d(BatchNorm):

@@ -7,57 +7,50 @@ import torch
 from torch import Tensor
 
 from numbaconv.core.options import per_axis
-from numbaconv.functional.call import Call
-from numbaconv.torch.operators import Context, Results, absent, define, names_in, plan, windows
-from numbaconv.torch.tensors import in_order, order_of
+from numbaconv.torch.operators import Context, Operator, Results, hashable, windows
+from numbaconv.torch.repeats import Outputs
+from numbaconv.torch.tensors import empty_in_order
 
 
 class PoolOperators(ABC):
     """A forward operator and its backward one. `options` is the schema of what they share."""
 
-    forward_schema: str
+    has_indices: bool
 
     def __init__(self, name: str, options: str) -> None:
-        self.name, self.option_names = name, names_in(options)
-        self.forward = define(
+        self.forward = Operator(
             name,
-            self.forward_schema.format(options),
-            self._plan_forward,
+            "Tensor x",
+            options + ", bool return_indices" * self.has_indices,
+            1 + self.has_indices,
             self._empty_results,
             self._setup_forward_context,
             self._differentiate_forward,
         )
-        self.backward = define(
+        self.backward = Operator(
             f"{name}_backward",
-            f"(Tensor dy, Tensor x, {options}) -> Tensor",
-            self._plan_backward,
+            "Tensor dy, Tensor x",
+            options,
+            1,
             self._empty_gradient,
             self._setup_backward_context,
             self._differentiate_backward,
         )
 
-    def _named(self, options: tuple) -> dict[str, Any]:
-        return dict(zip([*self.option_names, "return_indices"], options, strict=False))
-
-    def _plan_forward(self, x: Tensor, *options: Any) -> Call:
-        return plan(self.name, in_order(x, order_of(x)), **self._named(options))
-
-    def _empty_results(self, x: Tensor, *options: Any) -> Results:
-        named = self._named(options)
-        if "output_size" in named:
-            lengths = per_axis("output_size", named["output_size"], x.dim() - 2)
+    def _empty_results(self, x: Tensor, **options: Any) -> Outputs:
+        rank = x.dim() - 2
+        if "output_size" in options:
+            lengths = per_axis("output_size", options["output_size"], rank)
         else:
-            axes = zip(windows(x, named["kernel_size"], named), x.shape[2:], strict=True)
+            axes = zip(windows(rank, options["kernel_size"], options), x.shape[2:], strict=True)
             lengths = [window.output_size(length) for window, length in axes]
-        shape = (*x.shape[:2], *lengths)
-        return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=order_of(x))
+        y = empty_in_order(x, (*x.shape[:2], *lengths), options["channels_last"])
+        if not self.has_indices:
+            return [y]
+        return y, torch.empty_like(y, dtype=torch.int64) if options["return_indices"] else None
 
-    def _plan_backward(self, dy: Tensor, x: Tensor, *options: Any) -> Call:
-        x = in_order(x, order_of(x))
-        return plan(f"{self.name}_backward", dy, x, **self._named(options))
-
-    def _empty_gradient(self, dy: Tensor, x: Tensor, *_: Any) -> Tensor:
-        return torch.empty_like(x, memory_format=order_of(x))
+    def _empty_gradient(self, dy: Tensor, x: Tensor, **options: Any) -> Outputs:
+        return [empty_in_order(x, x.shape, options["channels_last"])]
 
     @abstractmethod
     def _setup_forward_context(self, ctx: Context, inputs: tuple, output: Results) -> None: ...
@@ -75,18 +68,18 @@ class PoolOperators(ABC):
 class AvgPoolOperators(PoolOperators):
     """It is linear, and keeps nothing of `x` but its layout: the caller may then overwrite it."""
 
-    forward_schema = "(Tensor x, {}) -> Tensor"
+    has_indices = False
 
     def _setup_forward_context(self, ctx: Context, inputs: tuple, output: Tensor) -> None:
-        x, *ctx.options = inputs
-        ctx.shape, ctx.order = x.shape, order_of(x)
+        (x,), options = self.forward.split(inputs)
+        ctx.shape, ctx.options = x.shape, hashable([*options.values()])
 
     def _differentiate_forward(self, ctx: Context, dy: Tensor, *_: Any) -> tuple:
-        unread = torch.empty(ctx.shape, dtype=dy.dtype, device=dy.device, memory_format=ctx.order)
+        unread = empty_in_order(dy, ctx.shape, channels_last=ctx.options[-1])
         return self.backward(dy, unread, *ctx.options), *[None] * len(ctx.options)
 
     def _setup_backward_context(self, ctx: Context, inputs: tuple, output: Tensor) -> None:
-        ctx.options = inputs[2:]
+        ctx.options = hashable(inputs[2:])
 
     def _differentiate_backward(self, ctx: Context, ddx: Tensor) -> tuple:
         return self.forward(ddx, *ctx.options), None, *[None] * len(ctx.options)
@@ -95,34 +88,32 @@ class AvgPoolOperators(PoolOperators):
 class MaxPoolOperators(PoolOperators):
     """Its backward pass searches `x` again, which costs less than keeping indices."""
 
-    forward_schema = "(Tensor x, {}, bool return_indices) -> (Tensor, Tensor)"
-
-    def _empty_results(self, x: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
-        y, return_indices = super()._empty_results(x, *options), options[-1]
-        return y, torch.empty_like(y if return_indices else absent(y), dtype=torch.int64)
+    has_indices = True
 
     def _setup_forward_context(self, ctx: Context, inputs: tuple, output: tuple) -> None:
-        x, *ctx.options, _ = inputs
+        x, *window, _, channels_last = inputs
+        ctx.options = hashable([*window, channels_last])
         ctx.save_for_backward(x)
 
     def _differentiate_forward(self, ctx: Context, dy: Tensor, *_: Any) -> tuple:
         return self.backward(dy, *ctx.saved_tensors, *ctx.options), *[None] * len(ctx.options), None
 
     def _setup_backward_context(self, ctx: Context, inputs: tuple, output: Tensor) -> None:
-        _, x, *ctx.options = inputs
-        ctx.save_for_backward(x)
+        ctx.options = hashable(inputs[2:])
+        ctx.save_for_backward(inputs[1])
 
     def _differentiate_backward(self, ctx: Context, ddx: Tensor) -> tuple:
-        _, indices = self.forward(*ctx.saved_tensors, *ctx.options, True)
+        *window, channels_last = ctx.options
+        _, indices = self.forward(*ctx.saved_tensors, *window, True, channels_last)
         picked = ddx.flatten(2).gather(2, indices.flatten(2)).view(indices.shape)
         return picked, None, *[None] * len(ctx.options)
 
 
 WINDOW = "SymInt[] kernel_size, SymInt[] stride, SymInt[] padding"
 
-max_pool = MaxPoolOperators("max_pool", f"{WINDOW}, int[] dilation, bool ceil_mode").forward
+max_pool = MaxPoolOperators("max_pool", f"{WINDOW}, int[] dilation, bool ceil_mode")
 avg_pool = AvgPoolOperators(
     "avg_pool", f"{WINDOW}, bool ceil_mode, bool count_include_pad, int? divisor_override"
-).forward
-adaptive_max_pool = MaxPoolOperators("adaptive_max_pool", "SymInt[] output_size").forward
-adaptive_avg_pool = AvgPoolOperators("adaptive_avg_pool", "SymInt[] output_size").forward
+)
+adaptive_max_pool = MaxPoolOperators("adaptive_max_pool", "SymInt[] output_size")
+adaptive_avg_pool = AvgPoolOperators("adaptive_avg_pool", "SymInt[] output_size")

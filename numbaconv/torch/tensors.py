@@ -1,46 +1,86 @@
 """View PyTorch's tensors as arrays, and run kernels where PyTorch would run its own."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
 
 import ml_dtypes
 import numba
+import numpy as np
 import torch
 from torch import Tensor
 from torch._prims_common import suggest_memory_format
 
-from numbaconv.core.arrays import Array, dense_steps
+from numbaconv.core.arrays import Array, at_address, dense_steps
 from numbaconv.cpu.runtime.threads import Result, at_most, thread_count
 from numbaconv.dispatch import find_device
 
-DTYPES = torch.float32, torch.float64, torch.float16, torch.bfloat16
+DTYPES = {
+    torch.float32: np.dtype(np.float32),
+    torch.float64: np.dtype(np.float64),
+    torch.float16: np.dtype(np.float16),
+    torch.bfloat16: np.dtype(ml_dtypes.bfloat16),
+}
 LEGACY_STREAM = 1  # CUDA's own handle for PyTorch's default stream
 
 
+def unsupported(tensor: Any) -> str | None:
+    """What about this tensor the kernels cannot take, if anything."""
+    if not isinstance(tensor, Tensor):
+        return f"a {type(tensor).__name__}"
+    if tensor.dtype not in DTYPES:
+        return str(tensor.dtype)
+    if not (tensor.is_cpu or tensor.is_cuda or tensor.is_meta):
+        return f"the device {tensor.device.type}"
+    if tensor.layout != torch.strided or tensor.is_nested:
+        return "sparse, nested or oneDNN tensors"
+    return None
+
+
 def as_array(tensor: Tensor) -> Array:
-    """A NumPy or CuPy array on the same memory. Call this inside `run_on`."""
-    if tensor.dtype is torch.bfloat16:  # NumPy has no such type of its own
-        return as_array(tensor.view(torch.int16)).view(ml_dtypes.bfloat16)
-    tensor = tensor.detach()
-    return sys.modules["cupy"].from_dlpack(tensor) if tensor.is_cuda else tensor.numpy()
+    """A NumPy or CuPy array on the same memory. Call this inside `run_on`, and keep the tensor.
+
+    `Tensor.numpy` would forbid resizing the tensor's storage ever after, which FSDP relies on.
+    """
+    dtype = DTYPES.get(tensor.dtype, np.dtype(np.int64))
+    if tensor.is_cuda:
+        bits = tensor.view(torch.int16) if tensor.dtype is torch.bfloat16 else tensor
+        return sys.modules["cupy"].from_dlpack(bits.detach()).view(dtype)
+    strides = tuple(step * dtype.itemsize for step in tensor.stride())
+    return at_address(tensor.data_ptr(), tuple(tensor.shape), strides, dtype)
 
 
-def order_of(*tensors: Tensor) -> torch.memory_format:
-    """The order that PyTorch gives a result of these: channels-last, if any of them is."""
-    orders = map(suggest_memory_format, tensors)
-    plain = torch.contiguous_format
-    return next((order for order in orders if order != plain), plain)
+def prefers_channels_last(*tensors: Tensor) -> bool:
+    """Whether PyTorch takes any of these for channels-last. It has no such order in 1-D."""
+    return any(suggest_memory_format(each) != torch.contiguous_format for each in tensors)
 
 
-def in_order(tensor: Tensor, order: torch.memory_format) -> Tensor:
-    """A dense `tensor` that shows this order even in the strides of its axes of length one."""
-    steps = dense_steps(tuple(tensor.shape), order != torch.contiguous_format)
-    if tensor.stride() == steps:
-        return tensor
-    return tensor.contiguous(memory_format=order).as_strided(tensor.shape, steps)
+def axis_order(ndim: int, channels_last: bool) -> list[int]:
+    """The axes, from the outermost in memory to the innermost."""
+    return [0, *range(2, ndim), 1] if channels_last else [*range(ndim)]
+
+
+def empty_in_order(like: Tensor, shape: Sequence[int], channels_last: bool) -> Tensor:
+    order = axis_order(len(shape), channels_last)
+    return torch.empty_permuted(shape, order, dtype=like.dtype, device=like.device)
+
+
+def as_dense(tensor: Tensor, channels_last: bool | None = None) -> Tensor:
+    """`tensor` or a copy, in the given order or else its nearest.
+
+    The result shows that order even in the strides of its axes of length one.
+    """
+    if channels_last is None:
+        channels_last = prefers_channels_last(tensor)
+    steps = dense_steps(tuple(tensor.shape), channels_last)
+    axes = zip(tensor.shape, tensor.stride(), steps, strict=True)
+    is_dense = all(size == 1 or given == step for size, given, step in axes)
+    # Some gradients are zeros with no memory, and a view can be negated only by a flag.
+    if not (is_dense and tensor.data_ptr()) or tensor.is_neg():
+        return tensor.new_empty_strided(tensor.shape, steps).copy_(tensor)
+    return tensor if tensor.stride() == steps else tensor.as_strided(tensor.shape, steps)
 
 
 def threads_compete() -> bool:

@@ -7,7 +7,7 @@ import pytest
 
 import numbaconv as nc
 from numbaconv.core import cache
-from numbaconv.core.task import Epilogue
+from numbaconv.core.task import RELU
 from numbaconv.cpu.conv.gemm import chunks
 from numbaconv.cpu.runtime import limits, threads
 from numbaconv.cpu.runtime.kernel import parallel, take_jobs
@@ -66,7 +66,7 @@ def test_a_padding_mode_keeps_the_epilogue_and_the_packed_weights(mode, random):
     expected = np.maximum(nc.reference.conv2d(x, weight, **options) + x, 0)
     (step,) = nc.conv2d.prepare(x, weight, **options, algorithm="depthwise").steps
     step.keep_weights_in({})
-    assert step.fuse(Epilogue(x, relu=True))
+    assert step.fuse(RELU._replace(addend=x))
     assert_close(step.run()[0], expected)
     weight[:] = 0
     assert_close(step.run()[0], expected)
@@ -82,6 +82,6 @@ def test_an_epilogue_is_applied_where_infinite_weights_go_to_a_plan_that_cannot_
     weight[3, 0, 0, 0] = np.inf
     options = {"padding": 1, "groups": 16}
     (step,) = nc.conv2d.prepare(x, weight, **options, algorithm="depthwise").steps
-    assert step.fuse(Epilogue(x, relu=True))
+    assert step.fuse(RELU._replace(addend=x))
     expected = np.maximum(nc.reference.conv2d(x, weight, **options) + x, 0)
     np.testing.assert_allclose(step.run()[0], expected, atol=1e-5)

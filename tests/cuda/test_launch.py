@@ -28,7 +28,7 @@ def test_a_second_process_neither_compiles_nor_assembles(tmp_path):
 
 def test_a_recording_serves_other_arrays_epilogues_and_frozen_layers():
     code = """
-        from numbaconv.core.task import Epilogue
+        from numbaconv.core.task import RELU, Epilogue
         from tests.helpers import assert_close
 
         random, made, record = np.random.default_rng(0), [], gpu.record
@@ -42,14 +42,14 @@ def test_a_recording_serves_other_arrays_epilogues_and_frozen_layers():
             assert step.fuse(then)
             expected = nc.reference.conv2d(x.get(), weight.get(), padding=1)
             expected += 0 if then.addend is None else then.addend.get()
-            expected *= expected > 0 if then.relu else 1
+            expected *= expected > 0 if then.activation else 1
             expected *= 1 if then.gate is None else then.gate.get() > 0
             assert_close(step.run()[0].get(), expected)
 
         same, frozen = noise(), [(noise(), {}) for _ in range(2)]
         check(same, same, Epilogue(same))  # one array in three roles must not be recorded as one
         for _ in range(2):
-            for then in Epilogue(), Epilogue(relu=True), Epilogue(noise()), Epilogue(gate=noise()):
+            for then in Epilogue(), RELU, Epilogue(noise()), Epilogue(gate=noise()):
                 check(noise(), noise(), then)
         for _ in range(3):
             for weight, cache in frozen:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import numbaconv as nc
-from numbaconv.core.task import Epilogue
+from numbaconv.core.task import RELU
 from numbaconv.functional import pooling
 from tests.cuda.budget import cost_of
 from tests.cuda.test_machine_code import faults
@@ -167,7 +167,7 @@ def test_depthwise_fuses_the_epilogue(order, random):
     x, addend, gate = map(order, random.standard_normal((3, 2, 5, 9, 6), np.float32))
     weight, bias = random.standard_normal((5, 1, 3, 3), np.float32), np.arange(5, dtype=np.float32)
     call = nc.conv2d.prepare(x, weight, bias, padding=1, groups=5, **EMULATOR)
-    assert call.steps[0].fuse(Epilogue(addend, True, gate))
+    assert call.steps[0].fuse(RELU._replace(addend=addend, gate=gate))
     y = nc.reference.conv2d(x, weight, bias, padding=1, groups=5)
     assert_close(call.run(), np.maximum(y + addend, 0) * (gate > 0))
 

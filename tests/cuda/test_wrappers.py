@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import numbaconv as nc
-from numbaconv.core.task import Epilogue
+from numbaconv.core.task import RELU, Epilogue
 from tests.helpers import assert_close, needs
 
 pytest.importorskip("numba_cuda")
@@ -65,7 +65,7 @@ def test_the_epilogue_is_fused(wrapped, algorithm, chunks, launched, random):
     dtype = prepare().task.results[0].dtype
     addend, gate = random.standard_normal((2, *plain.shape)).astype(dtype)
     for epilogue, expected in [
-        (Epilogue(addend, relu=True), (plain + addend).clip(0)),
+        (RELU._replace(addend=addend), (plain + addend).clip(0)),
         (Epilogue(addend, gate=gate), np.where(gate > 0, plain + addend, 0)),
     ]:
         step = prepare()

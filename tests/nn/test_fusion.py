@@ -5,7 +5,7 @@ import pytest
 
 import numbaconv as nc
 from numbaconv import nn
-from numbaconv.core.task import Epilogue
+from numbaconv.core.task import RELU, Epilogue
 from numbaconv.cpu.common.panels import WeightPacking
 from tests.helpers import assert_close, needs
 
@@ -35,8 +35,8 @@ def test_a_fused_epilogue(name, shapes, options, mark, random, guarded):
     plain = getattr(nc, name)(*arrays, **options)
     addend, gate = noise(plain.shape), noise(plain.shape)
     for epilogue, expected in [
-        (Epilogue(relu=True), plain.clip(0)),
-        (Epilogue(addend, True), (plain + addend).clip(0)),
+        (RELU, plain.clip(0)),
+        (RELU._replace(addend=addend), (plain + addend).clip(0)),
         (Epilogue(addend, gate=gate), np.where(gate > 0, plain + addend, 0)),
     ]:
         call = getattr(nc, name).prepare(*arrays, **options)
@@ -65,7 +65,7 @@ def test_an_epilogue_on_cuda(name, stride, algorithm, channels, groups, dtype, r
     plain = getattr(nc.reference, name)(*arrays, stride, groups=groups)
     addend, gate = random.standard_normal((2, *plain.shape)).astype(dtype)
     for epilogue, expected in [
-        (Epilogue(addend, True), (plain + addend).clip(0)),
+        (RELU._replace(addend=addend), (plain + addend).clip(0)),
         (Epilogue(gate=gate), np.where(gate > 0, plain, 0)),
     ]:
         call = getattr(nc, name).prepare(

@@ -1,7 +1,9 @@
 """Accelerated modules beside PyTorch's own, and what people do with a model afterwards."""
 
 import copy
+import gc
 import io
+import weakref
 from functools import partial
 
 import pytest
@@ -13,6 +15,8 @@ torch = pytest.importorskip("torch")
 
 from torch import nn  # noqa: E402
 from torch.nn.utils import parametrizations, parametrize  # noqa: E402
+from torch.nn.utils._per_sample_grad import call_for_per_sample_grads  # noqa: E402
+from torch.utils.flop_counter import FlopCounterMode  # noqa: E402
 
 from numbaconv.torch import accelerate  # noqa: E402
 from tests.torch.helpers import (  # noqa: E402
@@ -73,6 +77,9 @@ def seeded():
     torch.manual_seed(0)
 
 
+pytestmark = pytest.mark.usefixtures("always_on_kernels")
+
+
 @pytest.fixture
 def x():
     return torch.randn(SHAPES["2d"])
@@ -84,10 +91,10 @@ def x():
 def test_module_matches_pytorch(build, layout):
     ours, theirs = ours_and_theirs(build())
     x = LAYOUTS[layout](torch.randn(SHAPES[build.func.__name__[-2:]]))
-    results, expected = outcome_on_kernels(ours, x), outcome(theirs, x)
+    is_left = layout == "channels-last" and build.func.__name__.endswith("Pool1d")
+    results, expected = (outcome if is_left else outcome_on_kernels)(ours, x), outcome(theirs, x)
     assert_close(results, expected)
-    keeps_order = layout == "channels-last" and x.dim() > 3  # PyTorch has no such order in 1-D
-    assert (results[0].movedim(1, -1) if keeps_order else results[0]).is_contiguous()
+    assert results[0].stride() == expected[0].stride()
 
 
 @pytest.mark.parametrize("channels", [1, 4])
@@ -108,7 +115,7 @@ def test_the_model_keeps_its_identity(x):
     before = [*model.modules(), *model.parameters()], [*model.state_dict()]
     assert accelerate(accelerate(model)) is model
     assert ([*model.modules(), *model.parameters()], [*model.state_dict()]) == before
-    assert isinstance(model[0], nn.Conv2d)
+    assert [type(each) for each in model] == [type(each) for each in network()]
     assert "(0): numbaconv.Conv2d(4, 6," in repr(model)
     outcome_on_kernels(model, x)
     assert calls == ["forward", "backward"]
@@ -251,6 +258,11 @@ def test_what_cannot_be_served_is_left_alone_and_listed():
     assert "numbaconv.Pointwise" in repr(model)
 
 
+def per_sample_gradients(layer, x):
+    call_for_per_sample_grads(layer, batch_size=len(x))(x).square().sum().backward()
+    return layer.weight.grad_sample
+
+
 @pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")  # from inside `jvp`
 @pytest.mark.parametrize(
     "use",
@@ -258,15 +270,135 @@ def test_what_cannot_be_served_is_left_alone_and_listed():
         lambda model, x: model[2](x.long()),
         lambda model, x: torch.func.vmap(torch.func.grad(lambda x: model(x[None]).sum()))(x),
         lambda model, x: torch.func.jvp(model, (x,), (x,)),
-        lambda model, x: torch.fx.symbolic_trace(model)(x),
+        lambda model, x: per_sample_gradients(model[0], x),
     ],
-    ids=["integers", "per-sample gradients", "jvp", "fx"],
+    ids=["integers", "per-sample gradients", "jvp", "expanded weights"],
 )
 def test_other_calls_go_to_pytorch_with_a_warning(x, use):
     ours, theirs = ours_and_theirs(network())
     with pytest.warns(UserWarning, match="numbaconv cannot take .* runs on PyTorch"):
         result = use(ours, x)
     assert_close(result, use(theirs, x))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.* is deprecated")
+def test_tracers(x):
+    ours, theirs = ours_and_theirs(network())
+    assert_close(outcome_on_kernels(torch.fx.symbolic_trace(ours), x), outcome(theirs, x))
+    assert "numbaconv::" not in str(torch.jit.trace(ours, x).inlined_graph)
+    for strict in False, True:
+        exported = torch.export.export(ours, (x,), strict=strict).module()
+        assert_close(outcome_on_kernels(exported, x)[0], theirs(x))
+    assert_close(torch.compile(ours[0], backend="eager", fullgraph=True)(x), theirs[0](x))
+
+
+class Functional(nn.Module):
+    def forward(self, x):
+        return nn.functional.max_pool2d(x, 2)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.* is deprecated")
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda x: Functional(), r"nothing is accelerated.*backend="),
+        (lambda x: torch.export.export(network(), (x,)).module(), r"graph of calls.*backend="),
+        (lambda x: torch.jit.script(network()), r"0 \(RecursiveScriptModule\): it is TorchScript"),
+    ],
+)
+def test_a_model_with_nothing_to_accelerate_is_told_so(x, build, message):
+    with pytest.warns(UserWarning, match=message):
+        accelerate(build(x))
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same' with even kernel")
+@pytest.mark.parametrize("options", [(2, "same", "zeros"), (3, 1, "circular")])
+def test_the_input_may_be_overwritten_where_pytorch_pads_a_copy(x, options):
+    def gradients(conv):
+        h = x.requires_grad_() * 1
+        h += conv(h)
+        return torch.autograd.grad(h.square().sum(), [x, conv.weight])
+
+    size, padding, mode = options
+    ours, theirs = ours_and_theirs(nn.Conv2d(4, 4, size, padding=padding, padding_mode=mode))
+    for _ in range(3):
+        assert_close(gradients(ours), gradients(theirs))
+
+
+def test_flop_counter_mode_counts_as_before(x):
+    def count(model):
+        with FlopCounterMode(display=False) as counter:
+            model(x.requires_grad_() * 1).sum().backward()
+        return counter.get_total_flops()
+
+    grouped = nn.Conv2d(4, 4, 3, groups=2, padding=1, padding_mode="replicate")
+    ours, theirs = ours_and_theirs(network())
+    assert count(ours) == count(theirs) > 50_000
+    with torch.no_grad(), FlopCounterMode(display=False) as counter:
+        accelerate(grouped)(x)
+    assert counter.get_total_flops() == 2 * x.numel() * 2 * 9
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, lambda conv: conv._replicate_for_data_parallel()])
+def test_a_shallow_copy_runs_with_its_own_weights(x, duplicate):
+    ours, theirs = ours_and_theirs(nn.Conv2d(4, 6, 3, bias=False))
+    twin = duplicate(ours)
+    twin._parameters = {"weight": 2 * ours.weight, "bias": None}
+    with Operators() as names:
+        y = twin(x)
+    assert names == {"numbaconv::conv"}
+    assert_close([y, ours(x)], [2 * theirs(x), theirs(x)])
+
+
+def test_a_deleted_model_is_freed_at_once(x):
+    model = accelerate(network())
+    for _ in range(3):
+        model(x).sum().backward()
+    weight = weakref.ref(model[0].weight)
+    gc.disable()
+    try:
+        del model
+        assert weight() is None
+    finally:
+        gc.enable()
+
+
+def test_storage_stays_resizable(x):
+    conv = accelerate(nn.Conv2d(4, 6, 3))
+    assert all(each.untyped_storage().resizable() for each in (conv(x), x, conv.weight))
+
+
+@pytest.mark.parametrize("build", MODULES, ids=lambda build: build.func.__name__)
+@pytest.mark.filterwarnings("ignore:Using padding='same' with even kernel")
+def test_repeated_calls_follow_new_values(build):
+    """The third call is the first that is replayed."""
+    ours, theirs = ours_and_theirs(build())
+    for layout in ["contiguous"] * 3 + ["strided"] * 3:
+        x = LAYOUTS[layout](torch.randn(SHAPES[build.func.__name__[-2:]]))
+        for own, other in zip(ours.parameters(), theirs.parameters(), strict=True):
+            own.data.copy_(other.data.normal_())
+        assert_close(outcome(ours, x), outcome(theirs, x))
+        with torch.no_grad():
+            assert_close(ours(x), theirs(x))
+
+
+def test_a_replayed_call_takes_unusual_values_and_gradients():
+    ours, theirs = ours_and_theirs(nn.Conv2d(32, 32, 3, padding=1))
+    x = torch.randint(0, 9, (2, 32, 16, 16)).float()
+    for _ in range(3):
+        outcome(ours, x)
+    for conv in ours, theirs:
+        conv.weight.data.mul_(50).round_()
+        conv.bias.data.zero_()
+    assert torch.equal(ours(x), theirs(x))
+    ours(x).sgn().sum().backward()  # that gradient is zeros with no memory
+    assert not ours.weight.grad.any()
+    small = torch.randn(2, 32, 2, 2)
+    jacobians = [
+        torch.autograd.functional.jacobian(lambda x, f=conv: f(x)[0, 0], small, vectorize=True)
+        for conv in (ours, theirs)
+    ]
+    assert_close(*jacobians)
 
 
 def test_bad_input(x):

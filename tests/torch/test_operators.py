@@ -21,6 +21,7 @@ from numbaconv.torch.tensors import _pytorchs_stream  # noqa: E402
 from tests.helpers import interrupted_everywhere  # noqa: E402
 from tests.torch.helpers import assert_close, network, ours_and_theirs, outcome  # noqa: E402
 
+pytestmark = pytest.mark.usefixtures("always_on_kernels")
 operators = torch.ops.numbaconv
 X = (1, 2, 4, 3)
 CALLS = {

@@ -24,6 +24,7 @@ from numbaconv.core.arrays.outputs import check_out, may_overlap
 from numbaconv.core.arrays.placement import (
     arange_beside,
     as_dense,
+    at_address,
     beside,
     channels_last,
     copy_of,

@@ -12,6 +12,8 @@ from numbaconv.core.arrays.abstract import AbstractArray, Array, on_gpu
 from numbaconv.core.arrays.inputs import as_array
 from numbaconv.core.arrays.layout import CACHE_LINE, Format, dense_steps, format_of, is_usable
 
+ENDLESS = c_char * 2**56  # one type for every size, since ctypes never frees one
+
 
 def flat(array: Array) -> Array:
     """A one-dimensional view of a dense array, in memory order."""
@@ -53,6 +55,15 @@ def empty(shape: tuple[int, ...], form: Format) -> np.ndarray:
     offset = -addressof(c_char.from_buffer(memory.data)) % CACHE_LINE
     strides = dense_steps(shape, channels_last, dtype.itemsize)
     return np.ndarray(shape, dtype, memory, offset, strides)
+
+
+def at_address(
+    address: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype
+) -> np.ndarray:
+    """An array over memory that the caller keeps alive. No stride may be negative."""
+    if 0 in shape:
+        return np.empty(shape, dtype)
+    return np.ndarray(shape, dtype, ENDLESS.from_address(address), 0, strides)
 
 
 def channels_last(x: ArrayLike) -> np.ndarray:

@@ -18,3 +18,15 @@ def where_positive(value: Value, gate: Value) -> Value:
 
 def square_root(x: Value) -> Value:
     return np.sqrt(x)
+
+
+# A GPU has no bodies for the rest.
+
+
+def clamp(x: Value, low: float, high: float) -> Value:
+    """A NaN stays one."""
+    return np.clip(x, low, high)
+
+
+def exponential(x: Value) -> Value:
+    return np.exp(x)

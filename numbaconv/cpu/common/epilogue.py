@@ -5,27 +5,39 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numbaconv.core.formulas.primitives import positive_part, where_positive
+from numbaconv.core.formulas import activations
+from numbaconv.core.formulas.primitives import where_positive
 from numbaconv.core.task import Epilogue
 from numbaconv.cpu import simd
 from numbaconv.cpu.runtime.kernel import Flat, Table, compiled, inlined
 from numbaconv.cpu.runtime.launch import flat_operand
 
 LOOKAHEAD = 12  # pixels
+# A kernel takes its activation as a number, so that one compilation serves them all.
+ACTIVATIONS = (
+    activations.relu,
+    activations.relu6,
+    activations.hardswish,
+    activations.silu,
+    activations.gelu,
+    activations.tanh_gelu,
+)
+NO_ACTIVATION, RELU, RELU6, HARDSWISH, SILU, GELU, TANH_GELU = range(1 + len(ACTIVATIONS))
+relu, relu6, hardswish, silu, gelu, tanh_gelu = map(inlined, ACTIVATIONS)
 
 
 class FlatEpilogue(NamedTuple):
     """An `Epilogue` as kernels take it. Its arrays are laid out as the result is, or are empty."""
 
     addend: Flat
-    relu: bool
+    activation: int
     gate: Flat
 
 
 def flat_epilogue(epilogue: Epilogue, dtype: np.dtype) -> FlatEpilogue:
     addend = _absent(dtype) if epilogue.addend is None else flat_operand(epilogue.addend)
     gate = _absent(dtype) if epilogue.gate is None else flat_operand(epilogue.gate)
-    return FlatEpilogue(addend, epilogue.relu, gate)
+    return FlatEpilogue(addend, (None, *ACTIVATIONS).index(epilogue.activation), gate)
 
 
 @cache
@@ -36,19 +48,34 @@ def _absent(dtype: np.dtype) -> np.ndarray:
 @np.errstate(invalid="ignore", over="ignore")
 def apply_with_numpy(epilogue: Epilogue, result: np.ndarray) -> None:
     values = result if epilogue.addend is None else result + epilogue.addend
-    values = positive_part(values) if epilogue.relu else values
+    values = values if epilogue.activation is None else epilogue.activation(values)[0]
     result[...] = values if epilogue.gate is None else where_positive(values, epilogue.gate)
 
 
 @inlined
 def is_active(epilogue: FlatEpilogue) -> bool:
-    return epilogue.relu or len(epilogue.addend) > 0 or len(epilogue.gate) > 0
+    return (
+        epilogue.activation != NO_ACTIVATION or len(epilogue.addend) > 0 or len(epilogue.gate) > 0
+    )
 
 
 @inlined
 def epilogue_from(epilogue: FlatEpilogue, start: int) -> FlatEpilogue:
     """The epilogue of `result[start:]`."""
-    return FlatEpilogue(epilogue.addend[start:], epilogue.relu, epilogue.gate[start:])
+    return FlatEpilogue(epilogue.addend[start:], epilogue.activation, epilogue.gate[start:])
+
+
+@inlined
+def activated(vector: simd.Vector, activation: int) -> tuple:
+    if activation == RELU:
+        return relu(vector)
+    if activation == RELU6:
+        return relu6(vector)
+    if activation == HARDSWISH:
+        return hardswish(vector)
+    if activation == SILU:
+        return silu(vector)
+    return gelu(vector) if activation == GELU else tanh_gelu(vector)
 
 
 @inlined
@@ -56,8 +83,8 @@ def finished(vector: simd.Vector, epilogue: FlatEpilogue, index: int, count: int
     """A vector of results that is about to be stored at `index`, after the epilogue."""
     if len(epilogue.addend):
         vector += simd.load(vector, epilogue.addend, index, count)
-    if epilogue.relu:
-        vector = positive_part(vector)
+    if epilogue.activation != NO_ACTIVATION:
+        (vector,) = activated(vector, epilogue.activation)
     if len(epilogue.gate):
         vector = where_positive(vector, simd.load(vector, epilogue.gate, index, count))
     return vector

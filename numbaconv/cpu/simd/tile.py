@@ -190,6 +190,9 @@ def add_row_or_rows(
     def codegen(context: Context, builder: Builder, signature: Signature, args: Values) -> Value:
         one, each = Memory(context, builder, row, args[1]), Memory(context, builder, c, args[2])
         has_row, terms = cgutils.is_true(builder, one.array.nitems), []
+        if context.enable_boundscheck:  # the loads below cannot be checked; the store to `c` is
+            with builder.if_then(has_row):
+                one.checked(INDEX(0), INDEX(tile.vectors * tile.lanes), one.element)
         for offset in _row_offsets(tile, Memory(context, builder, rows, args[3]), args[4]):
             pointers = one.pointer(INDEX(0), one.element), each.pointer(offset, each.element)
             own = each.at_address(builder.ptrtoint(builder.select(has_row, *pointers), INDEX))

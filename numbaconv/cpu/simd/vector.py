@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
+from math import factorial, log
 
 from llvmlite import ir
 from numba import types
@@ -14,6 +15,7 @@ from numbaconv.cpu.simd.memory import INDEX, Memory, broadcast, call, lane_mask,
 from numbaconv.cpu.simd.target import lanes
 
 FUSABLE = ("contract",)  # a product and a sum may become one instruction; NaNs keep their meaning
+LOG_2 = 355 / 512, -2.1219444005469058e-4  # in two parts, the first of which multiplies exactly
 
 
 class SimdType(types.Type):
@@ -58,6 +60,10 @@ def _define(
         ]
         return emit(builder, *operands)
 
+    if arity == 3:
+        type_callable(function)(lambda _: lambda first, second, third: result_type(first))
+        lower_builtin(function, SimdType, types.Number, types.Number)(lower)
+        return
     if arity == 1:
         type_callable(function)(lambda _: lambda only: result_type(only))
         lower_builtin(function, SimdType)(lower)
@@ -89,6 +95,40 @@ def absolute(builder: Builder, x: Value) -> Value:
     return call(builder, f"llvm.fabs.{suffix(x.type)}", x.type, x)
 
 
+def clamp(builder: Builder, x: Value, low: Value, high: Value) -> Value:
+    x = builder.select(builder.fcmp_ordered("<", x, low), low, x)
+    return builder.select(builder.fcmp_ordered(">", x, high), high, x)
+
+
+def exponential(builder: Builder, x: Value) -> Value:
+    """`2**n * exp(r)`, where `x = n * log(2) + r`. Taylor's series gives `exp(r)`.
+
+    Within a factor of two of overflow it gives infinity, and for subnormal results zero.
+    """
+    fraction_bits, bias, terms = (
+        (23, 127, 8) if x.type.element == ir.FloatType() else (52, 1023, 14)
+    )
+
+    def multiply_add(value: Value, factor: Value, addend: Value) -> Value:
+        return builder.fadd(builder.fmul(value, factor, flags=FUSABLE), addend, flags=FUSABLE)
+
+    def constant(number: float) -> Value:
+        return x.type([number] * x.type.count)
+
+    x = clamp(builder, x, constant(-bias * log(2)), constant((bias + 1) * log(2)))
+    # Adding this rounds to an integer, and leaves the exponent of `2**n` in the lowest bits.
+    rounder = constant(1.5 * 2**fraction_bits + bias)
+    shifted = multiply_add(x, constant(1 / log(2)), rounder)
+    n, exponent = builder.fsub(shifted, rounder), _as_integers(builder, shifted)
+    power = builder.shl(exponent, exponent.type([fraction_bits] * x.type.count))
+    for part in LOG_2:
+        x = multiply_add(n, constant(-part), x)
+    series = constant(1 / factorial(terms - 1))
+    for degree in reversed(range(terms - 1)):
+        series = multiply_add(series, x, constant(1 / factorial(degree)))
+    return builder.fmul(series, builder.bitcast(power, x.type))
+
+
 for _plus in (operator.add, operator.iadd):
     _define(_plus, lambda builder, *pair: builder.fadd(*pair, flags=FUSABLE))
 _define(operator.sub, lambda builder, *pair: builder.fsub(*pair, flags=FUSABLE))
@@ -101,7 +141,10 @@ _define(operator.lt, lambda builder, *pair: builder.fcmp_ordered("<", *pair), 2,
 _define(operator.gt, lambda builder, *pair: builder.fcmp_ordered(">", *pair), 2, types.boolean)
 _define(operator.eq, lambda builder, *pair: builder.fcmp_ordered("==", *pair), 2, types.boolean)
 _define(operator.ne, _differ, 2, types.boolean)
+_define(operator.neg, lambda builder, x: builder.fneg(x), 1)
 _define(abs, absolute, 1)
+_define(primitives.clamp, clamp, 3)
+_define(primitives.exponential, exponential, 1)
 _define(primitives.where_positive, where_positive)
 _define(primitives.positive_part, positive_part, 1)
 _define(

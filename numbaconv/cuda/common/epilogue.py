@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from numbaconv.core.formulas import activations
 from numbaconv.core.formulas.primitives import positive_part, where_positive
 from numbaconv.core.task import Epilogue
 from numbaconv.cuda.common.intrinsics import is_given, like, read
@@ -32,7 +33,8 @@ class KernelEpilogue(NamedTuple):
     def of(cls, result: DeviceArray, bias: DeviceArray, then: Epilogue) -> "KernelEpilogue":
         null, given = NullPointer(result.dtype), (bias, then.addend, then.gate)
         bias, addend, gate = (null if each is None else each for each in given)
-        return cls(bias, addend, gate, np.int32(then.relu), np.int32(bool(then)))
+        relu = (None, activations.relu).index(then.activation)
+        return cls(bias, addend, gate, np.int32(relu), np.int32(bool(then)))
 
 
 @device_function

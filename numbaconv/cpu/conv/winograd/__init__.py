@@ -16,7 +16,7 @@ exchanged, and a padding of `kernel span - 1 - padding`.
     block       up to 64 tiles, whose buffers fit the cache
     item, job   one panel of one block; a run of items that one thread takes
     part        one thread's call of a kernel
-    epilogue    what a layer does to a result as it is stored: a sum, then a ReLU or its gradient
+    epilogue    what a layer does to a result as it is stored: a sum, then an activation
     frozen      weights that never change, so that their transform is made only once
 
 Read in this order:

@@ -11,6 +11,7 @@ returns, Python does it, and the loop goes on. A program never changes, so threa
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from struct import Struct
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,8 +29,9 @@ from numbaconv.cpu.runtime.replay.placeholder import Allocation, View
 FINISHED, UNALIGNED, OUT_OF_BOUNDS = -1, -2, -3  # or else the loop returns the number of an exit
 SMALL_RESULT = 2**14  # bytes. Aligning one would take longer than that could save.
 
-# CPython's and NumPy's binary interfaces: where a tuple has its items, and an array its address.
-FIRST_ITEM, DATA = tuple.__basicsize__, object.__basicsize__
+# CPython's and NumPy's binary interfaces: where a tuple or `bytes` has its items, and an array its
+# address.
+FIRST_ITEM, FIRST_BYTE, DATA = tuple.__basicsize__, bytes.__basicsize__ - 1, object.__basicsize__
 
 
 class Entry(NamedTuple):
@@ -70,14 +72,23 @@ def run_entries(
     words: Table,
     patches: Sequence[Patch],
     alignments: Table,
+    addresses: int,
+    address_count: int,
     array_tuple: int,
     first: int,
 ) -> int:
-    """`array_tuple` is the `id` of a tuple of the arrays, so that one loop serves any of them."""
+    """The first arrays come as packed `addresses`, and the rest in a tuple.
+
+    Both are passed by their `id`, so that one loop serves any number of arrays, of any types.
+    """
     simd.keep_small()
     starts = simd.zeros_on_stack(len(alignments) + 1)
     for number in range(len(alignments) + 1):
-        starts[number] = simd.word_at(simd.word_at(array_tuple + FIRST_ITEM + 8 * number) + DATA)
+        if number < address_count:
+            starts[number] = simd.word_at(addresses + FIRST_BYTE + 8 * number)
+        else:
+            array = simd.word_at(array_tuple + FIRST_ITEM + 8 * (number - address_count))
+            starts[number] = simd.word_at(array + DATA)
         if number == len(alignments):
             starts[number] += -starts[number] % CACHE_LINE
         elif starts[number] & alignments[number] - 1:
@@ -114,7 +125,7 @@ def _compiled_loop() -> Callable[..., int]:
     """Called this way, Numba does not look up the arguments' types."""
     entries, patches = (from_dtype(row_dtype(row))[::1] for row in (Entry, Patch))
     table, number = types.int64[::1], types.int64
-    signature = types.boolean, entries, table, patches, table, number, number
+    signature = types.boolean, entries, table, patches, table, number, number, number, number
     run_entries.compile(signature)
     return run_entries.get_overload(signature)
 
@@ -137,22 +148,37 @@ class Program:
             *map(_allocator, results),
             partial(np.empty, arena_bytes + CACHE_LINE, np.uint8),
         ]
-        self._returned = returned
+        self._returned, self._pack = returned, Struct(f"{len(code.alignments)}Q").pack
         self._returns_one = len(results) == 1 and _is_whole(returned, results[0])
 
     def __call__(self, given: Sequence[np.ndarray]) -> Any:
         """What the recorded function would return. `UNALIGNED` if a given array is."""
         bases = (*given, *[allocate() for allocate in self._allocators])
-        stop = threads.run(self._loop, self._parts, *self.code, id(bases), 0)
-        while stop != FINISHED:
-            if stop == UNALIGNED:
-                return UNALIGNED
-            if stop == OUT_OF_BOUNDS:  # only possible under NUMBA_BOUNDSCHECK=1
-                raise IndexError("a kernel went out of bounds")
+        stop = threads.run(self._loop, self._parts, *self.code, 0, 0, id(bases), 0)
+        if stop != FINISHED and self._resume(stop, bases) == UNALIGNED:
+            return UNALIGNED
+        return bases[-2] if self._returns_one else self._filled(self._returned, bases)
+
+    def run_at(self, *addresses: int) -> bool:
+        """Run a function that returns nothing, on another library's memory. False if unaligned."""
+        packed, arena = self._pack(*addresses), (self._allocators[-1](),)
+        where = id(packed), len(addresses), id(arena)
+        stop = threads.run(self._loop, self._parts, *self.code, *where, 0)
+        if stop == FINISHED:
+            return True
+        given = zip(addresses, self._places, strict=False)
+        bases = [arrays.at_address(at, own.shape, own.strides, own.dtype) for at, own in given]
+        return self._resume(stop, (*bases, *arena)) == FINISHED
+
+    def _resume(self, stop: int, bases: tuple[np.ndarray, ...]) -> int:
+        """Take each exit at which the loop stops, until it ends."""
+        while stop >= 0:
             function, arguments, options, next_entry = self.exits[stop]
             function(*self._filled(arguments, bases), **dict(self._filled(options, bases)))
-            stop = threads.run(self._loop, self._parts, *self.code, id(bases), next_entry)
-        return bases[-2] if self._returns_one else self._filled(self._returned, bases)
+            stop = threads.run(self._loop, self._parts, *self.code, 0, 0, id(bases), next_entry)
+        if stop == OUT_OF_BOUNDS:  # only possible under NUMBA_BOUNDSCHECK=1
+            raise IndexError("a kernel went out of bounds")
+        return stop
 
     def _filled(self, value: Any, bases: tuple[np.ndarray, ...]) -> Any:
         def array_of(view: View) -> np.ndarray:

@@ -23,7 +23,13 @@ from functools import cache
 import numpy as np
 
 from numbaconv.cpu import simd
-from numbaconv.cpu.common.epilogue import FlatEpilogue, epilogue_from, finished, scatter_finished
+from numbaconv.cpu.common.epilogue import (
+    NO_ACTIVATION,
+    FlatEpilogue,
+    epilogue_from,
+    finished,
+    scatter_finished,
+)
 from numbaconv.cpu.common.indirection import clear_padding, list_pixels, pack_block
 from numbaconv.cpu.common.microkernel import MatrixA, MatrixC, multiply
 from numbaconv.cpu.common.packing import scatter
@@ -165,7 +171,7 @@ def kernel_for(scheme: Scheme) -> Kernel:
                     fused = epilogue_from(epilogue, corner + column)
                 else:  # the epilogue waits for the copy to the target
                     outputs = buffers.target
-                    fused = FlatEpilogue(epilogue.addend[:0], False, epilogue.gate[:0])
+                    fused = FlatEpilogue(epilogue.addend[:0], NO_ACTIVATION, epilogue.gate[:0])
                 arguments = geometry, buffers, tiles, panel, outputs, fused
                 progress = transform_outputs(*arguments, np.int64(0))
                 if progress.spoiled:  # go through all tiles again, with those columns as suspects

@@ -1,0 +1,140 @@
+"""Keep activations channels-last, in a graph that was traced in another order.
+
+The kernels' results are channels-last, and most operators pass that order on. The graph's outputs,
+and any operator that may depend on strides, get a copy in the order that was traced. Inductor fuses
+nearly all such copies into their neighbours.
+"""
+
+from collections.abc import Sequence
+from operator import getitem
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._prims_common import compute_elementwise_output_logical_to_physical_perm
+from torch.fx import Graph, Node, map_arg
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from numbaconv.torch.compiler.replacement import add_call, evaluate
+from numbaconv.torch.compiler.segments import SEGMENT
+from numbaconv.torch.operators import OPERATORS
+from numbaconv.torch.tensors import axis_order
+from numbaconv.torch.translation import value_of
+
+aten, prims = torch.ops.aten, torch.ops.prims
+VIEWS = {
+    *(aten.alias, aten.detach, aten.expand, aten.permute, aten.select, aten.slice, aten.split),
+    *(aten.split_with_sizes, aten.squeeze, aten.t, aten.transpose, aten.unsqueeze, aten.view),
+}
+# Beside the views and the pointwise operators, these give the same values for any strides.
+TAKE_ANY_ORDER = {
+    *(aten.amax, aten.amin, aten.mean, aten.sum, aten.var, aten.var_mean),
+    *(aten._to_copy, prims.convert_element_type, aten.cat, aten.clone, aten.constant_pad_nd),
+    *(aten.hardswish, aten.hardswish_backward, aten.hardsigmoid, aten.hardtanh_backward),
+    *(aten._native_batch_norm_legit_functional, aten._native_batch_norm_legit_no_training),
+    *(aten.native_batch_norm_backward, aten._unsafe_index),
+    *(aten.upsample_nearest2d, aten.upsample_bilinear2d),
+}
+
+
+def keep_channels_last(graph: Graph) -> None:
+    orders = Orders(graph)
+    for node in [*graph.nodes]:
+        if node.target is SEGMENT:
+            node.update_arg(1, [orders.channels_last(x, node) for x in node.args[1]])
+            evaluate(node)
+        elif operator := OPERATORS.get(node.target):
+            for number in range(operator.images):
+                node.update_arg(number, orders.channels_last(node.args[number], node))
+            evaluate(node)
+        elif node.target is getitem and node.args[0].target in (SEGMENT, *OPERATORS):
+            evaluate(node)
+        elif any(map(orders.has_changed, node.all_input_nodes)) and not _follows(node):
+            orders.restore_inputs(node)
+
+
+def _follows(node: Node) -> bool:
+    """Let a node take its inputs' new strides, if it can."""
+    kind = getattr(node.target, "overloadpacket", None)
+    is_pointwise = kind and torch.Tag.pointwise in node.target.tags
+    is_free = is_pointwise or kind in TAKE_ANY_ORDER or _is_view(node)
+    if not is_free or node.is_impure():
+        return False
+    if kind is aten.clone:
+        node.kwargs = {}
+    try:
+        evaluate(node)
+    except (RuntimeError, ValueError):  # a view that these strides do not allow
+        return False
+    return True
+
+
+def _is_view(node: Node) -> bool:
+    if node.target is getitem:
+        return True
+    changes_dtype = node.target is aten.view.dtype
+    return getattr(node.target, "overloadpacket", None) in VIEWS and not changes_dtype
+
+
+class Orders:
+    """Makes the copies, each at most once."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._traced = {node: value_of(node) for node in graph.nodes}
+        self._restored: dict[Node, Node] = {}
+        self._channels_last: dict[Node, Node] = {}
+
+    def has_changed(self, node: Node) -> bool:
+        new = value_of(node)
+        return not _have_same_strides(self._traced.get(node, new), new)
+
+    def channels_last(self, node: Node, user: Node) -> Node:
+        x = value_of(node)
+        order = axis_order(x.dim(), channels_last=True)
+        if _have_same_strides(x, torch.empty_permuted(x.shape, order, device=x.device)):
+            return node
+        if node not in self._channels_last:
+            self._channels_last[node] = _copy(node, order, user)
+        return self._channels_last[node]
+
+    def restore_inputs(self, node: Node) -> None:
+        node.args, node.kwargs = map_arg((node.args, node.kwargs), lambda x: self._restore(x, node))
+
+    def _restore(self, node: Node, user: Node) -> Node:
+        """A view is taken again, of its restored base, so that it still shares that memory."""
+        if not self.has_changed(node):
+            return node
+        if node not in self._restored:
+            is_result = node.target is getitem and not _is_view(node.args[0])
+            if _is_view(node) and not is_result:
+                base, *rest = node.args
+                restored = add_call(user, node.target, self._restore(base, user), *rest)
+            else:
+                restored = _copy(node, _order_of(self._traced[node]), user)
+            self._restored[node] = restored
+        return self._restored[node]
+
+
+def _order_of(x: Tensor) -> Sequence[int]:
+    return compute_elementwise_output_logical_to_physical_perm(x)[0]
+
+
+def _copy(node: Node, order: Sequence[int], user: Node) -> Node:
+    """A dense copy with this order of axes in memory."""
+    permuted = add_call(user, aten.permute.default, node, [*order])
+    dense = add_call(user, aten.clone.default, permuted, memory_format=torch.contiguous_format)
+    inverse = [order.index(axis) for axis in range(len(order))]
+    return add_call(user, aten.permute.default, dense, inverse)
+
+
+def _have_same_strides(one: Any, other: Any) -> bool:
+    """Those of axes of length one do not count."""
+    if isinstance(one, tuple | list):
+        return all(map(_have_same_strides, one, other))
+    if one is other or not (isinstance(one, Tensor) and isinstance(other, Tensor)):
+        return True
+    axes = zip(one.shape, one.stride(), other.stride(), strict=False)
+    return all(
+        statically_known_true(size == 1) or statically_known_true(step == other_step)
+        for size, step, other_step in axes
+    )
