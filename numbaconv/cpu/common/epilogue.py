@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from numbaconv.core.formulas import activations
-from numbaconv.core.formulas.primitives import where_positive
+from numbaconv.core.formulas.primitives import clamp, where_positive
 from numbaconv.core.task import Epilogue
 from numbaconv.cpu import simd
 from numbaconv.cpu.runtime.kernel import Flat, Table, compiled, inlined
@@ -91,6 +91,20 @@ def finished(vector: simd.Vector, epilogue: FlatEpilogue, index: int, count: int
 
 
 @compiled
+def scatter_clamped(
+    array: Flat, offsets: Table, buffer: Flat, slots: Table, channels: int, high: float
+) -> None:
+    """The commonest epilogue, with no branch or mask. Beside a 1x1 product, those would show."""
+    simd.keep_small()
+    lanes = simd.lanes_of(buffer)
+    for pixel in range(len(offsets)):
+        offset, slot = simd.read(offsets, pixel), simd.read(slots, pixel)
+        for channel in range(0, channels, lanes):
+            vector = simd.load(buffer, buffer, slot + channel, lanes)
+            simd.store(clamp(vector, 0, high), array, offset + channel, lanes)
+
+
+@compiled
 def scatter_finished(
     array: Flat, offsets: Table, buffer: Flat, slots: Table, channels: int, epilogue: FlatEpilogue
 ) -> None:
@@ -98,6 +112,10 @@ def scatter_finished(
     simd.keep_small()
     lanes = simd.lanes_of(buffer)
     other = epilogue.addend if len(epilogue.addend) else epilogue.gate
+    if epilogue.activation in (RELU, RELU6) and not len(other) and not channels % lanes:
+        high = 6.0 if epilogue.activation == RELU6 else np.inf
+        scatter_clamped(array, offsets, buffer, slots, channels, high)
+        return
     for pixel in range(len(offsets)):
         offset, slot = simd.read(offsets, pixel), simd.read(slots, pixel)
         later = simd.read(offsets, min(pixel + LOOKAHEAD, len(offsets) - 1))

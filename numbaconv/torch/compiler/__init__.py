@@ -8,6 +8,7 @@ both passes. `rewrite` edits that graph, and Inductor compiles what is left.
     segments.py      the operator that runs a segment, as one list of launches
     watch.py         notices when a segment's weights change
     layout.py        activations stay channels-last, wherever nobody can tell
+    group_norm.py    a form of that operator which suits this order
 """
 
 from collections.abc import Callable, Sequence
@@ -28,6 +29,7 @@ from torch.fx import Graph, GraphModule
 
 from numbaconv.torch import translation
 from numbaconv.torch.compiler import fusion, layout, replacement
+from numbaconv.torch.compiler.group_norm import with_group_norm
 from numbaconv.torch.conversion import warn_if_threads_compete
 
 Decompositions = dict[Any, Callable[..., Any]]
@@ -44,7 +46,7 @@ def backend(
     warn_if_threads_compete()
     if not has_compiler():
         return _without_inductor(module, inputs)
-    table = select_decomp_table()
+    table = with_group_norm(select_decomp_table())
     early = {operator: rule for operator, rule in table.items() if operator not in KEPT_WHOLE}
     settings = {"size_asserts": False} | list_mode_options(mode or "default") | (options or {})
     # Inductor's own freezing would not notice when a weight changes.

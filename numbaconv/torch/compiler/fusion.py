@@ -5,6 +5,7 @@ segment   steps whose results no other operator needs until the last is done
 """
 
 from collections.abc import Iterator
+from math import prod
 from operator import getitem
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from numbaconv.core.nested import map_nested, members_of
+from numbaconv.cpu.pooling.vector import LARGEST_WINDOW
 from numbaconv.torch.compiler.replacement import add_call
 from numbaconv.torch.compiler.segments import SEGMENT, Step, encode
 from numbaconv.torch.operators import OPERATORS
@@ -145,6 +147,8 @@ def _global_average(chain: list[Node]) -> Step | None:
     x, axes = value_of(node.args[0]), node.args[1] or ()
     is_image = x.dim() in (4, 5) and x.is_cpu and not unsupported(x) and 0 not in x.shape
     if not is_image or sorted(axis % x.dim() for axis in axes) != [*range(2, x.dim())]:
+        return None
+    if not statically_known_true(prod(x.shape[2:]) <= LARGEST_WINDOW):  # no vectors for the kernel
         return None
     user = _only_user(node)
     if user and user.target is aten.as_strided.default and _is_same_view(user, node):
