@@ -1,25 +1,28 @@
 """Count, time and check a model layer by layer."""
 
+import sys
 from typing import Any
 
 import numpy as np
 
 from numbaconv import dispatch
-from numbaconv.core import arrays, options
+from numbaconv.core import arrays
 from numbaconv.core.arrays import Array, Format, Layout
 from numbaconv.nn import Layer
 from numbaconv.profiling.checking import Checker
 from numbaconv.profiling.counting import DryRun, WorkCounter
 from numbaconv.profiling.hooks import runnable_clone
+from numbaconv.profiling.inputs import as_shape
 from numbaconv.profiling.report import Report
 from numbaconv.profiling.roofline import roof_of
 from numbaconv.profiling.timing import Timer
 
 FLOAT32 = np.dtype(np.float32)
+KINDS_OF_MODEL = "a numbaconv.nn layer or a torch.nn.Module"
 
 
 def profile(
-    model: Layer,
+    model: Any,
     x_or_shape: Any,
     measure: bool = True,
     *,
@@ -28,12 +31,17 @@ def profile(
 ) -> Report:
     """Report on each layer of `model`, for a batch or for random float32 data of a given shape.
 
+    `model` is a `numbaconv.nn` layer or a `torch.nn.Module`, which may take a tuple of inputs.
     `measure` times each layer forward and backward; `check` compares both passes with
     `numbaconv.reference`. With neither, nothing is computed or compiled. `device` is by default
     the model's own. The model is not changed.
     """
+    if is_module(model):
+        from numbaconv.profiling.pytorch import profile_module
+
+        return profile_module(model, x_or_shape, measure, check, device)
     if not isinstance(model, Layer):
-        raise TypeError(f"model must be a numbaconv.nn layer, got {type(model).__name__}")
+        raise TypeError(f"model must be {KINDS_OF_MODEL}, got {type(model).__name__}")
     layout, x = _read_input(x_or_shape)
     device = dispatch.find_device(model.kernels.device if device is None else device).name
     counter = WorkCounter(DryRun(model, layout, device))
@@ -59,6 +67,11 @@ def profile(
     return report
 
 
+def is_module(model: Any) -> bool:
+    """If PyTorch was never imported, it cannot be one."""
+    return isinstance(model, getattr(sys.modules.get("torch.nn"), "Module", ()))
+
+
 def _totals(model: Layer, layout: Layout, device: str, counter: WorkCounter) -> dict[str, int]:
     weights = [parameter.data for parameter in model.parameters()]
     inference, training = DryRun(model, layout, device).peaks()
@@ -72,8 +85,7 @@ def _totals(model: Layer, layout: Layout, device: str, counter: WorkCounter) -> 
 
 
 def _read_input(x_or_shape: Any) -> tuple[Layout, Array]:
-    if isinstance(x_or_shape, tuple | list) and not any(map(np.ndim, x_or_shape)):
-        shape = tuple(options.integer("x_or_shape", size, 1) for size in x_or_shape)
+    if (shape := as_shape(x_or_shape)) is not None:
         x, form = None, Format(FLOAT32)
     else:
         x = arrays.as_array("x_or_shape", x_or_shape)

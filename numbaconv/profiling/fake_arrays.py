@@ -5,8 +5,9 @@ Python frees a fake array exactly when it would free the real one, so the ledger
 the memory in use.
 """
 
+import operator
 from collections.abc import Callable, Sequence
-from functools import partialmethod
+from functools import partial, partialmethod
 from math import prod
 from types import SimpleNamespace
 from typing import Any, NoReturn
@@ -19,6 +20,7 @@ from numpy.typing import DTypeLike
 
 from numbaconv.core import arrays
 from numbaconv.core.arrays import Array
+from numbaconv.core.nested import map_nested, members_of
 from numbaconv.core.window import Window
 from numbaconv.functional.call import Step
 from numbaconv.profiling.ledger import Allocation, Ledger
@@ -65,7 +67,7 @@ class FakeArray(arrays.AbstractArray, NDArrayOperatorsMixin):
     def __getitem__(self, index: Any) -> "FakeArray":
         entries = list(index) if isinstance(index, tuple) else [index]
         if not all(isinstance(each, int | slice | None) or each is ... for each in entries):
-            _refuse("indexing by an array")
+            return self._unfollowed("indexing by an array", operator.getitem, self, index)
         if ... not in entries:
             entries.append(...)
         outline, place = self.outline[tuple(entries)], entries.index(...)
@@ -126,7 +128,8 @@ class FakeArray(arrays.AbstractArray, NDArrayOperatorsMixin):
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Array:
         if method != "__call__" or ufunc.signature or ufunc.nout > 1:
-            _refuse(f"numpy.{ufunc.__name__}")
+            name = f"numpy.{ufunc.__name__}" + (f".{method}" if method != "__call__" else "")
+            return self._unfollowed(name, getattr(ufunc, method), *inputs, **options)
         (out,) = options.pop("out", [None])
         return self._compute(1, ufunc(*map(_sample, inputs), **options).dtype, inputs, out)
 
@@ -139,12 +142,38 @@ class FakeArray(arrays.AbstractArray, NDArrayOperatorsMixin):
         if name in ("empty_like", "zeros_like", "ones_like"):
             return arrays.empty_like(self, function(_sample(self), *args[1:], **kwargs).dtype)
         if name not in ("where", "clip"):
-            _refuse(f"numpy.{name}")
+            return self._unfollowed(f"numpy.{name}", function, *args, **kwargs)
         comparisons = 2 if name == "clip" else 0
         out = kwargs.pop("out", None)
         samples = {key: _sample(value) for key, value in kwargs.items()}
         dtype = function(*map(_sample, args), **samples).dtype
         return self._compute(comparisons, dtype, [*args, *kwargs.values()], out)
+
+    @property
+    def T(self) -> "FakeArray":
+        return self.transpose()
+
+    def __getattr__(self, name: str) -> Callable[..., Array]:
+        method = getattr(np.ndarray, name, None)
+        if name.startswith("_") or not callable(method):
+            raise AttributeError(f"the profiler counts without data, and its arrays have no {name}")
+        return partial(self._unfollowed, f"numpy.ndarray.{name}", method, self)
+
+    def _unfollowed(self, name: str, function: Callable, /, *args: Any, **kwargs: Any) -> Array:
+        """Run NumPy on zeros, to learn the results' shapes. Its work is listed, not counted."""
+
+        def fake(result: np.ndarray) -> FakeArray:
+            array: Array = arrays.empty_beside(self, result.shape, arrays.format_of(result))
+            array.fields = None
+            return array
+
+        given = args, [*kwargs.items()]
+        zeros, options = map_nested(FakeArray, lambda each: np.zeros(each.shape, each.dtype), given)
+        with np.errstate(all="ignore"):
+            results = map_nested(np.ndarray | np.generic, fake, function(*zeros, **dict(options)))
+        self.memory.ledger.add_operation(0, [*members_of(FakeArray, (given, results))])
+        self.memory.ledger.work.uncounted.add(name)
+        return results
 
     def __array__(self, *_: Any, **__: Any) -> NoReturn:
         _refuse("a conversion to a plain array")

@@ -1,7 +1,7 @@
 """The arithmetic and memory that a dry run adds up."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from inspect import signature
 from math import prod
@@ -26,6 +26,16 @@ class Work:
     moved_bytes: int = 0  # each operation's operands and results, once
     workspace_bytes: int = 0
     algorithm: str | None = None
+    uncounted: set[str] = field(default_factory=set)  # the operations that have no rule
+
+    def add(self, later: "Work") -> None:
+        self.macs += later.macs
+        self.flops += later.flops
+        self.executed_flops += later.executed_flops
+        self.moved_bytes += later.moved_bytes
+        self.workspace_bytes = max(self.workspace_bytes, later.workspace_bytes)
+        self.algorithm = self.algorithm or later.algorithm
+        self.uncounted |= later.uncounted
 
 
 class Ledger:
@@ -73,9 +83,9 @@ def _flops(task: Task) -> int:
             has_bias = len(task.operands) > 2
             return 2 * problem.macs + has_bias * prod(result)
         case Pass.APPLY:
-            return _operations(problem.formula) * prod(problem.shape)
+            return operations_in(problem.formula) * prod(problem.shape)
         case Pass.CHANNEL_SUM | Pass.FORMULA_SUM:
-            return (_operations(problem.formula) + len(task.results)) * prod(problem.shape)
+            return (operations_in(problem.formula) + len(task.results)) * prod(problem.shape)
         case Pass.MAX_ROUTE:
             return prod(problem.output_shape)
         case Pass.MAX_INPUT:
@@ -97,7 +107,7 @@ class _OperationCounter(NDArrayOperatorsMixin):
 
 
 @cache
-def _operations(formula: Formula) -> int:
+def operations_in(formula: Formula) -> int:
     counter = _OperationCounter()
     formula(*[counter] * len(signature(formula).parameters))
     return counter.operations

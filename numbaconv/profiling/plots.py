@@ -1,5 +1,7 @@
 """A report's dictionary as a figure."""
 
+from collections import Counter
+
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import EngFormatter
@@ -32,8 +34,9 @@ def draw(report: ReportDict) -> Figure:
         axes.set_title(title, loc="left")
     for axes, (unit, series) in zip(bars, PANELS.items(), strict=False):
         _bars(axes, layers, unit, series)
-    places = range(0, len(layers), ceil_div(len(layers), MOST_LABELS))
-    names = [shortened(label(layers[place]), 24) for place in places]
+    places = range(0, len(layers), ceil_div(len(layers), MOST_LABELS) or 1)
+    uses = Counter(layer["name"] for layer in layers)
+    names = [shortened(label(layers[place], uses), 24) for place in places]
     bars[-1].set_xticks(places, names, rotation=90, fontsize=8, parse_math=False)
     if roof:
         _roofline(panels["Roofline"], layers, roof)
@@ -46,7 +49,7 @@ def _bars(axes: Axes, layers: list[Row], unit: str, series: dict[str, str]) -> N
         heights = np.array([layer[key] for layer in layers], float)
         axes.bar(range(len(layers)), heights, bottom=bottom, label=name)
         bottom += heights
-    axes.set(xticks=[], xlim=(-0.7, len(layers) - 0.3), ylim=(0, 1.05 * bottom.max() or 1))
+    axes.set(xticks=[], xlim=(-0.7, len(layers) - 0.3), ylim=(0, 1.05 * bottom.max(initial=0) or 1))
     axes.yaxis.set_major_formatter(EngFormatter(unit))
     axes.legend(loc="lower right", bbox_to_anchor=(1, 0.97), ncols=len(series), frameon=False)
 

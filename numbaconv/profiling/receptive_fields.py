@@ -53,6 +53,16 @@ class ReceptiveField(NamedTuple):
         reads, remainders = np.divmod(distances, window.stride)
         return self._gather(reads, remainders == 0, len(self.first))
 
+    def resampled(self, length: int, outputs: int, is_linear: bool) -> Self:
+        """Through nearest-neighbour or linear interpolation."""
+        repeats = self._repeats(length)
+        units = np.arange(outputs * repeats)[:, None]
+        if not is_linear:
+            return self._gather(units * length // outputs, True, length * repeats)
+        centres = (units + 0.5) * length / outputs - 0.5
+        reads = np.hstack([np.floor(centres), np.ceil(centres)]).astype(np.int64)
+        return self._gather(reads, True, length * repeats)
+
     def joined(self, other: Self, length: int) -> Self:
         """What a unit sees through either of two branches."""
         period = lcm(len(self.first), len(other.first))

@@ -2,13 +2,18 @@
 
 import os
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from numbaconv.profiling.ledger import Work
 from numbaconv.profiling.roofline import Roof
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+
+class Seconds(NamedTuple):
+    forward: float
+    backward: float
 
 
 @dataclass
@@ -26,6 +31,8 @@ class LayerReport:
     forward_seconds: float | None = None
     backward_seconds: float | None = None
     error: float | None = None
+    on_pytorch: Seconds | None = None  # for a measured convolution of a PyTorch module
+    on_numbaconv: Seconds | None = None
 
     def to_dict(self, roof: Roof | None) -> dict[str, Any]:
         return {
@@ -49,7 +56,9 @@ def _figures(layers: list[LayerReport], roof: Roof | None) -> dict[str, Any]:
         for key in ("macs", "flops", "executed_flops", "moved_bytes")
     }
     figures["backward_flops"] = sum(layer.backward.flops for layer in layers)
-    figures["workspace_bytes"] = max(layer.forward.workspace_bytes for layer in layers)
+    figures["workspace_bytes"] = max((each.forward.workspace_bytes for each in layers), default=0)
+    uncounted = (layer.forward.uncounted | layer.backward.uncounted for layer in layers)
+    figures["uncounted"] = sorted(set().union(*uncounted))
     figures["arithmetic_intensity"] = figures["flops"] / max(figures["moved_bytes"], 1)
     for pass_ in ("forward", "backward"):
         seconds = share = None
@@ -59,6 +68,10 @@ def _figures(layers: list[LayerReport], roof: Roof | None) -> dict[str, Any]:
             least = sum(roof.least_seconds(work.executed_flops, work.moved_bytes) for work in works)
             share = least / seconds if seconds else 0.0
         figures |= {f"{pass_}_seconds": seconds, f"{pass_}_roofline_share": share}
+        for side in "pytorch", "numbaconv":
+            times = [own for layer in layers if (own := getattr(layer, f"on_{side}"))]
+            seconds = sum(getattr(each, pass_) for each in times) if times else None
+            figures[f"{side}_{pass_}_seconds"] = seconds
     errors = [layer.error for layer in layers if layer.error is not None]
     return figures | ({"error": max(errors)} if errors else {})
 

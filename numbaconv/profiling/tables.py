@@ -1,8 +1,11 @@
 """A report's dictionary as tables: in 80 columns of text, or in HTML."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from html import escape
 from io import StringIO
+from math import inf
+from textwrap import fill
 from typing import Any
 
 from rich import box
@@ -33,6 +36,14 @@ def _share(key: str) -> Callable[[Row], str]:
     return lambda row: f"{row[key]:.0%}"
 
 
+def _gain(pass_: str) -> Callable[[Row], str]:
+    def cell(row: Row) -> str:
+        theirs, ours = (row[f"{side}_{pass_}_seconds"] for side in ("pytorch", "numbaconv"))
+        return f"{theirs / ours:.1f}x" if ours else ""
+
+    return cell
+
+
 def _extent(key: str, otherwise: str = "") -> Callable[[Row], str]:
     return lambda row: "x".join(map(str, row[key] or [otherwise])) if key in row else ""
 
@@ -58,12 +69,20 @@ MEMORY: Columns = {
 }
 TIMES: Columns = {
     "forward\nms": _milliseconds("forward_seconds"),
-    "\nGFLOP/s": lambda row: f"{row['flops'] / row['forward_seconds'] / 1e9:.1f}",
+    "\nGFLOP/s": lambda row: f"{row['flops'] / (row['forward_seconds'] or inf) / 1e9:.1f}",
     "of\nroof": _share("forward_roofline_share"),
     "backward\nms": _milliseconds("backward_seconds"),
     "of \nroof": _share("backward_roofline_share"),
 }
-ERRORS: Columns = {"error": lambda row: f"{row['error']:.1e}"}
+ERRORS: Columns = {"error": lambda row: f"{row['error']:.1e}" if "error" in row else ""}
+COMPARISON: Columns = {
+    "forward:\nPyTorch": _milliseconds("pytorch_forward_seconds"),
+    "\nnumbaconv": _milliseconds("numbaconv_forward_seconds"),
+    "\ngain": _gain("forward"),
+    "backward:\nPyTorch": _milliseconds("pytorch_backward_seconds"),
+    " \nnumbaconv": _milliseconds("numbaconv_backward_seconds"),
+    " \ngain": _gain("backward"),
+}
 
 
 def _sections(report: ReportDict) -> Iterator[tuple[list[str], list[list[str]], str]]:
@@ -80,25 +99,40 @@ def _sections(report: ReportDict) -> Iterator[tuple[list[str], list[list[str]], 
     )
     measured = (TIMES if roof else {}) | (ERRORS if "error" in total else {})
     rows = [*report["layers"], total | {"name": "whole model"}]
+    compared = [row for row in report["layers"] if row["pytorch_forward_seconds"] is not None]
+    gains = _whole_gain(total, compared) if compared else ""
+    uncounted = ", ".join(total["uncounted"])
     for title, columns, note in (
         ("Shapes", SHAPES, ""),
-        ("Arithmetic", ARITHMETIC, ""),
+        ("Arithmetic", ARITHMETIC, uncounted and f"Not counted, for lack of a rule: {uncounted}"),
         ("Memory", MEMORY, peaks),
         ("Measured", measured, limits or ""),
+        ("Convolutions, ms", COMPARISON if compared else {}, gains),
     ):
         if columns:
+            rows = [*compared, total | {"name": "all of these"}] if columns is COMPARISON else rows
             # Only the first table has room for a column of kinds.
-            names = [row["name"] if columns is SHAPES else label(row) for row in rows]
+            uses = Counter(row["name"] for row in rows)
+            names = [row["name"] if columns is SHAPES else label(row, uses) for row in rows]
             cells = [[cell(row) for cell in columns.values()] for row in rows]
             lines = [[name, *line] for name, line in zip(names, cells, strict=True)]
             yield [f"{title}\nlayer", *columns], lines, note
 
 
-def label(row: Row) -> str:
-    """A layer's name, with its kind where the name is just numbers."""
-    return (
-        row["name"] if row["name"].strip("0123456789.") else f"{row['name']} {row['kind']}".strip()
-    )
+def _whole_gain(total: Row, convolutions: list[Row]) -> str:
+    def gain(key: str) -> float:
+        others = total[key] - sum(row[key] for row in convolutions)
+        theirs, ours = (others + (total[f"{side}_{key}"] or 0) for side in ("pytorch", "numbaconv"))
+        return theirs / ours if ours else 1
+
+    forward, backward = map(gain, ("forward_seconds", "backward_seconds"))
+    return f"The whole model gains {forward:.1f}x forward and {backward:.1f}x backward"
+
+
+def label(row: Row, uses: Counter[str]) -> str:
+    """A layer's name, with its kind where the name is just numbers, or has several rows."""
+    is_telling = row["name"].strip("0123456789.") and uses[row["name"]] == 1
+    return row["name"] if is_telling else f"{row['name']} {row.get('kind', '')}".strip()
 
 
 def shortened(name: str, width: int) -> str:
@@ -126,7 +160,7 @@ def as_text(report: ReportDict) -> str:
             table.add_row(
                 name, *(f" {cell}" for cell in cells), end_section=number == len(lines) - 1
             )
-        console.print(table, f"{note}\n" if note else "", sep="")
+        console.print(table, f"{fill(note, WIDTH)}\n" if note else "", sep="")
     return "\n".join(line.rstrip() for line in text.getvalue().rstrip().splitlines())
 
 

@@ -52,7 +52,7 @@ class Operator:
         returns = "Tensor" if results == 1 else f"({', '.join(['Tensor'] * results)})"
         definition = torch.library.custom_op(
             f"numbaconv::{name}",
-            self._kernel,
+            self.kernel,
             mutates_args=(),
             device_types=("cpu", "cuda"),
             schema=f"({tensors}, {options}, bool? channels_last=None) -> {returns}",
@@ -63,7 +63,7 @@ class Operator:
         OPERATORS[self.registered] = self
 
         def forward(ctx: Context, *arguments: Any) -> Results:
-            results = self._run(*arguments)
+            results = self.run(*arguments)
             setup_context(ctx, arguments, results)
             return results
 
@@ -78,7 +78,7 @@ class Operator:
             return self.registered(*arguments)
         if needs_gradient(tensors):
             return self._run_with_autograd(*arguments)
-        return self._run(*arguments)
+        return self.run(*arguments)
 
     def split(self, arguments: Sequence[Any]) -> tuple[list[Tensor], Options]:
         """The tensors that are given, and the options by name, with the memory order settled."""
@@ -99,14 +99,15 @@ class Operator:
         stem, suffix, _ = self.name.partition("_backward")
         return getattr(functional, f"{stem}{rank}d{suffix}").prepare(*arrays, **options)
 
-    def _run(self, *arguments: Any) -> Results:
+    def run(self, *arguments: Any) -> Results:
+        """With no autograd. A result that was not asked for is `None`."""
         tensors, options = arguments[: self.tensor_count], arguments[self.tensor_count :]
         return _remembered_call(self, options, key_of(tensors)).results(tensors)
 
-    def _kernel(self, *arguments: Any) -> Results:
+    def kernel(self, *arguments: Any) -> Results:
         if in_forward_mode():
             raise NotImplementedError(f"{self.name} has no forward-mode derivative")
-        results = self._run(*hashable(arguments))
+        results = self.run(*hashable(arguments))
         return results if self.has_one_result else self._all_present(results, arguments[0])
 
     def _fake_kernel(self, *arguments: Any) -> Results:

@@ -117,6 +117,7 @@ def _adaptive_avg_pool_backward(dy: Operand, x: Operand) -> Translation:
 # Each with its rank, if that is fixed. PyTorch makes its 1-D pools from the 2-D ones.
 RULES: dict[Any, tuple[Callable[..., Translation], int | None]] = {
     aten.convolution.default: (_convolution, None),
+    aten._convolution.default: (lambda *args: _convolution(*args[:9]), None),  # in TorchScript
     aten.convolution_backward.default: (_convolution_backward, None),
 } | {
     getattr(aten, name.format(rank)).default: (rule, rank)

@@ -60,7 +60,9 @@ def test_a_wrong_kernel_fails_the_check(fault, command, monkeypatch):
     [
         (["vgg99"], "unet, or package.module:function, got 'vgg99'"),
         (["no_such_module:build"], "cannot build no_such_module:build: ModuleNotFoundError"),
-        (["builtins:dict"], "must return a numbaconv.nn layer, got dict"),
+        (["builtins:dict"], "must return a numbaconv.nn layer or a torch.nn.Module, got dict"),
+        (["--shape", "1,three"], "--shape must be sizes such as"),
+        (["--shape", "1,3,8,8", "--batch", 2], "leave out --batch"),
         (["--plot", "no/such/folder.png"], "its folder does not exist"),
         (["--size", 4], "layer 14 (MaxPool2d) cannot take"),
         (["--batch", 10**12], "more than this machine can allocate"),

@@ -2,9 +2,11 @@
 
 import numpy as np
 import pytest
+from scipy import special
 
 import numbaconv as nc
 from numbaconv import nn
+from numbaconv.core.formulas import activations
 from numbaconv.core.task import RELU, Epilogue
 from numbaconv.cpu.common.panels import WeightPacking
 from tests.helpers import assert_close, needs
@@ -43,6 +45,32 @@ def test_a_fused_epilogue(name, shapes, options, mark, random, guarded):
         assert call.steps[0].fuse(epilogue)
         np.testing.assert_array_equal(call.run(), expected)
         guarded()
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(
+    ("activation", "definition"),
+    [
+        (activations.relu6, lambda x: x.clip(0, 6)),
+        (activations.hardswish, lambda x: x * (x + 3).clip(0, 6) / 6),
+        (activations.silu, lambda x: x * special.expit(x)),
+        (activations.gelu, lambda x: x * special.ndtr(x)),
+        (
+            activations.tanh_gelu,
+            lambda x: x * special.expit((x + 0.044715 * x**3) * (8 / np.pi) ** 0.5),
+        ),
+    ],
+)
+def test_an_activation_at_every_scale(activation, definition, dtype):
+    sizes = np.concatenate([np.linspace(0, 20, 800), np.geomspace(1e-30, 1e37, 798), [0, np.nan]])
+    values = np.concatenate([sizes, -sizes]).astype(dtype)
+    x = np.moveaxis(values.reshape(1, 10, 10, 32), -1, 1)
+    call = nc.conv2d.prepare(x, np.ones((32, 1, 1, 1), dtype), groups=32, algorithm="depthwise")
+    assert call.steps[0].fuse(Epilogue(activation=activation))
+    y, expected = call.run(), definition(np.float64(x))
+    tolerance = 4e-7 if dtype is np.float32 or activation is activations.gelu else 1e-15
+    assert (np.isnan(y) == np.isnan(x)).all()
+    assert not (abs(y - expected) > tolerance * abs(x)).any()
 
 
 @needs("emulator")

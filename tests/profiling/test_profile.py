@@ -215,13 +215,31 @@ def test_a_layer_of_ones_own():
     assert 0 < report["layers"][1]["error"] < 1e-5
 
 
-def test_what_cannot_be_counted_is_named():
-    class Sorted(nn.Identity):
+def test_what_cannot_be_counted_is_listed():
+    class Own(nn.Identity):
         def forward(self, x):
-            return np.sort(x), None
+            spread = x.var(axis=1, keepdims=True).repeat(3, axis=1)
+            return np.concatenate([np.sort(x), spread @ np.ones((3, 2), x.dtype)], 1)[
+                :, [0, 6]
+            ], None
 
-    with pytest.raises(ValueError, match=r"layer 1 \(Sorted\) .* cannot follow numpy.sort"):
-        count(nn.Sequential(nn.ReLU(), Sorted()), (1, 2))
+        def backward(self, saved, dy, needs_input=True):
+            return np.pad(dy, [(0, 0), (0, 3)])
+
+    report = nc.profile(nn.Sequential(nn.ReLU(), Own(), nn.Linear(2, 4)), (3, 5))
+    relu, own, linear = report.to_dict()["layers"]
+    assert (relu["uncounted"], own["output_shape"], linear["macs"]) == ([], [3, 2], 24)
+    assert {"numpy.ndarray.var", "numpy.ndarray.repeat", "numpy.pad"} < set(own["uncounted"])
+    assert "Not counted, for lack of a rule: indexing by an array, numpy.conc" in str(report)
+
+
+def test_a_branch_on_values_is_named():
+    class Branching(nn.Identity):
+        def forward(self, x):
+            return (x if x.max() > 0 else -x), None
+
+    with pytest.raises(ValueError, match=r"layer 1 \(Branching\) .* cannot follow a branch"):
+        count(nn.Sequential(nn.ReLU(), Branching()), (1, 2))
 
 
 def test_counting_needs_no_memory():

@@ -8,8 +8,16 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from numbaconv.torch import accelerate
+from perf.common.architectures import ARCHITECTURES
 
 assert_close = partial(torch.testing.assert_close, rtol=1e-4, atol=1e-5)
+
+
+def assert_alike(results, expected):
+    """For whole networks, in which some gradients cancel to nothing but rounding errors."""
+    assert_close(results[0], expected[0], check_stride=True)
+    largest = max(each.abs().max().item() for each in expected)
+    assert_close(results, expected, rtol=1e-3, atol=1e-4 * largest)
 
 
 class Operators(TorchDispatchMode):
@@ -32,6 +40,17 @@ def network():
         *(nn.MaxPool2d(2), nn.ReLU(inplace=True)),
         *(nn.ConvTranspose2d(6, 6, 2, 2), nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(24, 3)),
     )
+
+
+def miniature(name, batch=2):
+    """One of the benchmark's architectures, with batch norms that do something, and an input."""
+    torch.manual_seed(0)
+    build, shape = ARCHITECTURES[name]
+    model = build(small=True)
+    for norm in (each for each in model.modules() if isinstance(each, nn.BatchNorm2d)):
+        for tensor in norm.weight, norm.bias, norm.running_mean, norm.running_var:
+            tensor.data.uniform_(0.5, 1.5)
+    return model, torch.randn(batch, *((3, 32, 32) if len(shape) > 1 else (400,)))
 
 
 def ours_and_theirs(model):

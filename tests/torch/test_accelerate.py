@@ -20,8 +20,11 @@ from torch.utils.flop_counter import FlopCounterMode  # noqa: E402
 
 from numbaconv.torch import accelerate  # noqa: E402
 from tests.torch.helpers import (  # noqa: E402
+    ARCHITECTURES,
     Operators,
+    assert_alike,
     assert_close,
+    miniature,
     network,
     ours_and_theirs,
     outcome,
@@ -119,6 +122,12 @@ def test_the_model_keeps_its_identity(x):
     assert "(0): numbaconv.Conv2d(4, 6," in repr(model)
     outcome_on_kernels(model, x)
     assert calls == ["forward", "backward"]
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_architectures(name):
+    model, x = miniature(name)
+    assert_alike(*(outcome(each, x) for each in ours_and_theirs(model)))
 
 
 def test_training_follows_pytorch(x):

@@ -21,7 +21,6 @@ from torch import Tensor
 from torch._dynamo.backends.common import aot_autograd
 from torch._guards import detect_fake_mode
 from torch._inductor import list_mode_options
-from torch._inductor.compile_fx import compile_fx
 from torch._inductor.cpp_builder import get_cpp_compiler
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 from torch._inductor.decomposition import select_decomp_table
@@ -46,6 +45,8 @@ def backend(
     warn_if_threads_compete()
     if not has_compiler():
         return _without_inductor(module, inputs)
+    from torch._inductor.compile_fx import compile_fx  # it takes seconds
+
     table = with_group_norm(select_decomp_table())
     early = {operator: rule for operator, rule in table.items() if operator not in KEPT_WHOLE}
     settings = {"size_asserts": False} | list_mode_options(mode or "default") | (options or {})

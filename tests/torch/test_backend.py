@@ -1,0 +1,276 @@
+"""`torch.compile(backend="numbaconv")`. Inductor compiles slowly, so most tests go without."""
+
+import copy
+import gc
+import weakref
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+from torch import nn  # noqa: E402
+from torch.nn import functional  # noqa: E402
+from torch.utils._pytree import tree_map  # noqa: E402
+
+from numbaconv.torch import accelerate, compiler  # noqa: E402
+from numbaconv.torch.compiler import segments  # noqa: E402
+from tests.torch.helpers import (  # noqa: E402
+    ARCHITECTURES,
+    assert_alike,
+    assert_close,
+    miniature,
+    network,
+    outcome,
+)
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.* is deprecated")
+
+
+@pytest.fixture(autouse=True)
+def graphs(monkeypatch):
+    """Each graph, once it has been rewritten."""
+    torch.manual_seed(0)
+    torch.compiler.reset()
+    rewritten, rewrite = [], compiler.rewrite
+
+    def noted(graph, decompositions):
+        rewrite(graph, decompositions)
+        rewritten.append([(str(node.target), node.args) for node in graph.nodes])
+
+    monkeypatch.setattr(compiler, "rewrite", noted)
+    return rewritten
+
+
+@pytest.fixture
+def no_inductor(monkeypatch):
+    monkeypatch.setattr(compiler, "has_compiler", lambda: False)
+
+
+@pytest.fixture
+def inductor():
+    if not compiler.has_compiler():
+        pytest.skip("there is no C++ compiler")
+    with torch._inductor.config.patch(fx_graph_cache=False):  # or `rewrite` would be skipped
+        yield
+
+
+def compiled(model, **options):
+    return torch.compile(model, backend="numbaconv", fullgraph=True, **options)
+
+
+def left_to_pytorch(graph):
+    names = {name for name, _ in graph if name.startswith(("aten.", "prims."))}
+    return {name for name in names if "conv" in name.replace("convert", "") or "pool" in name}
+
+
+def steps_in(graph):
+    texts = (args[0] for name, args in graph if name == "numbaconv.segment.default")
+    return [segments.decode(text) for text in texts]
+
+
+@torch.no_grad()
+def assert_infers_as(ours, theirs, *inputs, **tolerances):
+    for _ in range(3):  # the third call is the first that is replayed
+        results = [tree_map(torch.squeeze, each(*inputs)) for each in (ours, theirs)]
+        assert_close(*results, check_stride=True, **tolerances)
+
+
+def check_both_passes(model, x, graphs, **options):
+    ours = compiled(copy.deepcopy(model), **options)
+    assert_alike(outcome(ours, x), outcome(model, x))
+    assert_close(ours._orig_mod.state_dict(), model.state_dict())
+    assert_infers_as(ours.eval(), model.eval(), x)
+    training, inference = graphs
+    assert not left_to_pytorch(training) | left_to_pytorch(inference)
+    assert steps_in(inference)
+    return ours
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_architectures(name, graphs, no_inductor):
+    check_both_passes(*miniature(name), graphs)
+
+
+class Mixed(nn.Module):
+    """A little of everything that Inductor's decompositions meet."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.norm = nn.Conv2d(3, 16, 3, padding=1), nn.BatchNorm2d(16)
+        self.up, self.groups = nn.ConvTranspose2d(16, 8, 2, 2), nn.GroupNorm(2, 8)
+        nn.init.normal_(self.groups.weight), nn.init.constant_(self.up.bias, 100)
+
+    def forward(self, x):
+        x = functional.max_pool2d(functional.relu6(self.norm(self.first(x))), 2)
+        return functional.silu(self.groups(self.up(x)))[:, 1:]
+
+
+def test_through_inductor(graphs, inductor):
+    model, x = Mixed(), torch.randn(2, 3, 8, 12)
+    ours = compiled(twin := copy.deepcopy(model))
+    assert_close(outcome(ours, x), outcome(model, x), rtol=1e-2, atol=1e-2)
+    for _ in range(2):
+        assert_infers_as(ours.eval(), model.eval(), x, atol=1e-3)
+        for each in twin, model:
+            each.norm.running_mean.data.add_(1)
+    assert not any(map(left_to_pytorch, graphs))
+    ((conv, pool, _),) = steps_in(graphs[1])
+    assert (conv.activation, len(conv.weights), pool.name) == ("relu6", 6, "max_pool")
+
+
+class Block(nn.Module):
+    def __init__(self, activation, conv):
+        super().__init__()
+        self.conv, self.norm, self.activation = conv, nn.BatchNorm2d(16), activation
+        self.norm.running_var.uniform_(0.1, 2), self.norm.running_mean.normal_()
+
+    def forward(self, x):
+        return self.activation(x + self.norm(self.conv(x)))
+
+
+@pytest.mark.parametrize(
+    ("activation", "name"),
+    [
+        (nn.ReLU(inplace=True), "relu"),
+        (nn.ReLU6(), "relu6"),
+        (nn.SiLU(), "silu"),
+        (nn.Hardswish(), "hardswish"),
+        (nn.GELU(), "gelu"),
+        (nn.GELU("tanh"), "tanh_gelu"),
+        (nn.Hardtanh(0, 5), None),
+    ],
+)
+def test_what_is_fused(activation, name, graphs, no_inductor):
+    convs = [
+        nn.Conv2d(16, 16, 3, padding=1),
+        nn.Conv2d(16, 16, 3, padding=1, groups=16, bias=False),
+        nn.ConvTranspose2d(16, 16, 1, groups=2),
+    ]
+    model = nn.Sequential(*(Block(activation, conv) for conv in convs)).eval()
+    for shape in (2, 16, 12, 12), (1, 16, 1, 1):  # on one pixel, no kernel has an epilogue
+        assert_infers_as(compiled(model, dynamic=False), model, 3 * torch.randn(shape))
+    steps = [step for segment in steps_in(graphs[0]) for step in segment]
+    assert [(step.activation, step.addend is None) for step in steps] == [(name, False)] * 3
+    assert not any("batch_norm" in target for target, _ in graphs[0])
+    assert len(steps_in(graphs[0])) == (1 if name else 3)
+
+
+def test_a_result_that_is_used_twice_is_not_fused_away(no_inductor):
+    def branches(x, weight):
+        y = functional.conv2d(x, weight, padding=1)
+        z = functional.conv2d(y.relu(), weight, padding=1)
+        return y, (z + z).relu(), functional.conv2d(z, 2 * weight) + x[..., :1, :1]
+
+    assert_infers_as(compiled(branches), branches, torch.randn(2, 4, 6, 6), torch.randn(4, 4, 3, 3))
+
+
+def train_once(model):
+    model.train()(torch.randn(4, 16, 5, 5)).square().sum().backward()
+    torch.optim.SGD(model.parameters(), 0.01, fused=True).step()
+    model.eval()
+
+
+def through_numpy(model):
+    if not hasattr(model, "view"):
+        model.view = model.conv.weight.detach().numpy()
+    model.view[3, 2] += 1
+
+
+CHANGES = {
+    "an optimizer": train_once,
+    "statistics alone": lambda model: (model.train()(torch.randn(4, 16, 5, 5)), model.eval()),
+    "one value of .data": lambda model: model.conv.weight.data[3, 2, 1].add_(1),
+    "new .data": lambda model: setattr(model.conv.weight, "data", 2 * model.conv.weight.data),
+    "a new parameter": lambda model: setattr(model.conv, "bias", nn.Parameter(torch.randn(16))),
+    "a state dict": lambda model: model.conv.load_state_dict(nn.Conv2d(16, 16, 3).state_dict()),
+    "a NumPy view": through_numpy,
+    "shared memory": lambda model: model.share_memory().conv.bias.data.add_(1),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_weights_are_packed_once_and_again_when_they_change(change, no_inductor, monkeypatch):
+    made, frozen = [], segments.FrozenSegment
+    monkeypatch.setattr(segments, "FrozenSegment", lambda *given: made.append(1) or frozen(*given))
+    model, x = Block(nn.ReLU(), nn.Conv2d(16, 16, 3, padding=1)).eval(), torch.randn(2, 16, 6, 6)
+    ours = compiled(model)
+    for number in range(1, 4):
+        assert_infers_as(ours, model, x)
+        assert len(made) == number
+        CHANGES[change](model)
+
+
+def test_two_graphs_and_two_models_keep_their_own_weights(no_inductor):
+    one, other = (Block(nn.ReLU(), nn.Conv2d(16, 16, 3, padding=1)).eval() for _ in range(2))
+    run = compiled(lambda model, x: model(x) if len(x) > 1 else model.conv(x), dynamic=False)
+    for _ in range(2):
+        for model in one, other:
+            for batch in 1, 2:
+                assert_infers_as(
+                    run, lambda m, x: run.__wrapped__(m, x), model, torch.randn(batch, 16, 5, 5)
+                )
+        one.conv.weight.data.mul_(2)
+
+
+def test_packed_weights_go_with_their_model(no_inductor):
+    model = nn.Conv2d(4, 4, 3)
+    assert_infers_as(
+        compiled(lambda x, w: functional.conv2d(x, w)),
+        functional.conv2d,
+        torch.randn(2, 4, 5, 5),
+        model.weight,
+    )
+    (segment,) = map(weakref.ref, segments._frozen[model.weight.untyped_storage()].values())
+    del model
+    gc.collect()
+    assert segment() is None
+
+
+def test_any_size_with_one_graph(graphs, no_inductor):
+    model = network()
+    ours = check_both_passes(model, torch.randn(2, 4, 9, 8), graphs, dynamic=True)
+    assert_infers_as(ours, model, torch.randn(3, 4, 12, 15))
+    assert len(graphs) == 2
+
+
+def test_accelerated_and_exported_models(graphs, no_inductor):
+    model, x = network().eval(), torch.randn(2, 4, 9, 8)
+    for ours in accelerate(copy.deepcopy(model)), torch.export.export(model, (x,)).module():
+        assert_infers_as(compiled(ours), model, x)
+    assert [len(steps_in(graph)) for graph in graphs] == [2, 2]
+
+
+@pytest.mark.parametrize("rank", [1, 2, 3])
+def test_every_pool(rank, graphs, no_inductor):
+    def pools(x):
+        names = "max_pool", "avg_pool", "adaptive_max_pool", "adaptive_avg_pool"
+        y = [getattr(functional, f"{name}{rank}d")(x, 2) for name in names]
+        values, indices = getattr(functional, f"max_pool{rank}d")(x, 3, 2, 1, return_indices=True)
+        return torch.cat([each.flatten() for each in (*y, values, indices)])
+
+    x = torch.randn(2, 4, *[5] * rank, requires_grad=True)
+    results = compiled(pools)(x), pools(x)
+    assert_close(*results)
+    assert_close(*(torch.autograd.grad(y.square().sum(), x) for y in results))
+    assert not left_to_pytorch(graphs[0])
+
+
+def test_code_that_depends_on_strides(no_inductor):
+    def strided(x, weight):
+        y = functional.conv2d(x, weight)
+        y.view(2, -1)[:, ::3].mul_(2)
+        return y.as_strided((3, 3), (5, 1)) * 1, y[:, 1:], y.transpose(1, 2), y.view(torch.int32)
+
+    x, weight = torch.randint(9, (2, 4, 6, 6)).float(), torch.ones(4, 4, 3, 3)
+    assert_infers_as(compiled(strided), strided, x, weight)
+
+
+def test_autocast_and_other_types(no_inductor):
+    model, x = Block(nn.GELU(), nn.Conv2d(16, 16, 3, padding=1)).eval(), torch.randn(2, 16, 6, 6)
+    ours = compiled(model)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert_infers_as(ours, model, x, rtol=5e-2, atol=5e-2)
+    assert_infers_as(ours, model, x)
+    assert_infers_as(ours.double(), model, x.double(), rtol=1e-12, atol=1e-12)
+    integers = torch.randint(9, (2, 1, 4, 4))
+    assert_infers_as(compiled(functional.conv2d), functional.conv2d, integers, integers)
