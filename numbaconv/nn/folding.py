@@ -1,14 +1,15 @@
 """Fold the batch norm of inference into the convolution before it."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from numbaconv.core.arrays import Array
 
 
-def scale_and_shift(
-    weight: Array | None, bias: Array | None, mean: Array, variance: Array, eps: float
-) -> tuple[np.ndarray, np.ndarray]:
-    """What a batch norm does to each channel, in float64."""
+def scale_and_shift(stored: Iterable[Array], eps: float) -> tuple[np.ndarray, np.ndarray]:
+    """What a batch norm does to each channel, in float64. It may have no weight and no bias."""
+    weight, bias, mean, variance = stored
     scale = (1 if weight is None else np.float64(weight)) / np.sqrt(np.float64(variance) + eps)
     return scale, (0 if bias is None else np.float64(bias)) - np.float64(mean) * scale
 

@@ -129,7 +129,7 @@ class BatchNorm(FusibleLayer):
         """What inference does to each channel, in float64."""
         state = self.state_dict()
         names = "weight", "bias", "running_mean", "running_var"
-        return scale_and_shift(*map(state.get, names), eps=self.eps)
+        return scale_and_shift(map(state.get, names), self.eps)
 
 
 class BatchNorm1d(BatchNorm):

@@ -96,7 +96,7 @@ def _obstacle(module: nn.Module) -> str | None:
         is_candidate = any(name.startswith("conv") or "_pool" in name for name in calls)
         return f"it is a graph of calls, which {USE_THE_BACKEND}" if is_candidate else None
     original = _pytorch_class(type(module))
-    return original and _obstacle_in_layer(module, original)
+    return _obstacle_in_layer(module, original) if original else None
 
 
 def _obstacle_in_layer(module: nn.Module, original: type) -> str | None:

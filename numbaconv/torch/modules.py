@@ -70,8 +70,9 @@ class Forward(ABC):
 
     def was_left_to_pytorch(self, x: Tensor) -> bool:
         """Such calls may take five microseconds, which a lookup of their route would double."""
-        is_plain = not torch.compiler.is_compiling() and self._left_to_pytorch and type(x) is Tensor
-        return is_plain and not x.is_nested and _layout(x) == self._left_to_pytorch
+        if torch.compiler.is_compiling() or not self._left_to_pytorch or type(x) is not Tensor:
+            return False
+        return not x.is_nested and _layout(x) == self._left_to_pytorch
 
     def cast(self, tensors: tuple) -> tuple:
         """As PyTorch does under autocast."""

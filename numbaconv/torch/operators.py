@@ -70,7 +70,7 @@ class Operator:
         passes = {"forward": staticmethod(forward), "backward": staticmethod(differentiate)}
         function = type(f"numbaconv_{name}", (Function,), passes)
         # `Function.apply` itself only adds microseconds of checks for `torch.func`.
-        self._run_with_autograd = super(Function, function).apply  # type: ignore[arg-type]
+        self._run_with_autograd = super(Function, function).apply  # type: ignore[misc]
 
     def __call__(self, *arguments: Any) -> Results:
         tensors = arguments[: self.tensor_count]

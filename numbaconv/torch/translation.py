@@ -4,7 +4,7 @@ Each rule takes the arguments of an ATen operator, which may be tensors or the n
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ from numbaconv.torch.pooling import adaptive_avg_pool, adaptive_max_pool, avg_po
 from numbaconv.torch.tensors import unsupported
 
 aten = torch.ops.aten
-Operand = Tensor | Node
+Operand: TypeAlias = Tensor | Node
 Sizes = Sequence[int]
 
 
@@ -114,22 +114,25 @@ def _adaptive_avg_pool_backward(dy: Operand, x: Operand) -> Translation:
     return Translation(adaptive_avg_pool.backward, (dy, x, [*value_of(dy).shape[2:]]))
 
 
+Rule = Callable[..., Translation]
+POOLS: dict[str, Rule] = {
+    "max_pool{}d_with_indices": _max_pool,
+    "max_pool{}d_with_indices_backward": _max_pool_backward,
+    "avg_pool{}d": _avg_pool,
+    "avg_pool{}d_backward": _avg_pool_backward,
+    "adaptive_max_pool{}d": _adaptive_max_pool,
+    "adaptive_max_pool{}d_backward": _adaptive_max_pool_backward,
+    "_adaptive_avg_pool{}d": _adaptive_avg_pool,
+    "_adaptive_avg_pool{}d_backward": _adaptive_avg_pool_backward,
+}
 # Each with its rank, if that is fixed. PyTorch makes its 1-D pools from the 2-D ones.
-RULES: dict[Any, tuple[Callable[..., Translation], int | None]] = {
+RULES: dict[Any, tuple[Rule, int | None]] = {
     aten.convolution.default: (_convolution, None),
     aten._convolution.default: (lambda *args: _convolution(*args[:9]), None),  # in TorchScript
     aten.convolution_backward.default: (_convolution_backward, None),
-} | {
-    getattr(aten, name.format(rank)).default: (rule, rank)
-    for name, rule in {
-        "max_pool{}d_with_indices": _max_pool,
-        "max_pool{}d_with_indices_backward": _max_pool_backward,
-        "avg_pool{}d": _avg_pool,
-        "avg_pool{}d_backward": _avg_pool_backward,
-        "adaptive_max_pool{}d": _adaptive_max_pool,
-        "adaptive_max_pool{}d_backward": _adaptive_max_pool_backward,
-        "_adaptive_avg_pool{}d": _adaptive_avg_pool,
-        "_adaptive_avg_pool{}d_backward": _adaptive_avg_pool_backward,
-    }.items()
-    for rank in (2, 3)
+    **{
+        getattr(aten, name.format(rank)).default: (rule, rank)
+        for name, rule in POOLS.items()
+        for rank in (2, 3)
+    },
 }

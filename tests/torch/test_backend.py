@@ -229,7 +229,7 @@ def test_packed_weights_go_with_their_model(no_inductor):
 def test_any_size_with_one_graph(graphs, no_inductor):
     model = network()
     ours = check_both_passes(model, torch.randn(2, 4, 9, 8), graphs, dynamic=True)
-    assert_infers_as(ours, model, torch.randn(3, 4, 12, 15))
+    assert_infers_as(ours, model, torch.randn(3, 4, 15, 12))
     assert len(graphs) == 2
 
 

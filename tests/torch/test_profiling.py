@@ -148,6 +148,15 @@ def test_frozen_and_checkpointed_layers():
     assert backward_flops(twice) == [0, 32]
 
 
+def test_a_model_whose_input_can_have_no_gradient():
+    def own_leaf(x, layer):
+        x.requires_grad = False
+        return layer(x)
+
+    total = count(Calls(own_leaf, nn.Linear(4, 4, bias=False)), (1, 4))["total"]
+    assert (total["flops"], total["backward_flops"]) == (32, 32)
+
+
 def test_a_model_too_large_for_memory():
     with torch.device("meta"):
         model = nn.Sequential(nn.Linear(10**6, 10**6), nn.BatchNorm1d(10**6), nn.GELU())

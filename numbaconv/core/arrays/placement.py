@@ -63,7 +63,7 @@ def at_address(
     """An array over memory that the caller keeps alive. No stride may be negative."""
     if 0 in shape:
         return np.empty(shape, dtype)
-    return np.ndarray(shape, dtype, ENDLESS.from_address(address), 0, strides)
+    return np.ndarray(shape, dtype, memoryview(ENDLESS.from_address(address)), 0, strides)
 
 
 def channels_last(x: ArrayLike) -> np.ndarray:

@@ -9,6 +9,7 @@ fields.py       each operator's effect on receptive fields
 timing.py       times, with the convolutions on PyTorch and on numbaconv; their errors
 """
 
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -33,7 +34,7 @@ def profile_module(
             model = ModelCopy(model, inputs, device, is_fake=False).initialised()
         copy = ModelCopy(model, inputs, device, is_fake=not (measure or check))
         with copy.mode:
-            counter = OperatorCounter(copy)
+            counter = _count(copy)
         rows = counter.rows()
         report = Report([*rows.values()], counter.totals)
         if measure:
@@ -43,3 +44,11 @@ def profile_module(
         if check:
             timing.check(copy, rows)
     return report
+
+
+def _count(copy: ModelCopy) -> OperatorCounter:
+    if copy.inputs_get_gradients:
+        with suppress(ValueError):  # some models cannot take such inputs, or call `numpy()` on them
+            return OperatorCounter(copy)
+    copy.inputs_get_gradients = False
+    return OperatorCounter(copy)

@@ -4,7 +4,7 @@ Convolutions and pools make a dry run of numbaconv's own. Any other operator has
 the sum of the operators that PyTorch decomposes it into, or else is listed as not counted.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any
 
@@ -167,14 +167,16 @@ def _matrix_product(args: tuple, results: list[Tensor]) -> Work:
     return _product(results[0].numel() * left.shape[-1], len(addend) * results[0].numel())
 
 
-def _attention(query: Tensor, key: Tensor, value: Tensor, passes: int) -> Work:
+def _attention(operands: Sequence[Tensor], passes: int) -> Work:
     """By its definition: two products, and between them a scale and a softmax of five steps."""
+    query, key, value = operands
     scores = prod(query.shape[:-1]) * key.shape[-2]
     return _product(passes * scores * (query.shape[-1] + value.shape[-1]), 6 * scores)
 
 
-def _lstm(x: Tensor, input_weight: Tensor, hidden_weight: Tensor, passes: int) -> Work:
+def _lstm(operands: Sequence[Tensor], passes: int) -> Work:
     """A cell has two biases and a function for each of four gates, and five steps of its own."""
+    x, input_weight, hidden_weight = operands
     steps, cells = prod(x.shape[:-1]), hidden_weight.shape[1]
     weights = input_weight.numel() + hidden_weight.numel()
     return _product(passes * steps * weights, 17 * steps * cells)
@@ -199,12 +201,14 @@ ATTENTIONS = "flash_attention_for_cpu", "flash_attention", "efficient_attention"
 RULES: dict[str, Callable[[tuple, list[Tensor]], Work]] = {
     **dict.fromkeys(["mm", "bmm", "mv", "dot", "addmm", "addmv", "baddbmm"], _matrix_product),
     **dict.fromkeys(["native_batch_norm", "cudnn_batch_norm"], _batch_norm),
+    "index_put": lambda args, _: Work(flops=args[2].numel() * (args[3:] == (True,))),
+    **dict.fromkeys(["index_add", "scatter_add"], lambda args, _: Work(flops=args[3].numel())),
     "native_batch_norm_backward": _batch_norm_backward,
-    **{f"_scaled_dot_product_{x}": lambda args, _: _attention(*args[:3], 1) for x in ATTENTIONS},
+    **{f"_scaled_dot_product_{x}": lambda args, _: _attention(args[:3], 1) for x in ATTENTIONS},
     **{
-        f"_scaled_dot_product_{x}_backward": lambda args, _: _attention(*args[1:4], 2)
+        f"_scaled_dot_product_{x}_backward": lambda args, _: _attention(args[1:4], 2)
         for x in ATTENTIONS
     },
-    "mkldnn_rnn_layer": lambda args, _: _lstm(*args[:3], 1),
-    "mkldnn_rnn_layer_backward": lambda args, _: _lstm(*args[:3], 2),
+    "mkldnn_rnn_layer": lambda args, _: _lstm(args[:3], 1),
+    "mkldnn_rnn_layer_backward": lambda args, _: _lstm(args[:3], 2),
 }

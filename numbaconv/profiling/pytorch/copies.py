@@ -83,6 +83,8 @@ class ModelCopy:
             if isinstance(module, torch.jit.ScriptModule):
                 self._replace_tensors_of(module)
         self.inputs = tensors_in(self.arguments)
+        # As in `nc.nn`, unless that would send the backward pass through frozen layers.
+        self.inputs_get_gradients = all(each.requires_grad for each in self.model.parameters())
         self.modes = [(module, module.training) for module in self.model.modules()]
 
     def initialised(self) -> nn.Module:

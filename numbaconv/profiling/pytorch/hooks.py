@@ -80,11 +80,8 @@ class OperatorHooks:
         pass
 
     def inputs_for(self, pass_: str) -> tuple:
-        """New tensors, since a model may write to them.
-
-        The inputs get gradients, as in `nc.nn`, unless that would undo the freezing of a layer.
-        """
-        learns = pass_ == TRAINING and all(p.requires_grad for p in self.copy.model.parameters())
+        """New tensors, since a model may write to them."""
+        learns = pass_ == TRAINING and self.copy.inputs_get_gradients
 
         def fresh(x: Tensor) -> Tensor:
             return x.detach().requires_grad_(learns and x.is_floating_point()).clone()

@@ -47,9 +47,9 @@ def estimated(operator: Any, args: tuple, kwargs: dict, results: list[Tensor]) -
     if kernel is None or not kernel.operator.name.startswith("conv"):
         return 0
     tensors, options = kernel.operator.split(kernel.arguments)
-    if kernel.operator.images == 2:
-        return _of_convolution(*tensors, options, is_backward=True)
-    return _of_convolution(results[0], *tensors[:2], options, is_backward=False)
+    is_backward = kernel.operator.images == 2
+    y, x, weight = tensors if is_backward else (results[0], *tensors[:2])
+    return _of_convolution(y, x, weight, options, is_backward)
 
 
 def _of_convolution(

@@ -26,10 +26,10 @@ Rows = dict[Site, LayerReport]
 def measure(copy: ModelCopy, rows: Rows) -> None:
     own = None
     if any(map(is_accelerated, copy.model.modules())):
-        _take_turns(own := Timer(copy))
+        _time(own := Timer(copy))
         undo_accelerate(copy.model)
     pytorch, numbaconv = Timer(copy), Timer(copy, uses_kernels=True)
-    _take_turns(pytorch, numbaconv)
+    _time(pytorch, numbaconv)
     for site, row in rows.items():
         row.forward_seconds, row.backward_seconds = (own or pytorch).seconds_of(site)
         if site in numbaconv.convolutions:
@@ -44,9 +44,13 @@ def check(copy: ModelCopy, rows: Rows) -> None:
         rows[site].error = checker.errors[site]
 
 
-def _take_turns(*timers: "Timer") -> None:
+def _time(*timers: "Timer") -> None:
+    def take_turns(pass_: str) -> None:
+        for timer in timers:
+            timer.run(pass_)
+
     for pass_ in INFERENCE, TRAINING:
-        repeat(lambda pass_=pass_: [timer.run(pass_) for timer in timers])  # type: ignore[misc]
+        repeat(partial(take_turns, pass_))
 
 
 def _on_kernels(operator: Any, args: tuple, kwargs: dict) -> Callable[[], Any] | None:
@@ -55,7 +59,8 @@ def _on_kernels(operator: Any, args: tuple, kwargs: dict) -> Callable[[], Any] |
     if kernel is None or not kernel.operator.name.startswith("conv"):
         return None
     tensors, options = kernel.operator.split(kernel.arguments)
-    _, order = pytorchs_convolution(*tensors[kernel.operator.images - 1 :][:2], options)
+    x, weight, *_ = tensors[kernel.operator.images - 1 :]
+    _, order = pytorchs_convolution(x, weight, options)
     return partial(kernel.operator.run, *kernel.arguments, order)
 
 

@@ -19,7 +19,7 @@ def _by_group(by_channel: Tensor, groups: int) -> Tensor:
 
 def _beside(x: Tensor, by_group: Tensor) -> Tensor:
     """A value for each channel of each image, from `(batch, groups, 1 or channels in each)`."""
-    batch, groups, channels = *by_group.shape[:2], x.shape[1]
+    (batch, channels), groups = x.shape[:2], by_group.shape[1]
     spread = by_group.expand(batch, groups, channels // groups).reshape(batch, channels)
     # This makes Inductor store it, where it would divide to find each element's group.
     stored = spread.contiguous().as_strided(spread.shape, (channels, 1))
@@ -67,6 +67,8 @@ def with_group_norm(table: dict[Any, Callable[..., Any]]) -> dict[Any, Callable[
 
         return decompose
 
-    rules = {aten.native_group_norm.default: _forward}
-    rules[aten.native_group_norm_backward.default] = _backward
-    return table | {target: choose(rule, table[target]) for target, rule in rules.items()}
+    forward, backward = aten.native_group_norm.default, aten.native_group_norm_backward.default
+    return table | {
+        forward: choose(_forward, table[forward]),
+        backward: choose(_backward, table[backward]),
+    }

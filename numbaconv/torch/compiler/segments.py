@@ -119,7 +119,7 @@ def _run_step(
     (kernel,) = step.operator.plan([arrays.channels_last(x), *weights], step.named_options).steps
     if weights:
         kernel.keep_weights_in(cache)
-    activation = step.activation and getattr(activations, step.activation)
+    activation = getattr(activations, step.activation) if step.activation else None
     then, kernel.out = Epilogue(addend, activation), out
     is_finished = not then or kernel.fuse(then)
     (y,) = kernel.run()
@@ -131,10 +131,10 @@ def _run_step(
 
 def _fold(step: Step, values: Sequence[Array]) -> list[Array]:
     """A convolution's weight and any bias, in memory of their own."""
-    given = [None if number is None else values[number] for number in step.weights]
+    given: list[Array] = [None if number is None else values[number] for number in step.weights]
     if len(given) > 2:
         weight, bias, *norm = given
-        scale, shift = scale_and_shift(*norm, eps=step.eps)
+        scale, shift = scale_and_shift(norm, step.eps)
         groups, is_transposed = step.named_options["groups"], step.name == "conv_transpose"
         given = [*fold(weight, bias, scale, shift, groups, is_transposed)]
     present = (each for each in given if each is not None)
