@@ -23,6 +23,8 @@ Context: TypeAlias = Any  # autograd's `ctx`, which takes any attribute
 Results: TypeAlias = Any  # of an operator: a tensor, or a tuple of them
 Options = dict[str, Any]
 PLAIN_TYPES = Tensor, torch.nn.Parameter
+DEVICES = "cpu", "cuda"
+LIBRARY = torch.library.Library("numbaconv", "FRAGMENT")
 MOST_REMEMBERED = 2048
 OPERATORS: dict[Any, "Operator"] = {}  # by what they have registered
 
@@ -50,17 +52,20 @@ class Operator:
         self.images = 2 if name.endswith("_backward") else 1  # `x`, and `dy` before it
         self.option_names = [*(each.split()[-1] for each in options.split(",")), "channels_last"]
         returns = "Tensor" if results == 1 else f"({', '.join(['Tensor'] * results)})"
+        schema = f"({tensors}, {options}, bool? channels_last=None) -> {returns}"
         definition = torch.library.custom_op(
-            f"numbaconv::{name}",
-            self.kernel,
-            mutates_args=(),
-            device_types=("cpu", "cuda"),
-            schema=f"({tensors}, {options}, bool? channels_last=None) -> {returns}",
+            f"numbaconv::{name}", self.kernel, mutates_args=(), device_types=DEVICES, schema=schema
         )
         definition.register_fake(self._fake_kernel)
         definition.register_autograd(differentiate, setup_context=setup_context)
         self.registered = getattr(torch.ops.numbaconv, name).default
-        OPERATORS[self.registered] = self
+        # For a graph that has its gradients already. It costs half as much to call.
+        LIBRARY.define(f"bare_{name}{schema}")
+        for device in DEVICES:
+            LIBRARY.impl(f"bare_{name}", self.kernel, device.upper())
+        torch.library.register_fake(f"numbaconv::bare_{name}", self._fake_kernel, lib=LIBRARY)
+        self.bare = getattr(torch.ops.numbaconv, f"bare_{name}").default
+        OPERATORS[self.registered] = OPERATORS[self.bare] = self
 
         def forward(ctx: Context, *arguments: Any) -> Results:
             results = self.run(*arguments)

@@ -19,7 +19,8 @@ def use_kernels(graph: Graph) -> None:
             node.target, node.args, node.kwargs = found.operator.registered, found.arguments, {}
         if operator := OPERATORS.get(node.target):  # an accelerated model has some already
             count = operator.tensor_count + len(operator.option_names) - 1
-            node.args, node.kwargs = (*hashable(node.args[:count]), True), {}
+            node.target, node.kwargs = operator.bare, {}
+            node.args = *hashable(node.args[:count]), True
     graph.eliminate_dead_code()  # no gradient reads a max pool's indices any more
     for node in graph.nodes:
         if (operator := OPERATORS.get(node.target)) and "return_indices" in operator.option_names:

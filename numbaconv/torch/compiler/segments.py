@@ -20,7 +20,7 @@ from numbaconv.core.task import Epilogue
 from numbaconv.nn.folding import fold, scale_and_shift
 from numbaconv.nn.kernels import Kernels
 from numbaconv.torch.compiler.watch import Watch
-from numbaconv.torch.operators import OPERATORS, Operator, Options, hashable
+from numbaconv.torch.operators import LIBRARY, OPERATORS, Operator, Options, hashable
 from numbaconv.torch.repeats import Fill, Outputs, TensorCall, Tensors, key_of
 from numbaconv.torch.tensors import as_array, as_dense
 
@@ -157,8 +157,7 @@ def _run(text: str, inputs: Tensors, weights: Tensors) -> Outputs:
     return segment(inputs)
 
 
-_library = torch.library.Library("numbaconv", "FRAGMENT")
-_library.define("segment(str steps, Tensor[] inputs, Tensor[] weights) -> Tensor[]")
-_library.impl("segment", _run, "CPU")
-torch.library.register_fake("numbaconv::segment", allocate, lib=_library)
+LIBRARY.define("segment(str steps, Tensor[] inputs, Tensor[] weights) -> Tensor[]")
+LIBRARY.impl("segment", _run, "CPU")
+torch.library.register_fake("numbaconv::segment", allocate, lib=LIBRARY)
 SEGMENT = torch.ops.numbaconv.segment.default
