@@ -57,8 +57,8 @@ def complaints(case, result, trace):
             f"{is_wrong.sum()} of {result.size} results are wrong. That at {list(first)} is "
             f"{result[first]:.4g}, and should be {case.expected[first]:.4g}"
         )
-    for line in trace.stray_float64:
-        yield f"float64 crept in: {line.text}"
+    if trace.stray_float64:
+        yield ". ".join(trace.notes)
     for count, most in ({"bank_conflicts": 0} | case.budget).items():
         if (spent := getattr(trace.total, count)) > most:
             yield f"right, but {spent:,} {count.replace('_', ' ')} are over the budget of {most:,}"

@@ -7,8 +7,9 @@ from numbaconv.functional.convolution import *  # noqa: F403
 from numbaconv.functional.explain import explain
 from numbaconv.functional.pooling import *  # noqa: F403
 from numbaconv.profiling import profile
-from numbaconv.tracing import trace
+from numbaconv.tracing import emulate, trace
 
-__all__ = ["channels_last", "devices", "explain", "models", "nn", "profile", "reference", "trace"]
+__all__ = ["channels_last", "devices", "emulate", "explain", "models", "nn", "profile"]
+__all__ += ["reference", "trace"]
 __all__ += functional.convolution.__all__
 __all__ += functional.pooling.__all__

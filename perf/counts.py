@@ -22,7 +22,7 @@ from numbaconv.cuda.runtime.launch import GpuLaunch, flatten
 from numbaconv.emulator.counts import Tally
 from numbaconv.emulator.lanes import WARP
 from numbaconv.functional import losses
-from numbaconv.tracing.tracer import trace_launch
+from numbaconv.tracing.launches import trace_librarys
 
 OUTPUT = Path(__file__).parent / "results" / "cuda_counts.md"
 BUDGET = 10
@@ -59,7 +59,7 @@ def launches_of(call: Callable[[], object]) -> list[Launched]:
     def count(launch: GpuLaunch, arguments: tuple) -> None:
         given = [each for each in flatten(arguments) if isinstance(each, np.ndarray)]
         size = sum({each.ctypes.data: each.nbytes for each in given}.values())
-        trace = trace_launch(launch, arguments)
+        trace = trace_librarys(launch, arguments)
         launches.append(Launched(trace.name, trace.total, size))
 
     token = emulated.launcher.set(count)

@@ -6,7 +6,7 @@ import sys
 import typer
 
 from numbaconv import dispatch
-from numbaconv.cli import classify, profile, train
+from numbaconv.cli import classify, profile, trace, train
 
 app = typer.Typer(
     help="Convolution and pooling as hand-written Numba kernels.",
@@ -16,6 +16,7 @@ app = typer.Typer(
 )
 for command in (profile.profile, train.train, classify.classify):
     app.command()(command)
+app.command(context_settings=trace.SETTINGS)(trace.trace)
 
 
 @app.command()

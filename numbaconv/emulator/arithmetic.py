@@ -7,7 +7,14 @@ from typing import NamedTuple
 import numpy as np
 
 from numbaconv.emulator.lanes import Lanes
-from numbaconv.emulator.rounding import DIRECTIONS, flushing, fused_multiply_add, toward
+from numbaconv.emulator.rounding import (
+    DIRECTIONS,
+    flushing,
+    from_bfloat16,
+    fused_multiply_add,
+    to_bfloat16,
+    toward,
+)
 
 TYPES = {
     "pred": np.dtype(bool),
@@ -104,8 +111,10 @@ def _convert(target: np.dtype, rounding: Callable | None, value: Lanes) -> Lanes
     value = rounding(value) if rounding else value
     if value.dtype.kind != "f" or target.kind == "f":
         return value.astype(target)
-    limits = np.iinfo(target)  # a float saturates, and a NaN becomes zero
-    whole = np.nan_to_num(value.astype(np.float64)).clip(limits.min, limits.max)
+    limits = np.iinfo(target)  # a float saturates
+    # As the PTX manual has it, a NaN gives the top bit alone if either type has 64, and else zero.
+    top_bit = (limits.min or limits.max // 2 + 1) * (8 in (value.itemsize, target.itemsize))
+    whole = np.nan_to_num(value.astype(np.float64), nan=top_bit).clip(limits.min, limits.max)
     return np.where(whole >= limits.max, target.type(limits.max), whole.astype(target))
 
 
@@ -137,6 +146,8 @@ FUNCTIONS: dict[str, tuple[str, Callable[..., Lanes]]] = {
     "abs": ("t", np.absolute),
     "min": ("tt", np.fmin),
     "max": ("tt", np.fmax),
+    "min.NaN": ("tt", np.minimum),
+    "max.NaN": ("tt", np.maximum),
     "and": ("tt", np.bitwise_and),
     "or": ("tt", np.bitwise_or),
     "xor": ("tt", np.bitwise_xor),
@@ -175,8 +186,39 @@ ROUNDINGS = {"": None, "rni": np.rint, "rzi": np.trunc, "rmi": np.floor, "rpi": 
 IGNORED_MODIFIERS = "rn", "approx", "full"
 
 
+CLAMPS = {"sat": FUNCTIONS["cvt.sat"][1], "relu": lambda value: np.maximum(value, 0)}
+
+
+def _short_float_operation(name: str, modifiers: list[str]) -> Operation | None:
+    """What only float16 and bfloat16 use: a comparison that gives 1.0, a clamp, bfloat16 itself."""
+    kinds = [each for each in modifiers if each in (*TYPES, "bf16")]
+    if not {*kinds} & {"f16", "bf16"}:
+        return None
+    clamps = [CLAMPS[each] for each in modifiers if each in CLAMPS]
+    rest = ["f64" if each == "bf16" else each for each in modifiers if each not in CLAMPS]
+    if name == "set":
+        name, rest = "setp", [*rest[:-2], rest[-1]]
+    if (plain := find_operation(name, rest)) is None:
+        return None
+
+    def run(*operands: Lanes) -> Lanes:
+        value = plain.function(*(map(from_bfloat16, operands) if kinds[-1] == "bf16" else operands))
+        for clamp in clamps:
+            value = clamp(value)
+        if len(kinds) == 1 and value.dtype == PREDICATE:
+            return value
+        if value.dtype == PREDICATE and kinds[0][0] in "us":  # an integer has all its bits set
+            return -value.astype(TYPES[kinds[0]])
+        return to_bfloat16(value) if kinds[0] == "bf16" else value.astype(TYPES[kinds[0]])
+
+    is_bits = kinds[-1] == "bf16"
+    return Operation(run, [TYPES["b16"] if is_bits else each for each in plain.operand_types])
+
+
 def find_operation(name: str, modifiers: list[str]) -> Operation | None:
     """`None` unless every modifier is understood."""
+    if name == "set" or "bf16" in modifiers or (name != "cvt" and {*modifiers} & {*CLAMPS}):
+        return _short_float_operation(name, modifiers)
     special = next((each for each in modifiers if each == "ftz" or each in DIRECTIONS), None)
     if special:
         plain = find_operation(name, [each for each in modifiers if each != special])

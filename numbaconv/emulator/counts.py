@@ -32,6 +32,7 @@ class Tally:
     shared_requests: int = 0
     bank_conflicts: int = 0  # extra passes of shared memory
     atomics: int = 0
+    contended_atomics: int = 0  # that wait for another of their warp, at the same address
     constant_reads: int = 0
     local_accesses: int = 0
     branches: int = 0
@@ -87,7 +88,9 @@ class Counts(Observer):
 
     def accessed(self, region: Region, access: LaneAccess, kind: str) -> None:
         tally, threads = self._tally, len(access.lanes)
-        tally.atomics += threads * (kind == "atomic")
+        if kind == "atomic":
+            tally.atomics += threads
+            tally.contended_atomics += threads - traffic(access)[0] // access.size
         if region.space == "global":
             used, sectors = traffic(access)
             tally.used_bytes += used

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from numbaconv.emulator import matrices, transfers, warps
+from numbaconv.emulator import checks, matrices, transfers, warps
 from numbaconv.emulator.arithmetic import TYPES, U32, find_operation
 from numbaconv.emulator.errors import Fault
 from numbaconv.emulator.kernel import Instruction, Kernel
@@ -94,7 +94,7 @@ def _load_matrices(instruction: Instruction, kernel: Kernel) -> Action:
 
     def load(wave: Wave) -> None:
         matrices.check_whole_warps(wave)
-        rows = transfers.read_memory(wave, find_addresses(wave), 4, U32).T
+        rows = transfers.read_defined(wave, find_addresses(wave)).T
         registers = matrices.distribute(rows, "trans" in instruction.modifiers)
         for write, words in zip(writers, registers.T, strict=True):
             write(wave, wave.in_every_lane(words.copy()))
@@ -104,7 +104,8 @@ def _load_matrices(instruction: Instruction, kernel: Kernel) -> Action:
 
 def _call(instruction: Instruction, kernel: Kernel) -> Action:
     if instruction.operands[0] != "vprintf":
-        raise Fault("the emulator cannot call a function that is recursive or linked from outside")
+        name = instruction.operands[0]
+        raise Fault(f"the emulator cannot call {name[:60]}, which is recursive or has no PTX")
     return transfers.print_values(instruction, kernel)
 
 
@@ -124,4 +125,5 @@ DECODERS: dict[str, Callable[[Instruction, Kernel], Action]] = {
     r"ldmatrix\.sync\.aligned\.m8n8\.x4(\.trans)?\.shared\.b16": _load_matrices,
     r"((add|sub|mad)c(\.lo|\.hi)?(\.cc)?|(add|sub|mad)(\.lo|\.hi)?\.cc)\.u32": _with_carry,
     r"call(\.uni)?": _call,
+    r"check\.\w+": checks.decode,
 }

@@ -3,11 +3,11 @@
 import linecache
 import re
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import PurePath
 from typing import NamedTuple
 
-WITHOUT_RESULT = "st", "cp", "red", "call"
+WITHOUT_RESULT = "st", "cp", "red", "call", "check"
 
 
 class Location(NamedTuple):
@@ -38,19 +38,26 @@ class Instruction(NamedTuple):
         return Instruction(name, modifiers, list(operands), None, False, self.source)
 
     @property
+    def has_result(self) -> bool:
+        return self.name not in WITHOUT_RESULT and "warp" not in self.modifiers
+
+    @property
     def lines(self) -> list[Location]:
         """The Python lines behind it, innermost last, less those of Numba itself."""
-        return [
-            line
-            for line in reversed(self.source)
-            if not {"numba", "numba_cuda"} & set(PurePath(line.path).parts)
-        ]
+        return [line for line in reversed(self.source) if not _is_numbas(line.path)]
 
     @property
     def traceback(self) -> str:
         return "".join(
             f'\n  File "{line.path}", line {line.number}\n    {line.text}' for line in self.lines
         )
+
+
+@cache
+def _is_numbas(path: str) -> bool:
+    """Its tests and examples are not."""
+    folders = set(PurePath(path).parts)
+    return bool(folders & {"numba", "numba_cuda"}) and "tests" not in folders
 
 
 class Variable(NamedTuple):
@@ -82,10 +89,10 @@ class Kernel:
         written: set[str] = set()
         fresh: set[str] = set()
         lasting: set[str] = set()
-        for position, (name, modifiers, operands, guard, *_) in enumerate(self.instructions):
+        for position, instruction in enumerate(self.instructions):
+            (name, _, operands, guard, *_), has_result = instruction, instruction.has_result
             if position in starts:
                 fresh.clear()
-            has_result = name not in WITHOUT_RESULT and "warp" not in modifiers
             if has_result and guard is not None:  # the lanes that skip it keep the old value
                 lasting.update(re.findall(r"%\w+", " ".join(operands[:1])))
             targets = operands[: has_result and guard is None]

@@ -1,17 +1,20 @@
 """Arrays in each kind of memory, and the checks on every access to them."""
 
 from collections.abc import Callable
-from math import prod
+from contextlib import suppress
+from math import gcd, prod
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from numbaconv.emulator.errors import Fault
+from numbaconv.emulator.errors import Fault, Race
 from numbaconv.emulator.lanes import Lanes
 from numbaconv.emulator.races import Clock, History
 
 Order = Literal["C", "F"]
 MOST_RECENT_READS = 128
+# The origin of a value: none, or one of those in `undefined.py`, or memory that was never written.
+DEFINED, NEVER_WRITTEN = 0, np.iinfo(np.int32).max
 COUNTING = np.arange(4)[:, None]
 # By the kind of an access, then of an earlier one by another thread with no barrier between.
 RACES = {
@@ -80,26 +83,47 @@ class Region:
         self.bytes, self.pitch = copies.ravel(), copies.shape[1]
         self.sharers, self.first_lane = sharers, first_lane
 
-    def load(self, access: LaneAccess, dtype: np.dtype, kind: str = "read") -> Lanes:
-        """The values of each lane, as `[value, lane]`."""
+    def load(
+        self, access: LaneAccess, dtype: np.dtype, kind: str = "read"
+    ) -> tuple[Lanes, Lanes | None]:
+        """The values of each lane, as `[value, lane]`; their origins, if any is undefined."""
         indices = self._indices("read", access, dtype.itemsize)
         self._note(kind, indices, access, dtype.itemsize)
-        return self._view(dtype).take(indices)
+        return self._view(dtype).take(indices), self._origins_of(indices, dtype.itemsize)
 
-    def store(self, access: LaneAccess, values: Lanes) -> None:
+    def store(
+        self,
+        access: LaneAccess,
+        values: Lanes,
+        origins: Lanes | int = DEFINED,
+        excuse: Callable[[Race], None] | None = None,
+    ) -> None:
+        """With `excuse`, a race whose order cannot matter is given to that, and not raised."""
         indices = self._indices("write", access, values.itemsize)
-        self._note("write", indices, access, values.itemsize)
+        try:
+            self._note("write", indices, access, values.itemsize)
+        except Race as race:
+            if not (excuse and self._is_harmless(race, indices, access, values)):
+                raise
+            excuse(race)
+        self._set_origins(indices, values.itemsize, origins)
         self._view(values.dtype)[indices] = values
 
     def update(self, access: LaneAccess, function: Callable, *operands: Lanes) -> Lanes:
         """An atomic operation, lane after lane. Returns the value that each one found."""
         (indices,) = self._indices("write", access, access.size)
         self._note("atomic", indices[None], access, access.size)
+        if (origins := self._origins_of(indices[None], access.size)) is not None:
+            first = np.flatnonzero(origins)[0]
+            raise Fault(self.uninitialised(access.addresses[first]), access.lanes[first])
         elements, found = self._view(operands[0].dtype), np.empty_like(operands[0])
         for lane, (index, *own) in enumerate(zip(indices.tolist(), *operands, strict=True)):
             found[lane] = old = elements[index]
             elements[index] = function(old, *own)
         return found
+
+    def uninitialised(self, address: int) -> str:
+        return f"uninitialised read at {self.label.place(address - self.address)}"
 
     def _view(self, dtype: np.dtype) -> np.ndarray:
         return self.bytes[: len(self.bytes) - len(self.bytes) % dtype.itemsize].view(dtype)
@@ -124,7 +148,15 @@ class Region:
         raise Fault(f"{problem} {verb} of {size} bytes at {where}", lanes[first])
 
     def _note(self, kind: str, indices: Lanes, access: LaneAccess, size: int) -> None:
-        """Local and constant arrays have no races."""
+        """Constant arrays have no races."""
+
+    def _is_harmless(self, race: Race, indices: Lanes, access: LaneAccess, values: Lanes) -> bool:
+        return False
+
+    def _origins_of(self, indices: Lanes, size: int) -> Lanes | None:
+        """Global and constant arrays hold no undefined values."""
+
+    def _set_origins(self, indices: Lanes, size: int, origins: Lanes | int) -> None: ...
 
 
 class RaceChecked(Region):
@@ -161,7 +193,31 @@ class RaceChecked(Region):
                 row, column = np.argwhere(~is_safe)[0]
                 element, lane = elements[row, column], lanes[column]
                 message = RACES[kind][earlier].format(self._place(element))
-                raise Fault(f"race: {message}", lane, history.other_lane(element, lane, self.clock))
+                other = history.other_lane(element, lane, self.clock)
+                if self.clock.has_left(other):
+                    message += " (a thread has left without coming to the barrier)"
+                race = Race(f"race: {message}", lane, other)
+                race.is_simultaneous = bool(earlier_kinds)
+                raise race
+
+    def _is_harmless(self, race: Race, indices: Lanes, access: LaneAccess, values: Lanes) -> bool:
+        """If a store's racing lanes write equal values, or what is there, it is entered as made."""
+        bits, elements = (
+            values.view(f"u{values.itemsize}"),
+            self._elements(indices, values.itemsize),
+        )
+        places = indices.ravel().tolist()
+        if len({*zip(places, bits.ravel().tolist(), strict=True)}) > len({*places}):
+            return False
+        if not race.is_simultaneous:
+            changes = (self._view(bits.dtype)[indices] != bits).any(axis=0)
+            for kind, history in self.histories.items():
+                is_racing = ~history.is_ordered(elements, access.lanes, self.clock).all(axis=0)
+                if (is_racing & (changes | (kind == "atomic"))).any():
+                    return False
+            with suppress(Race):
+                self._enter("write", elements, access.lanes)
+        return True
 
     def _enter(self, kind: str, elements: Lanes, lanes: Lanes) -> None:
         if kind not in self.histories:
@@ -190,12 +246,45 @@ class Global(RaceChecked):
                 self._enter(kind, elements, access.lanes)
 
 
-class Shared(RaceChecked):
-    """Shared memory: uninitialised until written. A barrier orders all earlier accesses."""
+class Local(RaceChecked):
+    """Memory that is undefined until it is written. Only its own thread can reach it."""
+
+    origins = np.zeros(0, np.int32)  # of each element
+
+    def forget(self, access: LaneAccess, size: int) -> None:
+        """Make so many bytes from each address on undefined."""
+        unit = gcd(4, size, int(np.bitwise_or.reduce(access.addresses)))
+        first = self._indices("write", access._replace(size=unit), unit)
+        self._set_origins(first + np.arange(size // unit)[:, None], unit, NEVER_WRITTEN)
+
+    def _note(self, kind: str, indices: Lanes, access: LaneAccess, size: int) -> None:
+        pass
+
+    def _split_elements(self, parts: int) -> None:
+        super()._split_elements(parts)
+        self.origins = self.origins.repeat(parts)
+
+    def _tracked_elements(self, indices: Lanes, size: int) -> Lanes:
+        elements = self._elements(indices, size)
+        if not len(self.origins):
+            self.origins = np.full(len(self.bytes) // self.element_size, NEVER_WRITTEN, np.int32)
+        return elements
+
+    def _origins_of(self, indices: Lanes, size: int) -> Lanes | None:
+        elements = self._tracked_elements(indices, size)
+        origins = self.origins.take(elements)
+        return origins.reshape(-1, *indices.shape).max(axis=0) if origins.any() else None
+
+    def _set_origins(self, indices: Lanes, size: int, origins: Lanes | int) -> None:
+        elements = self._tracked_elements(indices, size)
+        self.origins[elements.reshape(-1, *indices.shape)] = origins
+
+
+class Shared(Local):
+    """Shared memory. A barrier orders all earlier accesses of the threads that come to it."""
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self.is_written = np.zeros(0, bool)
         # Most reads never meet a write, so they enter the history only when one comes near.
         self.recent_reads: list[tuple[Lanes, LaneAccess, int]] = []
 
@@ -203,9 +292,12 @@ class Shared(RaceChecked):
         """A copy may arrive here at any time. Until it has, these count as uninitialised."""
         indices = self._indices("write", access, itemsize)
         self._note("write", indices, access, itemsize)
-        self.is_written[self._elements(indices, itemsize)] = False
+        self._set_origins(indices, itemsize, NEVER_WRITTEN)
 
     def pass_barrier(self) -> None:
+        if self.clock.left_at is not None:  # it does not order what those who left have done
+            self.enter_reads()
+            return
         self.recent_reads.clear()
         self.histories.clear()
 
@@ -214,25 +306,13 @@ class Shared(RaceChecked):
             indices, access, size = self.recent_reads.pop()
             self._enter("read", self._elements(indices, size), access.lanes)
 
-    def _split_elements(self, parts: int) -> None:
-        super()._split_elements(parts)
-        self.is_written = self.is_written.repeat(parts)
-
     def _note(self, kind: str, indices: Lanes, access: LaneAccess, size: int) -> None:
         elements, lanes = self._elements(indices, size), access.lanes
-        if not len(self.is_written):
-            self.is_written = np.zeros(len(self.bytes) // self.element_size, bool)
         if kind != "read":
             earlier = (read for _, read, _ in self.recent_reads)
             if any(read.start < access.stop and access.start < read.stop for read in earlier):
                 self.enter_reads()
         self._check(kind, elements, lanes)
-        if kind == "write":
-            self.is_written[elements] = True
-        elif not (is_written := self.is_written.take(elements)).all():
-            row, column = np.argwhere(~is_written)[0]
-            place = self._place(elements[row, column])
-            raise Fault(f"uninitialised read at {place}", lanes[column])
         if kind != "read":
             self._enter(kind, elements, lanes)
         else:

@@ -15,6 +15,7 @@ from numbaconv.emulator.scheduler import Scheduler
 from numbaconv.emulator.wave import (
     Dimensions,
     LaunchState,
+    Notes,
     Observer,
     Wave,
     global_address,
@@ -26,7 +27,9 @@ WAVE_LANES = 2**13
 
 # What every GPU from sm_75 on allows.
 LARGEST_GRID, LARGEST_BLOCK = (2**31 - 1, 65535, 65535), (1024, 1024, 64)
-MOST_THREADS, MOST_SHARED_BYTES = 1024, 48 * 1024
+MOST_THREADS, MOST_SHARED_BYTES, MOST_REGISTERS = 1024, 48 * 1024, 65536
+
+Memory = Mapping[int, tuple[Label, np.ndarray]]  # flat arrays, by their addresses
 
 
 class Program:
@@ -48,24 +51,29 @@ class Program:
         *,
         dynamic_bytes: int = 0,
         labels: Mapping[int, Label] | None = None,
+        memory: Memory | None = None,
         only: range | None = None,
-    ) -> None:
+    ) -> list[str]:
         """There is an argument for each PTX parameter; a flat array stands for a pointer to it.
 
         `labels` names arrays by their place among the arguments, and `only` picks some blocks.
+        Instead, the arguments may be addresses in `memory`. Returns notes on what was suspect.
         An observed launch is slower, and also notices a write to global memory after a read.
         """
         blocks, threads = three(grid), three(block)
         self._check_launch(blocks, threads, dynamic_bytes)
         clock = Clock(lanes_per_block(threads))
         values, arrays = self._bind(arguments, labels or {}, clock, observer is not None)
-        observer = observer or Observer()
-        launch = LaunchState(blocks, threads, dynamic_bytes, values, arrays, clock, observer)
+        for address, (label, array) in (memory or {}).items():
+            arrays.append(Global(clock, label, address, array, observer is not None))
+        state = values, arrays, clock, observer or Observer(), Notes()
+        launch = LaunchState(blocks, threads, dynamic_bytes, *state)
         numbers, together = only or range(prod(blocks)), max(WAVE_LANES // clock.block_lanes, 1)
         with np.errstate(all="ignore"):
             for start in range(0, len(numbers), together):
                 wave = Wave(self.kernel, launch, numbers[start : start + together])
                 Scheduler(self.kernel, self._actions, wave).run()
+        return [*launch.notes.values()]
 
     def _bind(
         self, arguments: Sequence, labels: Mapping[int, Label], clock: Clock, remembers_reads: bool
@@ -88,7 +96,8 @@ class Program:
                             f"argument {len(values)} must be a contiguous array of its own"
                         )
                     label = labels.get(len(values), Label(f"argument {len(values)}"))
-                    address = global_address(len(arrays), value)
+                    # As aligned as the array really is, up to the 16 bytes of the widest access.
+                    address = global_address(len(arrays)) + value.ctypes.data % 16
                     known = Global(clock, label, address, value, remembers_reads)
                     arrays.append((known, value))
                 value = known.address

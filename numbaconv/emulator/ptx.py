@@ -115,7 +115,8 @@ class _Reader:
         if name == "call" and (call := _CALL.fullmatch(operands.strip())):
             function, given = call[2], _NAME.findall(f"{call[1] or ''} {call[3] or ''}")
             if function in self.functions and function not in calls and not guard:
-                names = dict(zip(self.functions[function].parameters, given, strict=True))
+                # From the end, since Numba expects a result even of a C function that has none.
+                names = dict(zip(self.functions[function].parameters[::-1], given[::-1]))  # noqa: B905
                 self.inline([*calls, function], names, source)
             else:
                 add(instruction._replace(operands=[function, *(f"{each}_0" for each in given)]))

@@ -16,6 +16,22 @@ class Clock:
 
     def start_wave(self, lanes: Lanes) -> None:
         self.first_lane, self.last_warp_barriers = lanes[0], np.zeros(len(lanes), np.int32)
+        # For each lane that has missed a barrier, when it passed its last one.
+        self.left_at: Lanes | None = None
+
+    def miss_barrier(self, absent: Mask) -> None:
+        left_at = NOBODY if self.left_at is None else self.left_at
+        self.left_at = np.minimum(left_at, np.where(absent, self.last_barrier, NOBODY))
+
+    def has_left(self, lane: int) -> bool:
+        return bool(self._last_barriers(np.array(lane)) < self.last_barrier)
+
+    def _last_barriers(self, lanes: Lanes) -> Lanes | int:
+        if self.left_at is None:
+            return self.last_barrier
+        return np.minimum(
+            self.left_at.take(lanes - self.first_lane, mode="clip"), self.last_barrier
+        )
 
     def pass_barrier(self) -> None:
         self.last_barrier = self.now = self.now + 1
@@ -31,7 +47,8 @@ class Clock:
 
         is_ordered = (lowest == NOBODY) | (lowest == lanes) & (highest == lanes)
         if self.now and not is_ordered.all():
-            is_ordered |= all_within(self.block_lanes) & (then < self.last_barrier)
+            last_barrier = np.minimum(self._last_barriers(lowest), self._last_barriers(highest))
+            is_ordered |= all_within(self.block_lanes) & (then < last_barrier)
             last_warp_barrier = self.last_warp_barriers[lanes - self.first_lane]
             is_ordered |= all_within(WARP) & (then < last_warp_barrier)
         return is_ordered

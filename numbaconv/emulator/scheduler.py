@@ -33,7 +33,6 @@ class Scheduler:
         self.position = self.executed = 0
 
     def run(self) -> None:
-        wave = self.wave
         try:
             while self.ready or self.at_barriers or self.collectives.waiting:
                 if not self.ready:
@@ -44,25 +43,39 @@ class Scheduler:
                     for position, mask in done:
                         self._go_to(position + 1, mask)
         except Fault as fault:
-            threads = wave.name_of(wave.lanes[0] if fault.lane is None else fault.lane)
-            if fault.lane is not None and fault.other_lane is not None:
-                threads += f", against {wave.name_of(fault.other_lane)}"
-                if fault.lane // wave.block_lanes != fault.other_lane // wave.block_lanes:
-                    threads += " (no barrier can order two blocks)"
-            lines = self.kernel.instructions[self.position].traceback
-            raise EmulatorError(f"{fault}\n  in {threads}{lines}") from None
+            raise self._error_for(fault) from None
         except BAD_PTX_ERRORS as error:
             instruction = self.kernel.instructions[self.position]
             message = f"the emulator cannot make sense of {instruction} ({error!r})"
             raise EmulatorError(message + instruction.traceback) from error
 
+    def _error_for(self, fault: Fault) -> EmulatorError:
+        wave, lines = self.wave, self.kernel.instructions[self.position].traceback
+        threads = wave.name_of(wave.lanes[0] if fault.lane is None else fault.lane)
+        if fault.lane is not None and fault.other_lane is not None:
+            threads += f", against {wave.name_of(fault.other_lane)}"
+            if fault.lane // wave.block_lanes != fault.other_lane // wave.block_lanes:
+                threads += " (no barrier can order two blocks)"
+        if fault.cause is not None:
+            is_same = fault.cause.traceback == lines
+            lines = (
+                lines if is_same else f"{fault.cause.traceback}\n  and the value is used at{lines}"
+            )
+        notes = [] if fault.cause else [f"\nNote: {each}" for each in wave.notes.values()]
+        bases = (EmulatorError, fault.also_is) if fault.also_is else ()
+        kind = type(EmulatorError.__name__, bases, {}) if bases else EmulatorError
+        return kind(f"{fault}\n  in {threads}{lines}{''.join(notes)}")
+
     def _run_straight(self) -> None:
         """Run one path up to its next jump, taking along the lanes that wait on the way."""
         wave, ready, actions = self.wave, self.ready, self.actions
         self.position = start = min(ready)
+        undefined = wave.undefined.registers
         wave.activate(ready.pop(start))
         while action := actions.get(self.position) or self._decode():
             wave.observer.executed(self.kernel.instructions[self.position], wave.mask)
+            if undefined:
+                self._follow_undefined()
             action(wave)
             self.position += 1
             if self.position in ready:
@@ -70,6 +83,12 @@ class Scheduler:
         self.executed += self.position - start + 1
         if self.executed > MOST_INSTRUCTIONS:
             raise Fault(f"stopped after {MOST_INSTRUCTIONS:,} instructions: it may never end")
+
+    def _follow_undefined(self) -> None:
+        wave, instruction = self.wave, self.kernel.instructions[self.position]
+        wave.undefined.use([instruction.guard], wave.mask)
+        if (chosen := _split(wave, instruction)[0]) is not None:
+            wave.undefined.follow(instruction, chosen, lambda name: reader(name, PREDICATE)(wave))
 
     def _decode(self) -> Action | None:
         """The action of the current instruction; `None` for a branch, a wait or an exit."""
@@ -87,6 +106,7 @@ class Scheduler:
         instruction = self.kernel.instructions[self.position]
         taken, passed = _split(self.wave, instruction)
         if instruction.guard:
+            self.wave.undefined.use([instruction.guard], self.wave.mask)
             self.wave.observer.executed(instruction, self.wave.mask)
             self.wave.observer.branched(taken, passed)
         if passed is not None:
@@ -119,7 +139,7 @@ class Scheduler:
         while self.at_barriers:
             self.position = min(self.at_barriers)
             mask = self.at_barriers.pop(self.position)
-            _check_arrival(self.wave, mask)
+            _check_arrival(self.wave, mask, self.kernel.instructions[self.position])
             self.ready[self.position + 1] = mask
         self.wave.pass_barrier()
 
@@ -149,11 +169,15 @@ def _split(wave: Wave, instruction: Instruction) -> tuple[Mask | None, Mask | No
     return (wave.mask, None) if holds else (None, wave.mask)
 
 
-def _check_arrival(wave: Wave, mask: Mask) -> None:
-    """If any thread of a block is at this barrier, all must be."""
-    arrived = mask.reshape(-1, wave.block_lanes)[:, : prod(wave.block)]
-    missing = np.argwhere(arrived.any(axis=1, keepdims=True) & ~arrived)
-    if len(missing):
-        block, thread = missing[0]
-        message = "divergent barrier: this thread never reaches it, but others of its block do"
-        raise Fault(message, wave.every_lane[block * wave.block_lanes + thread])
+def _check_arrival(wave: Wave, mask: Mask, barrier: Instruction) -> None:
+    """If any thread of a block is at this barrier, all must be that have not left the kernel."""
+    is_thread = wave.every_lane % wave.block_lanes < prod(wave.block)
+    is_expected = mask.reshape(-1, wave.block_lanes).any(axis=1).repeat(wave.block_lanes)
+    if not (missing := is_thread & is_expected & ~mask).any():
+        return
+    if (elsewhere := missing & wave.alive).any():
+        message = "divergent barrier: this thread waits at another than others of its block"
+        raise Fault(message, wave.every_lane[elsewhere][0])
+    wave.clock.miss_barrier(missing)
+    text = "it ends without coming to this barrier, so the others do not wait for it"
+    wave.note("barrier", barrier, text, wave.every_lane[missing][0])

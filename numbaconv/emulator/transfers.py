@@ -2,16 +2,19 @@
 
 import re
 from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from numbaconv.emulator.arithmetic import TYPES, U32
-from numbaconv.emulator.errors import Fault
+from numbaconv.emulator.errors import Fault, Race
 from numbaconv.emulator.kernel import Instruction, Kernel
 from numbaconv.emulator.lanes import Lanes
-from numbaconv.emulator.memory import Shared
+from numbaconv.emulator.memory import DEFINED, NEVER_WRITTEN, LaneAccess, Local, Region, Shared
 from numbaconv.emulator.operands import Action, addresser, listed, reader, writer
-from numbaconv.emulator.wave import Wave
+from numbaconv.emulator.undefined import Origin
+from numbaconv.emulator.wave import Observer, Wave
 
 ATOMICS: dict[str, Callable] = {
     "add": lambda old, value: old + value,
@@ -27,14 +30,45 @@ ATOMICS: dict[str, Callable] = {
 }
 
 
+class Uninitialised(NamedTuple):
+    region: Region
+    access: LaneAccess
+    origins: Lanes  # [value, lane]
+
+
 def read_memory(
     wave: Wave, addresses: Lanes, count: int, dtype: np.dtype, kind: str = "read"
-) -> Lanes:
-    """So many values at each active lane's address, as `[value, lane]`."""
-    values = np.empty((count, len(addresses)), dtype)
+) -> tuple[Lanes, list[Uninitialised]]:
+    """So many values at each active lane's address, as `[value, lane]`; any that are undefined."""
+    values, undefined = np.empty((count, len(addresses)), dtype), []
     for region, access, chosen in wave.accesses(addresses, count * dtype.itemsize, "read"):
-        values[:, chosen] = region.load(access, dtype, kind)
+        values[:, chosen], origins = region.load(access, dtype, kind)
+        if origins is not None:
+            undefined.append(Uninitialised(region, access, origins))
+    return values, undefined
+
+
+def read_defined(wave: Wave, addresses: Lanes) -> Lanes:
+    """Four words for each lane, where undefined values are not followed any further."""
+    values, undefined = read_memory(wave, addresses, 4, U32)
+    for region, access, origins in undefined:
+        first = np.flatnonzero(origins.any(axis=0))[0]
+        raise Fault(region.uninitialised(access.addresses[first]), access.lanes[first])
     return values
+
+
+def _mark_undefined(wave: Wave, instruction: Instruction, found: Uninitialised) -> None:
+    region, access, origins = found
+    size = access.size // len(origins)
+    for number, (target, own) in enumerate(
+        zip(listed(instruction.operands[0]), origins, strict=True)
+    ):
+        if (is_new := own == NEVER_WRITTEN).any():
+            addresses, lanes = access.addresses[is_new] + number * size, access.lanes[is_new]
+            origin = Origin(instruction, lanes, region.uninitialised, addresses)
+            own[is_new] = wave.undefined.add(origin)
+            wave.note("uninitialised", instruction, f"{origin.message(0)}, unused", lanes[0])
+        wave.undefined.mark(target, access.lanes, own)
 
 
 def load(instruction: Instruction, kernel: Kernel) -> Action:
@@ -54,7 +88,9 @@ def load(instruction: Instruction, kernel: Kernel) -> Action:
     find_addresses = addresser(address)
 
     def load_values(wave: Wave) -> None:
-        values = read_memory(wave, find_addresses(wave), len(writers), dtype, kind)
+        values, undefined = read_memory(wave, find_addresses(wave), len(writers), dtype, kind)
+        for found in undefined:
+            _mark_undefined(wave, instruction, found)
         for write, value in zip(writers, values, strict=True):
             write(wave, wave.in_every_lane(value))
 
@@ -66,11 +102,20 @@ def store(instruction: Instruction, kernel: Kernel) -> Action:
     readers = [reader(source, TYPES[instruction.modifiers[-1]]) for source in listed(sources)]
     find_addresses = addresser(address)
 
+    def note_race(wave: Wave, race: Race) -> None:
+        wave.note("race", instruction, f"{race}; harmless with these values", race.lane or 0)
+
     def store_values(wave: Wave) -> None:
         values = np.array([wave.active(read(wave)) for read in readers])
         size = values[:, 0].nbytes
+        # Only an observed launch remembers reads, and so can tell a lost update from equal writes.
+        excuse = None if type(wave.observer) is Observer else partial(note_race, wave)
         for region, access, chosen in wave.accesses(find_addresses(wave), size, "write"):
-            region.store(access, values[:, chosen])
+            origins: Lanes | int = DEFINED
+            if wave.undefined.registers:
+                is_result = not isinstance(region, Local)
+                origins = wave.undefined.stored(listed(sources), access.lanes, is_result)
+            region.store(access, values[:, chosen], origins, excuse)
 
     return store_values
 
@@ -103,7 +148,7 @@ def start_copy(instruction: Instruction, kernel: Kernel) -> Action:
         values = np.zeros((4, len(sizes)), U32)
         if sizes.any():
             wave.activate(mask & wave.in_every_lane(sizes > 0))
-            values[:, sizes > 0] = read_memory(wave, find_sources(wave), 4, U32)
+            values[:, sizes > 0] = read_defined(wave, find_sources(wave))
             wave.activate(mask)
         for region, access, chosen in wave.accesses(find_targets(wave), 16, "write"):
             if not isinstance(region, Shared):

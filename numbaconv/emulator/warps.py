@@ -14,10 +14,12 @@ from numbaconv.emulator.errors import Fault
 from numbaconv.emulator.kernel import Instruction, Kernel
 from numbaconv.emulator.lanes import WARP, Lanes, Mask
 from numbaconv.emulator.operands import Action, Reader, listed, reader, writer
+from numbaconv.emulator.undefined import Origin
 from numbaconv.emulator.wave import Wave
 
 LANES = np.arange(WARP)
 UNDEFINED = 0xFFFFFFFF  # a NaN as a float, and -1 as an integer
+ABSENT = "shuffle from lane {} of the warp, which has left or is not in the mask"
 
 
 def _shuffle(mode: str, members: Lanes, values: Lanes, distance: Lanes, limits: Lanes) -> tuple:
@@ -33,8 +35,9 @@ def _shuffle(mode: str, members: Lanes, values: Lanes, distance: Lanes, limits: 
     }[mode]
     is_in_range = source >= last if mode == "up" else source <= last
     source = np.where(is_in_range, source, LANES)
-    found = np.where(members >> source & 1, np.take_along_axis(values, source, 1), UNDEFINED)
-    return found.astype(U32), is_in_range
+    is_there = members >> source & 1
+    found = np.where(is_there, np.take_along_axis(values, source, 1), UNDEFINED)
+    return found.astype(U32), is_in_range, source, is_there
 
 
 def _vote(mode: str, members: Lanes, predicates: Lanes) -> tuple:
@@ -44,14 +47,15 @@ def _vote(mode: str, members: Lanes, predicates: Lanes) -> tuple:
 
 
 def _match(mode: str, members: Lanes, values: Lanes) -> tuple:
-    return (_alike(values) & members,)
+    alike = _alike(values) & members
+    return (alike,) if mode == "any" else (members * (alike == members), alike == members)
 
 
 # Each takes the member lanes and the operands, all as `[warp, lane]`.
 COLLECTIVES: dict[str, Callable[..., tuple]] = {
     **{f"shfl.sync.{mode}.b32": _shuffle for mode in ("up", "down", "bfly", "idx")},
     **{f"vote.sync.{mode}": _vote for mode in ("ballot.b32", "any.pred", "all.pred", "uni.pred")},
-    **{f"match.any.sync.{kind}": _match for kind in ("b32", "b64")},
+    **{f"match.{mode}.sync.b{bits}": _match for mode in ("any", "all") for bits in (32, 64)},
     "bar.warp.sync": lambda mode, members: (),
 }
 
@@ -60,6 +64,7 @@ class Collective(NamedTuple):
     kind: str
     readers: list[Reader]  # the mask first
     writers: list[Callable[[Wave, Lanes], None]]
+    instruction: Instruction
 
     @classmethod
     def of(cls, instruction: Instruction, kernel: Kernel) -> "Collective":
@@ -67,7 +72,7 @@ class Collective(NamedTuple):
         dtype = TYPES.get("pred" if instruction.name == "vote" else instruction.modifiers[-1], U32)
         readers = [reader(mask, U32), *(reader(source, dtype) for source in others[1:])]
         writers = [writer(target, kernel) for target in listed("".join(others[:1]))]
-        return cls(str(instruction), readers, writers)
+        return cls(str(instruction), readers, writers, instruction)
 
 
 class PendingCollectives:
@@ -77,11 +82,16 @@ class PendingCollectives:
         self.wave = wave
         self.waiting: dict[int, tuple[Collective, Mask]] = {}
         self.operands = np.zeros((4, len(wave.mask) // WARP, WARP), np.int64)
+        self.origins = np.zeros(len(wave.mask), np.int32)  # of the values that are being shuffled
 
     def arrive(self, position: int, collective: Collective) -> None:
         wave = self.wave
         for brought, read in zip(self.operands, collective.readers, strict=False):
             brought.ravel()[wave.mask] = wave.active(read(wave))
+        sources = collective.instruction.operands[collective.instruction.has_result :]
+        if collective.kind.startswith("shfl"):
+            self.origins[wave.mask] = wave.undefined.origins_of(sources.pop(0))[wave.mask]
+        wave.undefined.use(sources, wave.mask)
         _, earlier = self.waiting.get(position, (None, False))
         self.waiting[position] = collective, wave.mask | earlier
 
@@ -95,16 +105,31 @@ class PendingCollectives:
                 continue
             self.wave.activate(done)
             operands = self.operands[1 : len(collective.readers)]
-            mode = collective.kind.split(".")[2]
+            mode = collective.kind.replace(".sync", "").split(".")[1]
             results = COLLECTIVES[collective.kind](mode, members, *operands)
             for write, result in zip(collective.writers, results, strict=False):
                 write(self.wave, result.ravel())
+            if collective.kind.startswith("shfl"):
+                self._shuffle_origins(collective.instruction, *results[2:])
             if collective.kind == "bar.warp.sync":
                 self.wave.pass_warp_barrier()
             self.waiting[position] = collective, mask & ~done
             if (mask == done).all():
                 del self.waiting[position]
             yield position, done
+
+    def _shuffle_origins(self, instruction: Instruction, source: Lanes, is_there: Lanes) -> None:
+        """A value from a lane that takes no part is undefined."""
+        wave, is_absent = self.wave, (is_there == 0).ravel() & self.wave.mask
+        if not (wave.undefined.registers or self.origins.any() or is_absent.any()):
+            return
+        origins = np.take_along_axis(self.origins.reshape(-1, WARP), source, 1).ravel()
+        if is_absent.any():
+            lanes = wave.every_lane[is_absent]
+            origin = Origin(instruction, lanes, ABSENT.format, source.ravel()[is_absent])
+            origins[is_absent] = wave.undefined.add(origin)
+            wave.note("shuffle", instruction, f"{origin.message(0)}, unused", lanes[0])
+        wave.undefined.mark(listed(instruction.operands[0])[0], wave.lanes, origins[wave.mask])
 
     def deadlock(self, position: int) -> Fault:
         collective, mask = self.waiting[position]

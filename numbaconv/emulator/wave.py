@@ -1,7 +1,7 @@
 """The state of the blocks that run together: their registers and their memory."""
 
 import re
-from math import prod
+from math import gcd, prod
 from typing import NamedTuple
 
 import numpy as np
@@ -9,21 +9,24 @@ import numpy as np
 from numbaconv.core.window import ceil_div
 from numbaconv.emulator.copies import Copies
 from numbaconv.emulator.errors import Fault
-from numbaconv.emulator.kernel import Instruction, Kernel, Variable
+from numbaconv.emulator.kernel import Instruction, Kernel, Location, Variable
 from numbaconv.emulator.lanes import WARP, Lanes, Mask
-from numbaconv.emulator.memory import Global, Label, LaneAccess, Region, Shared
+from numbaconv.emulator.memory import Global, Label, LaneAccess, Local, Region, Shared
 from numbaconv.emulator.races import Clock
+from numbaconv.emulator.undefined import Undefined
 
 Dimensions = tuple[int, int, int]
+Notes = dict[
+    tuple[str, Location | None], str
+]  # of what is suspect: the first of each kind and line
 
 # Every array sits alone in the middle of a segment of addresses, so that a stray index cannot
 # land in a neighbour. Shared and local addresses must fit 32 bits.
 SMALL_SEGMENT, GLOBAL_SEGMENT = 2**24, 2**44
 
 
-def global_address(number: int, array: np.ndarray) -> int:
-    """As aligned as the array really is, up to the 16 bytes of the widest access."""
-    return (2 * number + 3) * GLOBAL_SEGMENT // 2 + array.ctypes.data % 16
+def global_address(number: int) -> int:
+    return (2 * number + 3) * GLOBAL_SEGMENT // 2
 
 
 def lanes_per_block(block: Dimensions) -> int:
@@ -39,6 +42,8 @@ class Observer:
 
     def accessed(self, region: Region, access: LaneAccess, kind: str) -> None: ...
 
+    def passed_barrier(self) -> None: ...
+
     def printed(self, text: str) -> None:
         print(text, end="")
 
@@ -53,6 +58,7 @@ class LaunchState(NamedTuple):
     arrays: list[Global]
     clock: Clock
     observer: Observer
+    notes: Notes
 
 
 class Wave:
@@ -60,13 +66,13 @@ class Wave:
 
     def __init__(self, kernel: Kernel, launch: LaunchState, blocks: range) -> None:
         self.grid, self.block, dynamic_bytes = launch.grid, launch.block, launch.dynamic_bytes
-        self.clock, self.observer = launch.clock, launch.observer
+        self.clock, self.observer, self.notes = launch.clock, launch.observer, launch.notes
         self.block_lanes = lanes_per_block(self.block)
         self.every_lane = np.arange(blocks.start * self.block_lanes, blocks.stop * self.block_lanes)
         self.alive = self.every_lane % self.block_lanes < prod(self.block)
         self.activate(self.alive)
         self.clock.start_wave(self.every_lane)
-        self.copies = Copies(self.every_lane)
+        self.copies, self.undefined = Copies(self.every_lane), Undefined(self.every_lane)
         self.registers = launch.arguments | self._special_registers(dynamic_bytes)
 
         variables: dict[str, Region] = {}
@@ -94,16 +100,17 @@ class Wave:
 
     def _allocate(self, variable: Variable, number: int, dynamic_bytes: int) -> Region:
         space, size = variable.space, variable.size or dynamic_bytes
-        # No better aligned than it was declared, which is all that a GPU guarantees.
-        alignment = variable.alignment if variable.size else 16
-        place = space, _label(variable, size), (2 * number + 1) * SMALL_SEGMENT // 2 + alignment
+        # No better aligned than a GPU guarantees. Numba declares no alignment for records.
+        label = _label(variable, size)
+        alignment = max(variable.alignment, gcd(label.itemsize, 8)) if variable.size else 16
+        place = space, label, (2 * number + 1) * SMALL_SEGMENT // 2 + alignment
         if space == "constant":
             contents = np.frombuffer(variable.contents.ljust(size, b"\0"), np.uint8)
             return Region(*place, contents[None], size)
         sharers = self.block_lanes if space == "shared" else 1
         shape = len(self.every_lane) // sharers, ceil_div(size, 16) * 16
         memory: tuple = np.full(shape, 0xFF, np.uint8), size, sharers, self.every_lane[0]
-        return Shared(self.clock, *place, *memory) if space == "shared" else Region(*place, *memory)
+        return (Shared if space == "shared" else Local)(self.clock, *place, *memory)
 
     def activate(self, mask: Mask) -> None:
         self.mask, self.lanes = mask, self.every_lane[mask]
@@ -131,6 +138,7 @@ class Wave:
 
     def pass_barrier(self) -> None:
         self.clock.pass_barrier()
+        self.observer.passed_barrier()
         for region in self.shared:
             region.pass_barrier()
 
@@ -165,6 +173,12 @@ class Wave:
             message = f"out-of-bounds access at {access.start:#x}, which is in no array"
             raise Fault(message, access.lanes[access.addresses.argmin()])
         return self.by_segment[_segment(access.start)]
+
+    def note(self, kind: str, instruction: Instruction, text: str, lane: int) -> None:
+        line = instruction.lines[-1] if instruction.lines else None
+        if (kind, line) not in self.notes:
+            place = f"line {line.number}, " if line else ""
+            self.notes[kind, line] = f"{place}{self.name_of(lane)}: {text}"
 
     def name_of(self, lane: int) -> str:
         block, thread = divmod(lane, self.block_lanes)

@@ -1,15 +1,17 @@
 """A launch that can be run again, block by block, to see which thread touches which element."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from numbaconv.emulator import Program
-from numbaconv.emulator.counts import Counts
+from numbaconv.emulator.kernel import Instruction, Location
+from numbaconv.emulator.lanes import Mask
 from numbaconv.emulator.memory import Label, LaneAccess, Region
-from numbaconv.emulator.program import three
-from numbaconv.emulator.wave import Observer, lanes_per_block
+from numbaconv.emulator.program import Memory, three
+from numbaconv.emulator.wave import Dimensions, Observer, lanes_per_block
 
 
 class Touches(NamedTuple):
@@ -25,57 +27,88 @@ class Touches(NamedTuple):
     cells: np.ndarray  # the elements that those threads touched
 
 
-class Recording:
-    def __init__(
-        self,
-        program: Program,
-        blocks: tuple,
-        threads: tuple,
-        dynamic_bytes: int,
-        values: list,
-        labels: dict[int, Label],
-    ) -> None:
-        self.program, self.blocks, self.threads = program, three(blocks), three(threads)
-        self.dynamic_bytes, self.labels = dynamic_bytes, labels
-        self.values, self._initial_values = values, _copies(values)
+class Access(NamedTuple):
+    """One instruction's, to global or shared memory. Its `lanes` are the block's threads."""
 
-    def run(self) -> Counts:
-        self._run(self.values, counts := Counts())
-        return counts
-
-    def touches(self, block: int) -> list[Touches]:
-        """The block runs alone, on the arrays as they were. It may not rely on the others."""
-        recorder = _TouchRecorder()
-        self._run(_copies(self._initial_values), recorder, range(block, block + 1))
-        found = []
-        for (region, kind), parts in recorder.parts.items():
-            lanes, elements = np.concatenate(parts, axis=1)
-            threads = lanes % lanes_per_block(self.threads)
-            found.append(Touches(region.space, region.label, kind, threads, elements))
-        return found
-
-    def _run(self, values: list, observer: Observer, only: range | None = None) -> None:
-        options: dict[str, Any] = {"dynamic_bytes": self.dynamic_bytes, "labels": self.labels}
-        self.program.run(self.blocks, self.threads, values, observer, only=only, **options)
+    step: int  # how many barriers the block has passed
+    line: Location | None
+    region: Region
+    kind: str
+    access: LaneAccess
 
 
-class _TouchRecorder(Observer):
-    def __init__(self) -> None:
-        self.parts: dict[tuple[Region, str], list[np.ndarray]] = defaultdict(list)
+class Launch(NamedTuple):
+    """Arrays are among the `values`, with `labels`, or else in `memory`: see `Program.run`."""
+
+    blocks: Dimensions
+    threads: Dimensions
+    dynamic_bytes: int
+    values: list
+    labels: dict[int, Label]
+    memory: Memory
+
+    @classmethod
+    def of(cls, grid: tuple, values: list, labels: dict[int, Label], memory: Memory) -> "Launch":
+        blocks, threads, dynamic_bytes = grid
+        return cls(three(blocks), three(threads), dynamic_bytes, values, labels, memory)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for _, array in self.memory.values())
+
+    def run(self, program: Program, observer: Observer, only: range | None = None) -> list[str]:
+        options: dict[str, Any] = {"labels": self.labels, "memory": self.memory, "only": only}
+        grid = self.blocks, self.threads
+        return program.run(
+            *grid, self.values, observer, dynamic_bytes=self.dynamic_bytes, **options
+        )
+
+    def on_copies(self) -> "Launch":
+        """An array that is passed twice stays one array."""
+        given = [*self.values, *(array for _, array in self.memory.values())]
+        arrays = (each for each in given if isinstance(each, np.ndarray) and each.flags.writeable)
+        copies = {id(array): array.copy() for array in arrays}
+        return self._replace(
+            values=[copies.get(id(value), value) for value in self.values],
+            memory={at: (label, copies.get(id(x), x)) for at, (label, x) in self.memory.items()},
+        )
+
+    def accesses(self, program: Program, block: int) -> list[Access]:
+        """The block runs alone, on copies of the arrays. It may not rely on the other blocks."""
+        recorder = _Recorder(lanes_per_block(self.threads))
+        self.on_copies().run(program, recorder, range(block, block + 1))
+        return recorder.accesses
+
+
+class _Recorder(Observer):
+    def __init__(self, block_lanes: int) -> None:
+        self.accesses: list[Access] = []
+        self._block_lanes, self._step = block_lanes, 0
+
+    def executed(self, instruction: Instruction, mask: Mask) -> None:
+        self._instruction = instruction
+
+    def passed_barrier(self) -> None:
+        self._step += 1
 
     def accessed(self, region: Region, access: LaneAccess, kind: str) -> None:
         if region.space in ("global", "shared"):
-            itemsize = region.label.itemsize
-            for byte in range(0, access.size, itemsize):
-                elements = (access.addresses - region.address + byte) // itemsize
-                self.parts[region, kind].append(np.array([access.lanes, elements]))
+            line = [None, *self._instruction.lines][-1]
+            own = access._replace(lanes=access.lanes % self._block_lanes)
+            self.accesses.append(Access(self._step, line, region, kind, own))
 
     def printed(self, text: str) -> None:
         """The first run has printed it already."""
 
 
-def _copies(values: list) -> list:
-    """An array that is passed twice stays one array."""
-    arrays = (each for each in values if isinstance(each, np.ndarray) and each.flags.writeable)
-    copies = {id(array): array.copy() for array in arrays}
-    return [copies.get(id(value), value) for value in values]
+def touches_in(accesses: Iterable[Access]) -> list[Touches]:
+    parts = defaultdict(list)
+    for _, _, region, kind, access in accesses:
+        itemsize = region.label.itemsize
+        for byte in range(0, access.size, itemsize):
+            elements = (access.addresses - region.address + byte) // itemsize
+            parts[region, kind].append([access.lanes, elements])
+    return [
+        Touches(region.space, region.label, kind, *np.concatenate(own, axis=1))
+        for (region, kind), own in parts.items()
+    ]

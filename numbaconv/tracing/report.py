@@ -6,13 +6,16 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from numbaconv.emulator import Program
 from numbaconv.emulator.counts import Tally
 from numbaconv.emulator.kernel import Location
 from numbaconv.tracing import tables
-from numbaconv.tracing.recording import Recording, Touches
+from numbaconv.tracing.recording import Access, Launch, Touches, touches_in
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+Block = int | tuple[int, ...]  # its `blockIdx`
 
 
 @dataclass(repr=False)
@@ -24,7 +27,11 @@ class Trace:
     registers: int  # of each thread, as are the next two
     spilled_bytes: int
     local_bytes: int
-    _recording: Recording
+    stray_float64: list[Location]  # the lines that compute in it, although no array holds it
+    notes: list[str]  # on what is suspect, but would not go wrong on a GPU
+    _program: Program
+    _launch: Launch  # with the arrays as they were before it, if those are kept
+    _has_arrays: bool
 
     @property
     def total(self) -> Tally:
@@ -32,47 +39,83 @@ class Trace:
 
     @property
     def shared_bytes(self) -> int:
-        return self._recording.program.kernel.shared_bytes + self._recording.dynamic_bytes
+        return self._program.kernel.shared_bytes + self._launch.dynamic_bytes
 
     @property
-    def stray_float64(self) -> list[Location]:
-        """The lines that compute in float64, although no array holds it."""
-        arrays = (each for each in self._recording.values if isinstance(each, np.ndarray))
-        if any(array.dtype in (np.float64, np.complex128) for array in arrays):
-            return []
-        return [line for line, tally in self.lines.items() if tally.float64_operations]
-
-    def touches(self, block: int | tuple[int, ...] = 0) -> list[Touches]:
-        """Which thread of a block touched which element. `block` is its `blockIdx`."""
-        index, grid = (*np.atleast_1d(block).tolist(), 0, 0)[:3], self._recording.blocks
-        if not all(0 <= each < size for each, size in zip(index, grid, strict=True)):
-            raise ValueError(f"block must be in the grid {grid}, got {block}")
-        return self._recording.touches(int(np.ravel_multi_index(index, grid, order="F")))
-
-    def plot(self, block: int | tuple[int, ...] = 0) -> "Figure":
-        """Draw `touches(block)`, with a panel for each array and kind of access."""
-        from numbaconv.tracing.plots import draw
-
-        threads = prod(self._recording.threads)
-        return draw(self.touches(block), threads, f"{self.name}, block {block}")
-
-    def _notes(self) -> list[str]:
+    def heading(self) -> str:
+        """The launch, as it is written."""
         blocks, threads = (
             "x".join(map(str, sizes)).removesuffix("x1").removesuffix("x1")
-            for sizes in (self._recording.blocks, self._recording.threads)
+            for sizes in (self._launch.blocks, self._launch.threads)
         )
-        notes = [
-            f"{self.name}[{blocks}, {threads}]: {self.registers} registers, "
-            f"{self.spilled_bytes} bytes spilled, {self.local_bytes} of local memory, "
-            f"{self.shared_bytes:,} shared"
+        return f"{self.name}[{blocks}, {threads}]"
+
+    def touches(self, block: Block = 0) -> list[Touches]:
+        """Which thread of a block touched which element."""
+        return touches_in(self._accesses(block))
+
+    def steps(self, block: Block = 0) -> list[list[Touches]]:
+        """The same, for each stretch of the kernel between two barriers."""
+        accesses = self._accesses(block)
+        count = accesses[-1].step + 1 if accesses else 0
+        return [touches_in(each for each in accesses if each.step == step) for step in range(count)]
+
+    # Matplotlib is slow to import, so it waits until it is needed.
+
+    def plot(self, block: Block = 0) -> "Figure":
+        """Draw `touches(block)`, with a panel for each array and kind of access."""
+        from numbaconv.tracing.plots.touches import draw
+
+        return draw(self.touches(block), prod(self._launch.threads), f"{self.name}, block {block}")
+
+    def plot_steps(self, block: Block = 0, *, first: int = 0) -> "Figure":
+        """Draw `steps(block)`: what was read and written in each, from the `first` on."""
+        from numbaconv.tracing.plots.steps import draw
+
+        return draw(self.steps(block), first, f"{self.name}, block {block}")
+
+    def plot_warp(
+        self, line: int | str | Location, warp: int = 0, block: Block = 0, *, turn: int = 0
+    ) -> "Figure":
+        """Draw a warp's lanes on the sectors or the banks that they touch, at one line.
+
+        `line` is its number, or a part of its text. If the warp comes to an array there several
+        times, `turn` says which.
+        """
+        from numbaconv.tracing.plots.warps import draw, requests_of
+
+        accesses = self._accesses(block)
+        known = [*dict.fromkeys(each.line for each in accesses if each.line)]
+        chosen = [
+            x for x in known if line in (x, x.number) or (type(line) is str and line in x.text)
         ]
-        if stray := self.stray_float64:
-            numbers = ", ".join(str(line.number) for line in stray)
-            notes.append(f"float64 crept in, on line{'s' * (len(stray) > 1)} {numbers}")
-        return notes
+        if len(chosen) != 1:
+            listed = "".join(f"\n  {each.number}: {each.text}" for each in chosen or known)
+            raise ValueError(f"line must name just one of these, got {line!r}:{listed}")
+        requests = requests_of([each for each in accesses if each.line == chosen[0]], warp, turn)
+        return draw(requests, f"Warp {warp} of block {block}, at {chosen[0].text}")
+
+    def _accesses(self, block: Block) -> list[Access]:
+        index, grid = (*np.atleast_1d(block).tolist(), 0, 0)[:3], self._launch.blocks
+        if not all(0 <= each < size for each, size in zip(index, grid, strict=True)):
+            raise ValueError(f"block must be in the grid {grid}, got {block}")
+        if not self._has_arrays:
+            raise ValueError(
+                "this launch's arrays were too many to keep; make it alone, in a new nc.emulate()"
+            )
+        return self._launch.accesses(
+            self._program, int(np.ravel_multi_index(index, grid, order="F"))
+        )
+
+    def _above_table(self) -> list[str]:
+        resources = (
+            f"{self.heading}: {self.registers} registers, {self.spilled_bytes} bytes spilled, "
+            f"{self.local_bytes} of local memory, {self.shared_bytes:,} shared"
+        )
+        return [resources, *self.notes]
 
     def __repr__(self) -> str:
-        return tables.as_text(self._notes(), self.lines)
+        return tables.as_text(self._above_table(), self.lines)
 
     def _repr_html_(self) -> str:
-        return tables.as_html(self._notes(), self.lines)
+        return tables.as_html(self._above_table(), self.lines)

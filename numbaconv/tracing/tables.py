@@ -30,6 +30,7 @@ COLUMNS: dict[str, Callable[[Tally], str]] = {
     "shared\nrequests": lambda tally: _count(tally.shared_requests),
     "bank\nconflicts": lambda tally: _count(tally.bank_conflicts, tally.shared_requests),
     "\natomics": lambda tally: _count(tally.atomics),
+    "contended\natomics": lambda tally: _count(tally.contended_atomics, tally.atomics),
     "constant\nreads": lambda tally: _count(tally.constant_reads),
     "local\naccesses": lambda tally: _count(tally.local_accesses),
     "divergent\nbranches": lambda tally: _count(tally.divergent_branches, tally.branches),

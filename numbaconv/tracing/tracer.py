@@ -1,20 +1,16 @@
-"""Compile a kernel for the arguments that it is given, and launch it on the emulator."""
+"""What `nc.trace` returns: a kernel, or one of the library's functions, ready to be launched."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from functools import partial
 from inspect import signature
 from operator import index
 from typing import Any
 
-import numpy as np
-
-from numbaconv.cuda.runtime import compiler, emulated, numba_internals
-from numbaconv.cuda.runtime.emulated import CAPABILITY
-from numbaconv.cuda.runtime.launch import GpuLaunch, flatten
-from numbaconv.emulator import Program
-from numbaconv.emulator.memory import Label
-from numbaconv.tracing.arguments import KernelArguments
-from numbaconv.tracing.recording import Recording
+from numbaconv.core.window import ceil_div
+from numbaconv.cuda.runtime import emulated, numba_internals
+from numbaconv.tracing.arguments import signature_for
+from numbaconv.tracing.builds import builds_of
+from numbaconv.tracing.launches import trace_librarys, trace_users
 from numbaconv.tracing.report import Trace
 
 LAUNCH = "[blocks, threads] or [blocks, threads, stream, bytes of dynamic shared memory]"
@@ -23,7 +19,6 @@ LAUNCH = "[blocks, threads] or [blocks, threads, stream, bytes of dynamic shared
 class Tracer:
     def __init__(self, kernel: Any) -> None:
         self._kernel, self._is_kernel = kernel, numba_internals.is_kernel(kernel)
-        self._programs: dict[tuple, Program] = {}
         if not self._is_kernel and not _takes_device(kernel):
             raise TypeError(
                 "trace needs a kernel, which is a function under @cuda.jit without device=True, "
@@ -38,64 +33,35 @@ class Tracer:
         blocks, threads, _, dynamic_bytes, *_ = *configuration, 0, 0
         if index(dynamic_bytes) < 0:
             raise ValueError(f"shared memory cannot have {dynamic_bytes} bytes")
-        return partial(
-            self._launch, _sizes("blocks", blocks), _sizes("threads", threads), dynamic_bytes
-        )
+        grid = _sizes("blocks", blocks), _sizes("threads", threads), dynamic_bytes
+        return partial(self._launch, grid)
+
+    def forall(
+        self, tasks: int, tpb: int = 0, stream: object = 0, sharedmem: int = 0
+    ) -> Callable[..., Trace]:
+        """A thread for each task. As in Numba, blocks are by default as large as they can be."""
+
+        def launch(*given: Any) -> Trace:
+            threads = (
+                tpb or builds_of(self._kernel, signature_for(self._kernel, given)).most_threads
+            )
+            return self[ceil_div(tasks, threads), threads, stream, sharedmem](*given)
+
+        return launch
 
     def __call__(self, *arguments: Any, **options: Any) -> list[Trace]:
         if self._is_kernel:
             raise TypeError("a kernel needs a grid: trace(kernel)[blocks, threads](...)")
         traces: list[Trace] = []
-        token = emulated.launcher.set(lambda *given: traces.append(trace_launch(*given)))
+        token = emulated.launcher.set(lambda *given: traces.append(trace_librarys(*given)))
         try:
             self._kernel(*arguments, **options, device="emulator")
         finally:
             emulated.launcher.reset(token)
         return traces
 
-    def _launch(self, blocks: tuple, threads: tuple, dynamic_bytes: int, *given: Any) -> Trace:
-        arguments = KernelArguments(self._kernel.py_func, given)
-        if arguments.types not in self._programs:
-            text = compiler.compile_ptx(self._kernel, arguments.types, CAPABILITY)
-            self._programs[arguments.types] = Program(text)
-        program = self._programs[arguments.types]
-        recording = Recording(
-            program, blocks, threads, dynamic_bytes, arguments.values, arguments.labels
-        )
-        trace = _trace(self._kernel, recording)
-        arguments.copy_back()
-        return trace
-
-
-def trace_launch(launch: GpuLaunch, arrays: tuple) -> Trace:
-    """Run one of the library's own launches."""
-    program = emulated.program(launch.kernel, launch.signature(arrays))
-    names = signature(launch.kernel.py_func).parameters
-    labels = {
-        place: Label(name, array.shape, array.itemsize)
-        for place, (name, array) in enumerate(_named_fields(names, arrays))
-        if isinstance(array, np.ndarray)
-    }
-    values = [*flatten(arrays + launch.constants)]
-    recording = Recording(program, (launch.blocks,), (launch.threads,), 0, values, labels)
-    return _trace(launch.kernel, recording)
-
-
-def _named_fields(names: Iterable[str], values: tuple) -> Iterator[tuple[str, Any]]:
-    """The members of records, by their fields' names. A tensor's data has the tensor's name."""
-    for name, value in zip(names, values, strict=False):
-        if isinstance(value, tuple):
-            fields = getattr(value, "_fields", [f"{name}[{place}]" for place in range(len(value))])
-            yield from _named_fields((name if each == "data" else each for each in fields), value)
-        else:
-            yield name, value
-
-
-def _trace(kernel: Any, recording: Recording) -> Trace:
-    lines = dict(sorted(recording.run().lines.items()))
-    most_registers = numba_internals.jit_option(kernel, "max_registers")
-    resources = compiler.resources(recording.program.text, CAPABILITY, most_registers)
-    return Trace(kernel.py_func.__name__, lines, *resources, recording)
+    def _launch(self, grid: tuple, *given: Any) -> Trace:
+        return trace_users(self._kernel, signature_for(self._kernel, given), grid, given)
 
 
 def _takes_device(function: Any) -> bool:

@@ -132,3 +132,29 @@ def test_json_stays_valid_whatever_the_model_does(command, tmp_path, monkeypatch
     monkeypatch.syspath_prepend(tmp_path)
     status, text = command("profile", "chatty:build", "--json", "--check", "--size", 8)
     assert (status, json.loads(text)["total"]["parameters"]) == (0, 56)
+
+
+SCRIPT = """
+    import sys
+    import numpy as np
+    from numba import cuda
+
+    @cuda.jit
+    def double(x):
+        x[cuda.grid(1)] *= 2
+
+    x = cuda.to_device(np.arange(4))
+    for _ in range(3):
+        double[1, int(sys.argv[2])](x)
+    print(sys.argv[1], x.copy_to_host())
+"""
+
+
+@needs("emulator")
+def test_trace_runs_a_script_with_its_arguments(command, tmp_path):
+    (script := tmp_path / "lesson.py").write_text(dedent(SCRIPT), "utf-8")
+    status, text = command("trace", script, "--help", 4)
+    assert status == 0
+    for expected in ("--help [ 0  8 16 24]", "double[1, 4]", "sectors", "first of 3 such"):
+        assert expected in text
+    assert "x[4], which has the shape (4,)" in command("trace", script, "--help", 5)[0]

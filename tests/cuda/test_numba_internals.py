@@ -54,8 +54,8 @@ def test_no_other_module_imports_an_internal():
                 prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
                 names = {prefix + alias.name for alias in node.names} - public
                 if any(name.startswith(("numba.cuda.", "numba_cuda.")) for name in names):
-                    importers.add(path.relative_to(package).as_posix())
-    assert importers == {"cuda/runtime/numba_internals.py"}
+                    importers.add(path.parent.relative_to(package).as_posix())
+    assert importers == {"cuda/runtime/numba_internals"}
 
 
 @pytest.mark.parametrize("has_row_stack", [False, True])
@@ -152,7 +152,7 @@ def test_a_kernel_with_no_source_file_gives_no_warning(recwarn):
     exec("@cuda.jit\ndef typed_at_a_prompt(x):\n    x[0] = 1", names)
     compiler.compile_ptx(names["typed_at_a_prompt"], SIGNATURE, (9, 0))
     assert not recwarn
-    with pytest.warns(numba_internals.NumbaDebugInfoWarning), numba_internals.compiling((9, 0)):
+    with numba_internals.compiling((9, 0)), pytest.warns(numba_internals.NumbaDebugInfoWarning):
         cuda.compile_ptx(names["typed_at_a_prompt"].py_func, SIGNATURE, cc=(9, 0), lineinfo=True)
 
 

@@ -91,7 +91,7 @@ def test_the_sound_kernel_passes():
         (SAME_SLOT, "race: two threads write slots\\[0\\]", 0, 0, "stash"),
         (SHORT_FILL, "uninitialised read at slots\\[5\\]", 0, 58, "pass on"),
         (SAME_RESULT, "two threads write byte 0 of argument 1", 1, 0, "pass on"),
-        (EARLY_RETURN, "divergent barrier", 1, 40, "first barrier"),
+        (EARLY_RETURN, "uninitialised read at slots\\[40\\]", 1, 23, "pass on"),
         (FOREVER, "stopped after 5,000 instructions", 0, 0, "spin"),
     ],
 )

@@ -16,11 +16,11 @@ pytestmark = needs("emulator")
 NOTEBOOK = Path(__file__).parents[2] / "notebooks" / "10_exercises.ipynb"
 COMPLAINTS = {
     "add_bias": "sectors are over the budget",
-    "convolve": "1 of 10 results are wrong",
+    "convolve": r"out-of-bounds read of 4 bytes at x\[-1\]",
     "average_pool": "float64 crept in",
     "reverse_blocks": "race: read of slots",
     "transpose": "bank conflicts are over the budget",
-    "block_sums": "divergent barrier",
+    "block_sums": "uninitialised read at sums",
     "input_gradient": "race: .* dx",
 }
 

@@ -144,7 +144,7 @@ def test_threads_meet_from_both_sides_of_a_branch():
     @cuda.jit
     def swap(x, y):
         thread = cuda.threadIdx.x
-        if thread >= 6:
+        if thread >= x.size:
             return  # the others do not wait for it, and may not ask for its value
         if thread % 2:
             x[thread] = cuda.shfl_xor_sync(EVERY_LANE, x[thread], 1)
@@ -152,8 +152,10 @@ def test_threads_meet_from_both_sides_of_a_branch():
             y[thread] = cuda.shfl_xor_sync(EVERY_LANE, y[thread], 3)
 
     x, y = np.float32(range(6)), np.float32(range(10, 16))
-    nc.trace(swap)[1, 32](x, y)
-    np.testing.assert_array_equal([x, y], [[0, 10, 2, 12, 4, 14], [3, 11, 1, 13, np.nan, 15]])
+    with pytest.raises(RuntimeError, match="shuffle from lane 7 of the warp, which has left"):
+        nc.trace(swap)[1, 32](x, y)
+    nc.trace(swap)[1, 32](x[:4], y[:4])
+    np.testing.assert_array_equal([x, y], [[0, 10, 2, 12, 4, 5], [3, 11, 1, 13, 14, 15]])
 
 
 def use_math(x, results):

@@ -1,8 +1,7 @@
 """Declare kernels, and compile them to PTX. The emulator runs that; a GPU gets it assembled."""
 
 import re
-import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from importlib.metadata import version
 from typing import Any
@@ -61,10 +60,7 @@ def compile_ptx(function: KernelFunction, signature: tuple, capability: tuple[in
     """A kernel's PTX, with its lines and the names of its shared arrays. This needs no driver."""
     option = partial(numba_internals.jit_option, function)
     options = {name: option(name) for name in ("fastmath", "launch_bounds")}
-    with (
-        numba_internals.compiling(capability),
-        warnings.catch_warnings(action="ignore", category=numba_internals.NumbaDebugInfoWarning),
-    ):
+    with numba_internals.compiling(capability):
         void = types.void(*signature)
         return cuda.compile_ptx(function.py_func, void, cc=capability, lineinfo=True, **options)[0]
 
@@ -77,7 +73,7 @@ def ptx(function: KernelFunction, signature: tuple, capability: tuple[int, int])
 
 def machine_code(text: str, capability: tuple[int, int]) -> bytes:
     """A cubin, through the disk cache. A driver would refuse PTX that is newer than itself."""
-    return _cached(lambda: _assemble(text, capability, "-lineinfo")[0], "cubin", text, capability)
+    return _cached(lambda: _assemble([text], capability, "-lineinfo")[0], "cubin", text, capability)
 
 
 def _cached(build: Callable[[], Any], name: str, *key: object) -> Any:
@@ -90,12 +86,13 @@ def _cached(build: Callable[[], Any], name: str, *key: object) -> Any:
     return result
 
 
-def _assemble(text: str, capability: tuple[int, int], *more: str) -> tuple[bytes, str]:
+def _assemble(texts: Sequence[str], capability: tuple[int, int], *more: str) -> tuple[bytes, str]:
     """The machine code, and the assembler's log."""
     options = ["-arch=sm_{}{}".format(*capability), *more]
-    linker, source = nvjitlink.create(len(options), options), text.encode()
+    linker = nvjitlink.create(len(options), options)
     try:
-        nvjitlink.add_data(linker, nvjitlink.InputType.PTX, source, len(source), "kernel")
+        for source in map(str.encode, texts):
+            nvjitlink.add_data(linker, nvjitlink.InputType.PTX, source, len(source), "kernel")
         nvjitlink.complete(linker)
         cubin = bytearray(nvjitlink.get_linked_cubin_size(linker))
         nvjitlink.get_linked_cubin(linker, cubin)
@@ -108,11 +105,11 @@ def _assemble(text: str, capability: tuple[int, int], *more: str) -> tuple[bytes
 
 @lru_cache(maxsize=64)
 def resources(
-    text: str, capability: tuple[int, int], most_registers: int | None
+    texts: tuple[str, ...], capability: tuple[int, int], most_registers: int | None
 ) -> tuple[int, int, int]:
     """A thread's registers, spilled bytes and bytes of local memory, by NVIDIA's assembler."""
     limit = [f"-maxrregcount={most_registers}"] if most_registers else []
-    _, log = _assemble(text, capability, "-verbose", "-no-cache", "-Xptxas=-v", *limit)
+    _, log = _assemble(texts, capability, "-verbose", "-no-cache", "-Xptxas=-v", *limit)
     registers, spilled, local = (
         max(map(int, re.findall(rf"(\d+) {unit}", log)))
         for unit in ("registers", "bytes spill stores", "bytes stack frame")

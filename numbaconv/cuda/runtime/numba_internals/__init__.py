@@ -1,9 +1,16 @@
 """Every use of numba-cuda's internals, each with its reason.
 
+This file has what the library's own kernels need. The others are for a user's, under the tracer:
+
+    builds.py   compiles one, with the code that it links to
+    checks.py   puts checks of indices and assertions into it
+    host.py     runs the host code round it, with no driver
+
 `tests/cuda/test_numba_internals.py` has a test for each, which fails if the internal changes.
 """
 
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
@@ -14,7 +21,7 @@ from numbaconv.cuda.runtime.aliases import KernelFunction
 
 
 @contextmanager
-def _patched(owner: object, **replacements: object) -> Iterator[None]:
+def patched(owner: object, **replacements: object) -> Iterator[None]:
     """Replace attributes for a while. If one does not exist, this raises."""
     originals = {name: getattr(owner, name) for name in replacements}
     try:
@@ -49,9 +56,8 @@ with _lending_row_stack():
     from numba.cuda.np.numpy_support import from_dtype
     from numba.cuda.typing.typeof import typeof
 
-# `numba.cuda` has no public way to find the type of a dtype or of a value. The warning is the one
-# that it gives for line information about a function that was typed at a prompt.
-__all__ = ["NumbaDebugInfoWarning", "from_dtype", "typeof"]
+# `numba.cuda` has no public way to find the type of a dtype or of a value.
+__all__ = ["Lower", "from_dtype", "typeof"]
 
 
 def compiler_version() -> tuple[int, int]:
@@ -62,6 +68,12 @@ def compiler_version() -> tuple[int, int]:
 def jit_option(function: KernelFunction, name: str) -> Any:
     """An option that was given to `@cuda.jit`. `cuda.compile_ptx` must be told them again."""
     return function.targetoptions.get(name)
+
+
+def is_users(function: Callable[..., object]) -> bool:
+    """Whether a Python function is none of Numba's own. Its tests and examples are a user's."""
+    module = function.__module__ or ""
+    return module.partition(".")[0] not in ("numba", "numba_cuda") or ".tests." in module
 
 
 def is_kernel(function: object) -> bool:
@@ -76,21 +88,22 @@ def compiling(capability: tuple[int, int]) -> Iterator[None]:
     A device function asks the driver which GPU to compile for, so this answers in its place. It
     also gets line information only if its own decorator says so, which a user's seldom does. That
     information brings notes on variables along, and those can make NVVM 13.0 fail. The compiler's
-    lock keeps other threads from meeting the patches.
+    lock keeps other threads from meeting the patches. It warns of a function typed at a prompt.
     """
     gpu = SimpleNamespace(compute_capability=capability)
 
     def skip(*_: object, **__: object) -> None: ...
 
-    with global_compiler_lock, _naming_shared_arrays():
+    quiet = warnings.catch_warnings(action="ignore", category=NumbaDebugInfoWarning)
+    with global_compiler_lock, quiet, _naming_shared_arrays():
         compile_cuda = dispatcher.compile_cuda
 
         def with_lines(*given: object, **options: object) -> object:
             return compile_cuda(*given, **options | {"lineinfo": True})
 
         with (
-            _patched(CUDADIBuilder, mark_variable=skip, update_variable=skip),
-            _patched(dispatcher, get_current_device=lambda: gpu, compile_cuda=with_lines),
+            patched(CUDADIBuilder, mark_variable=skip, update_variable=skip),
+            patched(dispatcher, get_current_device=lambda: gpu, compile_cuda=with_lines),
         ):
             yield
 
@@ -112,7 +125,7 @@ def _naming_shared_arrays() -> Iterator[None]:
         rest["symbol_name"] = f"{label}_of_{itemsize}__{rest['symbol_name']}"
         return allocate(context, builder, shape=shape, dtype=dtype, **rest)
 
-    with _patched(Lower, lower_assign=note_variable), _patched(cudaimpl, _generic_array=name_array):
+    with patched(Lower, lower_assign=note_variable), patched(cudaimpl, _generic_array=name_array):
         yield
 
 
