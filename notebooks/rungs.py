@@ -1,12 +1,22 @@
-"""For the CUDA lessons: show the library's own kernels, count what they do, and time them."""
+"""For the CUDA lessons: run a program, show the library's kernels, count their work, time them."""
 
 import inspect
 import textwrap
 
 from IPython.display import Markdown
+from numba import cuda
 
 import numbaconv as nc
 from numbaconv.emulator.counts import Tally
+
+
+def traced(program, *arguments, **options):
+    """Run host code on the emulator. If it has no fault, run it on a GPU too, if there is one."""
+    with nc.emulate() as traces:
+        program(*arguments, **options)
+    if cuda.is_available():
+        program(*arguments, **options)
+    return traces[-1]
 
 
 def source_of(*functions):

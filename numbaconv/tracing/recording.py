@@ -31,7 +31,7 @@ class Access(NamedTuple):
     """One instruction's, to global or shared memory. Its `lanes` are the block's threads."""
 
     step: int  # how many barriers the block has passed
-    line: Location | None
+    lines: list[Location]  # the kernel's first, then those of the device functions that it calls
     region: Region
     kind: str
     access: LaneAccess
@@ -93,9 +93,8 @@ class _Recorder(Observer):
 
     def accessed(self, region: Region, access: LaneAccess, kind: str) -> None:
         if region.space in ("global", "shared"):
-            line = [None, *self._instruction.lines][-1]
             own = access._replace(lanes=access.lanes % self._block_lanes)
-            self.accesses.append(Access(self._step, line, region, kind, own))
+            self.accesses.append(Access(self._step, self._instruction.lines, region, kind, own))
 
     def printed(self, text: str) -> None:
         """The first run has printed it already."""

@@ -68,11 +68,14 @@ class Trace:
 
         return draw(self.touches(block), prod(self._launch.threads), f"{self.name}, block {block}")
 
-    def plot_steps(self, block: Block = 0, *, first: int = 0) -> "Figure":
-        """Draw `steps(block)`: what was read and written in each, from the `first` on."""
+    def plot_steps(self, block: Block = 0, *, first: int = 0, array: str | None = None) -> "Figure":
+        """Draw `steps(block)` from the `first` on, for every array or for the one that is named."""
         from numbaconv.tracing.plots.steps import draw
 
-        return draw(self.steps(block), first, f"{self.name}, block {block}")
+        steps = [[x for x in step if array in (None, x.label.name)] for step in self.steps(block)]
+        if not any(steps):
+            raise ValueError(f"block {block} does not touch {array or 'any array'}")
+        return draw(steps, first, f"{self.name}, block {block}")
 
     def plot_warp(
         self, line: int | str | Location, warp: int = 0, block: Block = 0, *, turn: int = 0
@@ -85,14 +88,14 @@ class Trace:
         from numbaconv.tracing.plots.warps import draw, requests_of
 
         accesses = self._accesses(block)
-        known = [*dict.fromkeys(each.line for each in accesses if each.line)]
+        known = [*dict.fromkeys(own for each in accesses for own in each.lines)]
         chosen = [
             x for x in known if line in (x, x.number) or (type(line) is str and line in x.text)
         ]
         if len(chosen) != 1:
             listed = "".join(f"\n  {each.number}: {each.text}" for each in chosen or known)
             raise ValueError(f"line must name just one of these, got {line!r}:{listed}")
-        requests = requests_of([each for each in accesses if each.line == chosen[0]], warp, turn)
+        requests = requests_of([each for each in accesses if chosen[0] in each.lines], warp, turn)
         return draw(requests, f"Warp {warp} of block {block}, at {chosen[0].text}")
 
     def _accesses(self, block: Block) -> list[Access]:

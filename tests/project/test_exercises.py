@@ -13,7 +13,7 @@ from checker import EXERCISES, check
 from solutions import solved
 
 pytestmark = needs("emulator")
-NOTEBOOK = Path(__file__).parents[2] / "notebooks" / "10_exercises.ipynb"
+NOTEBOOK = Path(__file__).parents[2] / "notebooks" / "11_exercises.ipynb"
 COMPLAINTS = {
     "add_bias": "sectors are over the budget",
     "convolve": r"out-of-bounds read of 4 bytes at x\[-1\]",

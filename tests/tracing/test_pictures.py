@@ -42,5 +42,10 @@ def test_the_steps_of_a_reduction():
     in_shared = [[each for each in step if each.space == "shared"] for step in traces[0].steps()]
     writers = [len(each.threads) for step in in_shared for each in step if each.kind == "write"]
     assert writers == [64, 32, 16, 8, 4, 2, 1]
-    picture = next(axes for axes in traces[0].plot_steps().axes if axes.images[0].get_size()[1] > 1)
-    assert picture.images[0].get_size() == (7, 64)
+    (axes,) = traces[0].plot_steps(array="sums").axes
+    written, read, both = 2, 1, 3
+    assert axes.images[0].get_array()[:3].tolist() == [
+        [written] * 64,
+        [both] * 32 + [read] * 32,
+        [both] * 16 + [read] * 16 + [0] * 32,
+    ]

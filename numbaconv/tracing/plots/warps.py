@@ -61,7 +61,8 @@ def draw(requests: list[Access], title: str) -> Figure:
             range(height), [str(row + (space == "shared")) for row in range(height)], size=7
         )
         across, down = ("bank", "pass") if space == "shared" else ("sector of the array", "word")
-        axes.set(xlabel=across, ylabel=down, xlim=(-0.5, columns - 0.5))
+        axes.set(ylabel=down, xlim=(-0.5, columns - 0.5))
+        axes.set_xlabel(across, loc="left")
     return figure
 
 
