@@ -1,6 +1,6 @@
 """Time PyTorch's networks as they are, after `accelerate`, and compiled by each backend.
 
-Run it with the environment of `make bench`, which docs/pytorch.md spells out.
+Run it with the environment of `make bench`, which docs/performance.md spells out.
 """
 
 import copy

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
 from typing import Annotated
@@ -13,6 +14,11 @@ ROOT = Path(__file__).parents[1]
 RUNS = {"AVX-512": "cpu.json", "AVX2": "cpu_avx2.json"}
 FIGURES = re.compile(r"(?s)(?<=<!-- Written by perf/readme.py -->\n).*(?=<!-- End -->)")
 
+INSIDE = [
+    "PyTorch model (worst case)",
+    "`accelerate`, against eager",
+    "Backend, against Inductor or eager",
+]
 IMAGE_PEERS, ONNX = "OpenCV and SciPy", "ONNX Runtime"
 LINES = [  # the work, its peer, and its groups in the report
     ("3x3 convolutions, all three passes", "PyTorch", ["3x3"]),
@@ -40,6 +46,15 @@ def medians(rows: list[Row], groups: list[str], peer: str) -> str:
     return "; ".join(f"{median(each):.1f}x" for each in ratios) if any(ratios) else ""
 
 
+def inside_pytorch() -> Iterator[list[str]]:
+    rows = json.loads((ROOT / "perf/results/pytorch.json").read_text())["rows"]
+    for network in dict.fromkeys(row["network"] for row in rows):
+        own = [row for row in rows if row["network"] == network]
+        eager = [row["eager"] / row["accelerate"] for row in own]
+        compiled = [min(row["eager"], row["Inductor"]) / row["backend"] for row in own]
+        yield [network, *(f"{median(each):.1f}x ({min(each):.2f}x)" for each in (eager, compiled))]
+
+
 def figures() -> str:
     runs = [
         json.loads((ROOT / "perf/results" / name).read_text())["rows"] for name in RUNS.values()
@@ -52,7 +67,8 @@ def figures() -> str:
     losses = [f"{sum(ratio(row) < SLOW for row in rows)} of {len(rows)}" for rows in runs]
     lines.append([f"Cases under {SLOW}x", "", *losses])
     lines.append(["The worst case", "", *(f"{min(map(ratio, rows)):.2f}x" for rows in runs)])
-    return f"\n{table(['Work', 'Against', *RUNS], lines)}\n"
+    tables = table(["Work", "Against", *RUNS], lines), table(INSIDE, [*inside_pytorch()])
+    return "\n{}\n{}\n".format(*tables)
 
 
 def main(

@@ -144,6 +144,7 @@ FUNCTIONS: dict[str, tuple[str, Callable[..., Lanes]]] = {
     "copysign": ("tt", lambda sign, value: np.copysign(value, sign)),
     "neg": ("t", np.negative),
     "abs": ("t", np.absolute),
+    "sad": ("ttt", lambda left, right, base: base + np.fmax(left, right) - np.fmin(left, right)),
     "min": ("tt", np.fmin),
     "max": ("tt", np.fmax),
     "min.NaN": ("tt", np.minimum),

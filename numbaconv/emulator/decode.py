@@ -13,7 +13,7 @@ from numbaconv.emulator.operands import Action, addresser, listed, reader, write
 from numbaconv.emulator.wave import Wave
 
 # These say where an address points or how to cache it. The emulator needs only the address.
-HINTS = r"(\.(global|shared|local|const|param|nc|volatile|v2|v4))*"
+HINTS = r"(\.(global|shared|local|const|param|nc|ca|cg|cs|cv|lu|wb|wt|volatile|v2|v4))*"
 TYPE = rf"\.({'|'.join(TYPES)})"
 
 

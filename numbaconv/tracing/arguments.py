@@ -97,6 +97,8 @@ class KernelArguments:
         elif isinstance(kind, types.NPDatetime | types.NPTimedelta):
             self.values.append(value.view(np.int64))
         elif isinstance(kind, types.Number | types.Boolean):
+            if np.iscomplexobj(value) and not isinstance(kind, types.Complex):
+                raise TypeError(f"{name} must be {kind}, got the complex number {value}")
             number = np.asarray(value).astype(str(kind))[()]
             self.values += [number.real, number.imag] if np.iscomplexobj(number) else [number]
         else:

@@ -26,6 +26,7 @@ def programs():
         yield pytest.param(code, marks=needs("emulator") if uses_cuda else (), id=name)
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.* is deprecated")  # as Inductor is imported
 @pytest.mark.parametrize("code", [*programs()])
 def test_examples_run(code, tmp_path, monkeypatch):
     for optional in re.findall(r"^import (torch|dask)", code, re.MULTILINE):

@@ -206,3 +206,14 @@ def test_bfloat16_is_rounded_to_eight_bits():
     for addend, total in (2**-8, 1), (3 * 2**-8, 1 + 2**-6), (2**-7, 1 + 2**-7):
         nc.trace(add)[1, 1](x := np.float32([1, addend]))
         assert x[0] == total
+
+
+def test_a_literal_is_found_through_a_loop():
+    @cuda.jit
+    def add_up(x):
+        total = 0.0
+        for index in range(x.size):
+            total += x[index]
+        x[0] = total
+
+    assert "write float32(0.0)" in str(nc.trace(add_up)[1, 1](count_to(9)))

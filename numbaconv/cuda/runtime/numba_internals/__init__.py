@@ -6,7 +6,8 @@ This file has what the library's own kernels need. The others are for a user's, 
     checks.py   puts checks of indices and assertions into it
     host.py     runs the host code round it, with no driver
 
-`tests/cuda/test_numba_internals.py` has a test for each, which fails if the internal changes.
+`tests/cuda/test_numba_internals.py` fails if one of this file's changes, and `tests/tracing` if
+one of theirs does.
 """
 
 import warnings

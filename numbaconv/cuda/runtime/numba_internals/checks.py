@@ -114,9 +114,7 @@ class Checker:
                 yield repr(source.value), type(source.value).__name__ + "64"
             elif isinstance(source, NAMED):
                 yield source.name, kind
-            elif isinstance(source, ir.var_types) or (
-                kind == types.float64 and _is_arithmetic(source)
-            ):
+            elif _is_copy(source) or (kind == types.float64 and _is_arithmetic(source)):
                 parts = [source] if isinstance(source, ir.var_types) else source.list_vars()
                 for part in (each for each in parts if each.name not in seen):
                     if self._type(part) != types.float32:
@@ -188,6 +186,10 @@ def _has_minus(node: Node) -> bool:
         if isinstance(node, int)
         else _operation(node) == "unary" and node.fn is operator.neg
     )
+
+
+def _is_copy(node: Node) -> bool:
+    return isinstance(node, ir.var_types) or _operation(node) == "phi"
 
 
 def _is_arithmetic(node: Node) -> bool:
