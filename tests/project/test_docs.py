@@ -1,6 +1,7 @@
 """The examples of the docs run, and so do those of the first release. Links lead somewhere."""
 
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -32,7 +33,8 @@ def test_examples_run(code, tmp_path, monkeypatch):
     for optional in re.findall(r"^import (torch|dask)", code, re.MULTILINE):
         pytest.importorskip(optional)
     monkeypatch.chdir(tmp_path)
-    exec(code, {"__name__": "example"})
+    (script := tmp_path / "example.py").write_text(code, "utf-8")  # the tracer reads its lines
+    runpy.run_path(script, run_name="example")
 
 
 def test_links_lead_somewhere():

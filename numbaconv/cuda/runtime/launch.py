@@ -74,10 +74,11 @@ class Runtime(Protocol):
 
 
 def map_arrays(function: Callable[[DeviceArray], object], value: Any) -> Any:
-    """The same nested records, with `function` of each array. Numbers and `None` stay."""
+    """The same nested records, with `function` of each array. Numbers, formulas and `None` stay."""
     if isinstance(value, tuple):
         return _like(value, [map_arrays(function, each) for each in value])
-    return value if isinstance(value, int | np.generic | None) else function(value)
+    stays = isinstance(value, int | np.generic | None) or callable(value)
+    return value if stays else function(value)
 
 
 def flatten(arguments: tuple) -> Iterator[np.generic | DeviceArray]:
