@@ -34,7 +34,7 @@ def test_examples_run(code, tmp_path, monkeypatch):
         pytest.importorskip(optional)
     monkeypatch.chdir(tmp_path)
     (script := tmp_path / "example.py").write_text(code, "utf-8")  # the tracer reads its lines
-    runpy.run_path(script, run_name="example")
+    runpy.run_path(str(script), run_name="example")
 
 
 def test_links_lead_somewhere():

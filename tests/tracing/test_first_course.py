@@ -41,8 +41,8 @@ BUGS = {
         (
             "cuda.syncthreads()  # a level is done\n        if thread < half:",
             "if thread < half:\n            cuda.syncthreads()",
-            "race|divergent barrier",
-            "",
+            "a thread has left without coming to the barrier",
+            "sums[thread] +=",
         ),
     ],
     "warp_sum": [
@@ -94,6 +94,6 @@ def test_a_bug_is_found_at_its_line(name, right, wrong, fault, line, tmp_path):
     assert text.count(right) == 1
     (script := tmp_path / "program.py").write_text(text.replace(right, wrong), "utf-8")
     with nc.emulate(), pytest.raises(RuntimeError, match=fault) as caught:
-        runpy.run_path(script)[f"run_{name}"]()
+        runpy.run_path(str(script))[f"run_{name}"]()
     _, first_line = str(caught.value).split('program.py", line ')[1].splitlines()[:2]
     assert line in first_line
