@@ -1,7 +1,6 @@
 """Global memory that outlasts a launch: arrays of bytes, each at an address of its own."""
 
 import re
-from collections.abc import Iterator
 from itertools import count
 from threading import Lock
 from weakref import WeakValueDictionary
@@ -48,6 +47,6 @@ def bytes_at(address: int, size: int) -> np.ndarray:
     return memory[address - start :][:size]
 
 
-def named_in(text: str) -> Iterator[int]:
-    """The addresses in PTX. Numba compiles in those of the device arrays that are global names."""
-    return (number for number in map(int, re.findall(r"\b\d{14,19}\b", text)) if find(number))
+def possible_addresses(ptx: str) -> list[int]:
+    """Numba compiles in the addresses of the device arrays that are global names."""
+    return [*map(int, re.findall(r"\b\d{14,19}\b", ptx))]

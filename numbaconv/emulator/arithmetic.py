@@ -195,6 +195,7 @@ def _short_float_operation(name: str, modifiers: list[str]) -> Operation | None:
     kinds = [each for each in modifiers if each in (*TYPES, "bf16")]
     if not {*kinds} & {"f16", "bf16"}:
         return None
+    takes_bfloat16 = kinds[-1] == "bf16"
     clamps = [CLAMPS[each] for each in modifiers if each in CLAMPS]
     rest = ["f64" if each == "bf16" else each for each in modifiers if each not in CLAMPS]
     if name == "set":
@@ -203,7 +204,9 @@ def _short_float_operation(name: str, modifiers: list[str]) -> Operation | None:
         return None
 
     def run(*operands: Lanes) -> Lanes:
-        value = plain.function(*(map(from_bfloat16, operands) if kinds[-1] == "bf16" else operands))
+        if takes_bfloat16:
+            operands = tuple(from_bfloat16(each).astype(np.float64) for each in operands)
+        value = plain.function(*operands)
         for clamp in clamps:
             value = clamp(value)
         if len(kinds) == 1 and value.dtype == PREDICATE:
@@ -212,8 +215,7 @@ def _short_float_operation(name: str, modifiers: list[str]) -> Operation | None:
             return -value.astype(TYPES[kinds[0]])
         return to_bfloat16(value) if kinds[0] == "bf16" else value.astype(TYPES[kinds[0]])
 
-    is_bits = kinds[-1] == "bf16"
-    return Operation(run, [TYPES["b16"] if is_bits else each for each in plain.operand_types])
+    return Operation(run, [TYPES["b16"] if takes_bfloat16 else x for x in plain.operand_types])
 
 
 def find_operation(name: str, modifiers: list[str]) -> Operation | None:

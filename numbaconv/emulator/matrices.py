@@ -10,6 +10,7 @@ import numpy as np
 
 from numbaconv.emulator.errors import Fault
 from numbaconv.emulator.lanes import WARP, Lanes
+from numbaconv.emulator.rounding import from_bfloat16
 from numbaconv.emulator.wave import Wave
 
 GROUP, MEMBER = np.divmod(np.arange(WARP)[:, None], 4)
@@ -34,10 +35,7 @@ FACTORS = {
 # For each instruction: K, and how 32-bit registers become float32 values.
 PRODUCTS: dict[str, tuple[int, Callable[[Lanes], Lanes]]] = {
     "m16n8k16.row.col.f32.f16.f16.f32": (16, lambda bits: bits.view("f2").astype("f4")),
-    "m16n8k16.row.col.f32.bf16.bf16.f32": (
-        16,
-        lambda bits: (bits.view("u2").astype("u4") << 16).view("f4"),
-    ),
+    "m16n8k16.row.col.f32.bf16.bf16.f32": (16, lambda bits: from_bfloat16(bits.view("u2"))),
     "m16n8k8.row.col.f32.tf32.tf32.f32": (8, lambda bits: (bits & 0xFFFFE000).view("f4")),
 }
 

@@ -75,7 +75,7 @@ def flushing(function: Callable[..., Lanes], *operands: Lanes) -> Lanes:
 
 
 def from_bfloat16(bits: Lanes) -> Lanes:
-    return (bits.astype(np.uint32) << 16).view(np.float32).astype(np.float64)
+    return (bits.astype(np.uint32) << 16).view(np.float32)
 
 
 def to_bfloat16(value: Lanes) -> Lanes:

@@ -16,9 +16,7 @@ from numbaconv.emulator.races import Clock
 from numbaconv.emulator.undefined import Undefined
 
 Dimensions = tuple[int, int, int]
-Notes = dict[
-    tuple[str, Location | None], str
-]  # of what is suspect: the first of each kind and line
+Notes = dict[tuple[str, Location | None], str]  # on what is suspect, by its kind and line
 
 # Every array sits alone in the middle of a segment of addresses, so that a stray index cannot
 # land in a neighbour. Shared and local addresses must fit 32 bits.

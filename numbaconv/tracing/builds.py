@@ -10,7 +10,7 @@ from numbaconv.cuda.runtime import compiler, numba_internals
 from numbaconv.cuda.runtime.aliases import KernelFunction
 from numbaconv.cuda.runtime.emulated import CAPABILITY
 from numbaconv.cuda.runtime.numba_internals.builds import build
-from numbaconv.emulator import Program, checks
+from numbaconv.emulator import Program, allocations, checks
 from numbaconv.emulator.kernel import Location
 from numbaconv.emulator.lanes import WARP
 from numbaconv.emulator.program import MOST_REGISTERS, MOST_THREADS
@@ -29,6 +29,7 @@ class Builds:
             if re.search(rf"\.extern \.func[^;]*\s{prefix}", texts[0]):
                 raise NotImplementedError(f"the emulator does not support {what}, in {self.name}")
         self.plain, self.checked = _linked(texts), None
+        self.addresses = allocations.possible_addresses(self.plain.text)
         self.resources = compiler.resources(texts, CAPABILITY, most_registers)
         if numba_internals.is_users(kernel.py_func):
             self.checked = _linked(build(kernel, signature, CAPABILITY, True))

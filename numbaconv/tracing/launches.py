@@ -10,7 +10,7 @@ import numpy as np
 from numbaconv.cuda.runtime import compiler, emulated
 from numbaconv.cuda.runtime.aliases import KernelFunction
 from numbaconv.cuda.runtime.launch import GpuLaunch, flatten
-from numbaconv.emulator import EmulatorError, Program, allocations
+from numbaconv.emulator import EmulatorError, Program
 from numbaconv.emulator.counts import Counts
 from numbaconv.emulator.kernel import Location
 from numbaconv.emulator.memory import Label
@@ -29,7 +29,7 @@ def trace_users(
 ) -> Trace:
     """`grid` is the blocks, the threads and the dynamic bytes. `room` is for keeping the arrays."""
     builds, arguments = builds_of(kernel, kinds), KernelArguments(kernel, kinds, given)
-    for address in allocations.named_in(builds.plain.text):
+    for address in builds.addresses:
         arguments.reach(address, Label("a global array"))
     launch = Launch.of(grid, arguments.values, {}, arguments.memory)
     _check_registers(builds, prod(launch.threads))
