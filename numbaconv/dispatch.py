@@ -85,8 +85,10 @@ def _choose(device: Device, task: Task, wanted: str, workers: int) -> Choice:
         if reason is not None:
             names = ", ".join(repr(algorithm.name) for algorithm in able)
             raise ValueError(f"algorithm {wanted!r} cannot run: {reason}; use 'auto', {names}")
-        chosen = next(algorithm for algorithm in able if algorithm.name == wanted)
-        otherwise = f"{chosen.name} was asked for"
+        by_name = {algorithm.name: algorithm for algorithm in able}
+        chosen = by_name[by_name[wanted].stand_in(task) or wanted]
+        rejections[wanted] = f"it would break a promise here, so {chosen.name} stands in"
+        otherwise = f"{wanted} was asked for"
     del rejections[chosen.name]
     passed_over = {name: reason or otherwise for name, reason in rejections.items()}
     plan = (

@@ -24,7 +24,7 @@ from numbaconv.torch import accelerate
 
 CURRENT = ["inverted-residual", "ConvNeXt", "RegNet", "U-Net"]
 ORDERS = {"C-contiguous": torch.contiguous_format, "channels-last": torch.channels_last}
-PASSES = ["inference", "training"]
+PASSES = ["inference", "training", "frozen"]  # the last is inference, with Inductor's freezing
 # A gradient also changes where rounding tips a ReLU or a maximum the other way.
 RESULT_TOLERANCE, GRADIENT_TOLERANCE = 1e-3, 5e-2
 SIDES: dict[str, Callable[[torch.nn.Module], Callable]] = {
@@ -58,11 +58,10 @@ def measure(network: str, batch: int, order: str, pass_: str) -> Row:
     if x.dim() == 4:
         original, x = (each.to(memory_format=ORDERS[order]) for each in (original, x))
     models = {side: copy.deepcopy(original) for side in SIDES}
-    with torch._inductor.config.patch(freezing=not original.training):  # Dynamo reads it too
-        steps = {"Inductor": step_of(models["Inductor"], torch.compile(models["Inductor"]), x)}
-        steps["Inductor"]()
-    for side in SIDES.keys() - steps.keys():
-        steps[side] = step_of(models[side], SIDES[side](models[side]), x)
+    steps = {side: step_of(model, SIDES[side](model), x) for side, model in models.items()}
+    with torch._inductor.config.patch(freezing=pass_ == "frozen"):  # Dynamo reads it too
+        for step in steps.values():
+            step()
     for side in "accelerate", "backend":
         for _ in range(3):  # the third call is the first that is replayed
             check(f"{network}'s results", steps[side](), steps["eager"](), RESULT_TOLERANCE)
@@ -103,7 +102,7 @@ def summary(name: str, rows: list[Row]) -> list[str]:
 
 def as_markdown(rows: list[Row], description: dict[str, Any]) -> str:
     current = [row for row in rows if row["network"] in CURRENT]
-    groups = {"Current networks": current}
+    groups = {"Current networks, by default": [row for row in current if row["pass"] != "frozen"]}
     for pass_ in PASSES:
         groups[f"Current networks, {pass_}"] = [row for row in current if row["pass"] == pass_]
     for row in rows:
@@ -115,7 +114,9 @@ def as_markdown(rows: list[Row], description: dict[str, Any]) -> str:
         [
             "# PyTorch's networks",
             "Written by `perf/accelerate.py`. The ratio of `accelerate` is against eager PyTorch, "
-            "and the backend's\nagainst the faster of that and Inductor. Means are geometric. "
+            "and the backend's\nagainst the faster of that and Inductor. Both compilers have "
+            "their default settings, except that\nboth freeze the weights in the frozen pass. "
+            "Means are geometric.\n"
             f"Current networks are {', '.join(CURRENT)}.",
             ", ".join(f"{key}: {value}" for key, value in description.items()),
             table(figures, [summary(*group) for group in groups.items() if group[1]]),
@@ -127,7 +128,7 @@ def as_markdown(rows: list[Row], description: dict[str, Any]) -> str:
 def main(
     network: Annotated[list[str] | None, typer.Option(help=", ".join(ARCHITECTURES))] = None,
     batch: Annotated[list[int] | None, typer.Option(help="By default 1 and 8.")] = None,
-    pass_: Annotated[list[str] | None, typer.Option("--pass", help=" or ".join(PASSES))] = None,
+    pass_: Annotated[list[str] | None, typer.Option("--pass", help=", ".join(PASSES))] = None,
     output: Annotated[Path | None, typer.Option(help="Write this .md and .json.")] = None,
 ) -> None:
     if unknown := {*(network or []), *(pass_ or [])} - {*ARCHITECTURES, *PASSES}:

@@ -6,11 +6,11 @@ from hypothesis import settings
 
 import numbaconv as nc
 from numbaconv import dispatch
-from numbaconv.core import arrays
 from numbaconv.cpu.runtime import limits as cpu_limits
 from numbaconv.cpu.runtime import threads
 from numbaconv.cuda.common import limits as cuda_limits
 from numbaconv.functional import repeats
+from tests.guards import Guards
 from tests.helpers import DEVICES
 
 gc.set_threshold(50_000)  # compiling makes millions of objects, and few of them are garbage
@@ -30,7 +30,7 @@ def random():
 
 def forget_plans():
     dispatch._choose.cache_clear()
-    repeats.shared.clear()
+    repeats.shared.cache_clear()
 
 
 @pytest.fixture
@@ -53,29 +53,11 @@ def replan(monkeypatch):
 @pytest.fixture
 def guarded(monkeypatch):
     """Fill results and scratch with NaN, between guard bytes. Call the fixture to check those."""
-    margin, allocations = 256, []
-
-    def empty(shape, form):
-        size = np.prod(shape, dtype=int) * form.dtype.itemsize
-        memory = np.full(size + 2 * margin, 0xFF, np.uint8)
-        memory[:margin] = memory[-margin:] = 0xA5
-        allocations.append(memory)
-        strides = arrays.dense_steps(shape, form.channels_last, form.dtype.itemsize)
-        return np.ndarray(shape, form.dtype, memory, margin, strides)
-
-    def check():
-        assert allocations
-        repeats.shared.clear()
-        while allocations:
-            memory = allocations.pop()
-            assert (memory[:margin] == 0xA5).all()
-            assert (memory[-margin:] == 0xA5).all()
-
-    repeats.shared.clear()  # a recorded call has no guards in its arena
-    monkeypatch.setattr(arrays, "empty", empty)
-    monkeypatch.setattr(arrays.placement, "empty", empty)
-    yield check
-    repeats.shared.clear()
+    guards = Guards()
+    guards.install(monkeypatch)
+    repeats.shared.cache_clear()  # earlier recordings have no guards
+    yield guards.check
+    repeats.shared.cache_clear()
 
 
 @pytest.fixture
@@ -103,4 +85,4 @@ def pytest_runtest_setup(item):
 
 
 def pytest_addoption(parser):
-    parser.addoption("--fuzz-seconds", type=float, default=0, help="for test_fuzz.py")
+    parser.addoption("--fuzz-seconds", type=float, default=0, help="for each random test")

@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import time
 from itertools import count
 from pathlib import Path
 
@@ -15,6 +16,8 @@ from numbaconv.profiling.fake_arrays import FakeArray
 from numbaconv.profiling.ledger import Ledger
 
 STORED = Path(__file__).parent / "stored"
+TBB = Path(sys.prefix, "tbb", "lib", "libtbb.so.12")
+needs_tbb = pytest.mark.skipif(not TBB.exists(), reason="make .venv/tbb/lib/libtbb.so.12")
 TOLERANCES = {"bfloat16": 8e-3, "float16": 1e-3, "float32": 1e-5, "float64": 1e-12}
 ORDERS = {"contiguous": np.ascontiguousarray, "channels-last": nc.channels_last}
 MODES = ("zeros", "reflect", "replicate", "circular", "symmetric")
@@ -55,6 +58,14 @@ def run_python(code, **environment):
     )
     assert result.returncode == 0, result.stderr
     return result.stdout.strip()
+
+
+def seeds(request, usual):
+    """The `usual` ones, and then new ones until `--fuzz-seconds` have passed."""
+    deadline = time.monotonic() + request.config.getoption("--fuzz-seconds")
+    yield from usual
+    while time.monotonic() < deadline:
+        yield time.time_ns() % 2**32
 
 
 def needs(name):

@@ -67,7 +67,7 @@ def profile(
         signatures.save_signed(report.plot(), plot, "profile")
     dtypes = (str(each.data.dtype).removeprefix("torch.") for each in network.parameters())
     tolerance = max((SHORT_TOLERANCES.get(name, TOLERANCE) for name in dtypes), default=TOLERANCE)
-    wrong = [layer["name"] for layer in figures["layers"] if layer.get("error", 0) > tolerance]
+    wrong = [layer["name"] for layer in figures["layers"] if (layer.get("error") or 0) > tolerance]
     if wrong:
         raise ValueError(f"the error is over {tolerance} in layer {', '.join(wrong)}")
 

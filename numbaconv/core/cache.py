@@ -11,7 +11,6 @@ import os
 import pickle
 import sys
 import uuid
-from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -28,19 +27,19 @@ def _checksum(content: bytes) -> bytes:
     return hashlib.sha256(content).digest()
 
 
-def _digest(paths: Iterable[Path]) -> bytes:
-    return _checksum(b"".join(path.read_bytes() for path in sorted(paths)))
+def digest_of_sources(folder: Path) -> bytes:
+    return _checksum(b"".join(path.read_bytes() for path in sorted(folder.rglob(SOURCE))))
 
 
 # Sources are read on import: after a later edit or upgrade, they are not the code that runs.
-_SHARED_SOURCES = _digest((PACKAGE / "core").rglob(SOURCE))
+_SHARED_SOURCES = digest_of_sources(PACKAGE / "core")
 
 
 class DiskCache:
     """With nowhere to write, a full disk or a damaged entry, kernels are simply compiled again."""
 
     def __init__(self, device_folder: str) -> None:
-        self._sources = _SHARED_SOURCES + _digest((PACKAGE / device_folder).rglob(SOURCE))
+        self._sources = _SHARED_SOURCES + digest_of_sources(PACKAGE / device_folder)
 
     def load(self, name: str, *key: object) -> Any:
         """What was saved under this name and key, or `None`."""

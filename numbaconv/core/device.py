@@ -14,6 +14,7 @@ class Algorithm(NamedTuple):
     planners: dict[Pass, Planner]  # each takes the task and the device's `workers()`
     rejects: Callable[[Task], str | None] = lambda task: None  # why it cannot run
     prefers: Callable[[Task], bool] = lambda task: True  # whether it is fast there
+    stand_in: Callable[[Task], str | None] = lambda task: None  # another that must run in its place
 
     def rejection(self, task: Task) -> str | None:
         if task.pass_ not in self.planners:

@@ -1,6 +1,7 @@
 """Find or replace the values of one kind, such as arrays, in nested tuples and lists."""
 
 from collections.abc import Callable, Iterator
+from operator import is_
 from types import UnionType
 from typing import Any
 
@@ -19,5 +20,8 @@ def map_nested(kind: type | UnionType, function: Callable[[Any], Any], value: An
         return function(value)
     if not isinstance(value, tuple | list):
         return value
+    members = [map_nested(kind, function, member) for member in value]
+    if all(map(is_, members, value)):  # a user's subclass may have any constructor
+        return value
     rebuild = getattr(value, "_make", type(value))  # a named tuple has `_make`
-    return rebuild([map_nested(kind, function, member) for member in value])
+    return rebuild(members)

@@ -3,7 +3,7 @@
 import pickle
 import sys
 from collections.abc import Callable, Collection, Sequence
-from functools import wraps
+from functools import lru_cache, wraps
 from typing import Any, TypeVar
 
 import numpy as np
@@ -21,24 +21,22 @@ Parsed = TypeVar("Parsed")
 PADDING_NAMES = ("valid", "same", "causal")
 PRECISIONS = ("full", "tf32")
 LARGEST = 2**30  # so that a stride or a padding times a step in memory fits 64 bits
+MOST_PARSED = 512
 
 
 def memoized(parse: Callable[..., Parsed]) -> Callable[..., Parsed]:
     """Cache `parse` by the pickle of its arguments, which can hold lists and tells 1 from 1.0."""
-    known: dict[bytes, Parsed] = {}
+    slot_for: Callable[[bytes], list[Parsed]] = lru_cache(MOST_PARSED)(lambda key: [])
 
     @wraps(parse)
     def parse_once(*arguments: Any) -> Parsed:
         try:
-            key = pickle.dumps(arguments)
+            slot = slot_for(pickle.dumps(arguments))
         except (TypeError, AttributeError, pickle.PicklingError):
             return parse(*arguments)
-        parsed = known.get(key)
-        if parsed is None:
-            if len(known) >= 1024:
-                known.clear()
-            parsed = known[key] = parse(*arguments)
-        return parsed
+        if not slot:
+            slot.append(parse(*arguments))
+        return slot[0]
 
     return parse_once
 

@@ -41,11 +41,15 @@ class Task(NamedTuple):
 
 
 class Epilogue(NamedTuple):
-    """What happens to a result before it is stored: a sum, an activation, a ReLU's gradient."""
+    """What happens to a result before it is stored:
+
+    gate(activation(result * scale + shift + addend))
+    """
 
     addend: Array | None = None
     activation: Formula | None = None  # on a GPU, only ReLU
     gate: Array | None = None  # the result is zero wherever this is zero or less
+    norm: tuple[Array, Array] | None = None  # each channel's scale and shift; only on the CPU
 
     def __bool__(self) -> bool:
         return any(each is not None for each in self)

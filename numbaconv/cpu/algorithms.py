@@ -72,6 +72,7 @@ ALGORITHMS = (
         _by_pass(_winograd, _any_mode(_winograd), _winograd),
         _or_padding(winograd.rejects),
         winograd.prefers,
+        winograd.stand_in,
     ),
     Algorithm("gemm", _by_pass(gemm.plan, gemm.plan, gemm.plan), prefers=gemm.prefers),
     Algorithm(

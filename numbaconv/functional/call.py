@@ -53,6 +53,12 @@ class Step:
         step.choice = dispatch.choose(self.device, self.task, self.algorithm)  # for today's threads
         return step
 
+    def without_operands(self) -> "Step":
+        """One that may be kept, since it holds no array and no plan."""
+        step = self.with_operands(())
+        del step.choice
+        return step
+
     def repeat(self, operands: Sequence[Array]) -> Array:
         """The one result for other operands of the same layouts."""
         return self.with_operands(operands).run()[0]
@@ -163,9 +169,7 @@ def _kernel(
             and kwargs.get("device") != "cuda"
             and _are_same(call.steps[0].operands, given)
         ):
-            step = call.steps[0].with_operands(())
-            del step.choice  # `dispatch` keeps the plan
-            return step.repeat
+            return call.steps[0].without_operands().repeat
         raise Unrecordable("another device")
 
     def function(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:

@@ -68,9 +68,9 @@ def channel_sums(
 def formula_of(epilogue: Epilogue) -> tuple[Formula, list[Array]]:
     """The epilogue as a pass of its own: a formula, and its operands after the first.
 
-    Of the activations, only ReLU can follow a sum in one pass.
+    Of the activations, only ReLU can follow a sum in one pass. A norm needs another pass.
     """
-    addend, activation, gate = epilogue
+    addend, activation, gate, _ = epilogue
     addends = [] if addend is None else [addend]
     if gate is not None:
         formula = activations.add_relu_gradient if addends else activations.relu_gradient

@@ -66,11 +66,12 @@ def _call(name: str, in_c_order: bool, **arguments: Any) -> Any:
 
 def _result_type(name: str, rank: int, given: Types) -> Any:
     x, out = given["x"], given.get("out")
-    operands = (given.get(each) for each in ("dy", "x", "weight", "bias"))
-    dtypes = [np.dtype(str(each.dtype)) for each in operands if isinstance(each, types.Array)]
+    operands = {each: _as_array(given.get(each)) for each in ("dy", "x", "weight", "bias")}
+    dtypes = [np.dtype(str(each.dtype)) for each in operands.values() if each is not None]
     dtype, is_backward = from_dtype(arrays.result_dtype(*dtypes)), name.endswith("_backward")
     if is_backward and name.startswith("conv"):
-        members = [types.Array(dtype, ndim, "A") for ndim in (x.ndim, given["weight"].ndim, 1)]
+        weight_ndim = getattr(operands["weight"], "ndim", 0)  # the call itself refuses a number
+        members = [types.Array(dtype, ndim, "A") for ndim in (x.ndim, weight_ndim, 1)]
         members = [*map(types.Optional, members)] if "needs" in given else members
         return types.NamedTuple(members, ConvGradients)
 
@@ -86,3 +87,23 @@ def _result_type(name: str, rank: int, given: Types) -> Any:
     if with_indices.literal_value:
         return types.Tuple([result, types.Array(types.int64, ndim, "A")])
     return result
+
+
+def _as_array(kind: Any) -> Any:
+    """The type of the array that NumPy makes of a sequence. `None` for a number."""
+    if isinstance(kind, types.Array):
+        return kind
+    if isinstance(kind, types.BaseTuple):
+        members = [*kind]
+    elif isinstance(kind, types.ListType):
+        members = [kind.dtype]
+    else:
+        return None
+    rows = [_as_array(member) or _as_python_number(member) for member in members]
+    dtype = np.result_type(bool, *(str(row.dtype) for row in rows))
+    return types.Array(from_dtype(dtype), 1 + max((row.ndim for row in rows), default=0), "C")
+
+
+def _as_python_number(kind: Any) -> Any:
+    dtype = types.float64 if isinstance(kind, types.Float) else types.int64
+    return types.Array(dtype, 0, "C")

@@ -1,74 +1,82 @@
-"""Make a repeated call cheap. Its checks and its plan depend only on its options and its layouts.
+"""Make a repeated call cheap. This is the only place where calls are remembered.
 
-The first call runs as usual. On the CPU the second is recorded (`cpu/runtime/replay/`), and from
-then on a call is one lookup and one entry into compiled code.
+    the first call    runs as usual
+    the second        makes a *repeat*: a function of just the arrays, such as a recorded program
+    any later one     looks up its repeat, and runs that
+
+The key is the whole call: the function, every argument, and the number of threads. An array counts
+by its layout. So a function that comes here must take all that it depends on as an argument.
 """
 
-from collections.abc import Callable, Hashable, Sequence
-from contextlib import suppress
-from enum import Enum, auto
-from functools import wraps
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import lru_cache, wraps
 from types import FunctionType
 from typing import Any
 
 import numpy as np
 
 from numbaconv.core.arrays import Array, on_gpu
+from numbaconv.core.debugging import may_record
 from numbaconv.core.nested import map_nested
 from numbaconv.core.ranks import Arguments, Result
-from numbaconv.cpu.runtime.replay import UNALIGNED, Unrecordable, record
+from numbaconv.cpu.runtime.replay import Unrecordable, record
 from numbaconv.cpu.runtime.threads import thread_count
 
-MOST_REMEMBERED = 512
+MOST_REMEMBERED = 1024
 LONGEST_SEQUENCE = 16  # a longer one holds data, not options
-PLAIN = {int, bool, str, type(None), FunctionType}
+PLAIN = {int, bool, str, type(None), FunctionType, np.int32, np.int64}
+# Another library may add its type of array, with a function that describes one.
+LAYOUTS: dict[type, Callable[[Any], Hashable]] = {}
 
-Repeat = Callable[[Sequence[Array]], Any]  # takes a call's arrays, in order
+Function = Callable[..., Any]
+Repeat = Callable[[Sequence[Array]], Any]  # `NotImplemented` if it cannot take these arrays
+MakeRepeat = Callable[[Function, tuple, dict, list[Array]], Repeat]  # from a call and its arrays
 
 
-class State(Enum):
-    SEEN_ONCE = auto()
-    UNREPEATABLE = auto()
+class History:
+    """Of the calls that have one key."""
+
+    has_run = False
+    repeat: Repeat | None = None
 
 
-Known = dict[Hashable, Repeat | State]
-shared: Known = {}
+Histories = Callable[..., History]  # by the parts of the key
+
+
+def new_histories() -> Histories:
+    return lru_cache(MOST_REMEMBERED)(lambda *key: History())
+
+
+shared = new_histories()
 
 
 def call(
-    function: Callable[..., Any],
+    function: Function,
     args: tuple,
     kwargs: dict,
-    make_repeat: Callable[[Callable[..., Any], tuple, dict, list[Array]], Repeat],
-    own: Known | None = None,
+    make_repeat: MakeRepeat,
+    own: Histories | None = None,
 ) -> Any:
-    """`function(*args, **kwargs)`. `make_repeat` may raise `Unrecordable`.
+    """`function(*args, **kwargs)`.
 
-    A frozen layer has its `own` store, so that its recordings do not outlive it.
+    A function with weights inside it has its `own` histories, so that they do not outlive it.
     """
-    known = shared if own is None else own
-    key: list[object] = [own is None and function, *kwargs]
+    key: list[object] = [*kwargs]
     given: list[Array] = []
-    if not (_describe(args, key, given) and _describe(kwargs.values(), key, given) and given):
+    if not (_describe((*args, *kwargs.values()), key, given) and given):
         return function(*args, **kwargs)
-    if type(given[0]) is np.ndarray:
-        key.append(thread_count())
-    repeat = known.get(whole_key := tuple(key))
-    if repeat is None:
-        result = function(*args, **kwargs)
-        while len(known) >= MOST_REMEMBERED:
-            with suppress(KeyError, RuntimeError):  # another thread may be doing the same
-                del known[next(iter(known))]
-        known[whole_key] = State.SEEN_ONCE
-        return result
-    if repeat is State.SEEN_ONCE:
+    threads = None if on_gpu(given[0]) else thread_count()
+    history = own(threads, *key) if own else shared(function, threads, *key)
+
+    if history.repeat is None and history.has_run and may_record():
         try:
-            repeat = make_repeat(function, args, kwargs, given)
-        except Unrecordable:
-            repeat = State.UNREPEATABLE
-        known[whole_key] = repeat
-    if isinstance(repeat, State) or (result := repeat(given)) is UNALIGNED:
-        return function(*args, **kwargs)
+            history.repeat = make_repeat(function, args, kwargs, given)
+        except Exception:  # whatever it was, the call itself does not need a repeat
+            history.repeat = _never
+    result = history.repeat(given) if history.repeat else NotImplemented
+    if result is NotImplemented:
+        result = function(*args, **kwargs)
+        history.has_run = True
     return result
 
 
@@ -77,9 +85,7 @@ def recorded(function: Callable[Arguments, Result]) -> Callable[Arguments, Resul
     return wraps(function)(lambda *args, **kwargs: call(function, args, kwargs, by_recording))
 
 
-def by_recording(
-    function: Callable[..., Any], args: tuple, kwargs: dict, given: list[Array]
-) -> Repeat:
+def by_recording(function: Function, args: tuple, kwargs: dict, given: list[Array]) -> Repeat:
     if not all(type(each) is np.ndarray for each in given):
         raise Unrecordable("a GPU's arrays")
 
@@ -91,10 +97,20 @@ def by_recording(
     return record(on_placeholders, given)
 
 
-def _describe(values: Any, key: list[object], given: list[Array]) -> bool:
-    """Extend a key that only equivalent calls share, and the list of the call's arrays.
+def by_keeping_result(function: Function, args: tuple, kwargs: dict, _: list[Array]) -> Repeat:
+    """For a function that only plans, and so neither reads nor keeps the arrays' values."""
+    result = function(*args, **kwargs)
+    return lambda given: result
 
-    False for any value that is not plain, such as a float or a subclass of array.
+
+def _never(given: Sequence[Array]) -> Any:
+    return NotImplemented
+
+
+def _describe(values: Iterable[Any], key: list[object], given: list[Array]) -> bool:
+    """Extend the key, and the list of the call's arrays.
+
+    False for a value that is not known to be plain, such as a float or a subclass of array.
     """
     for value in values:
         kind = type(value)
@@ -103,7 +119,10 @@ def _describe(values: Any, key: list[object], given: list[Array]) -> bool:
             given.append(value)
         elif kind in PLAIN:
             key += kind, value  # the type tells 1 from True
-        elif isinstance(value, tuple | list) and len(value) <= LONGEST_SEQUENCE:
+        elif kind in LAYOUTS:
+            key.append(LAYOUTS[kind](value))
+            given.append(value)
+        elif isinstance(value, (tuple, list)) and len(value) <= LONGEST_SEQUENCE:
             key += kind, len(value)
             if not _describe(value, key, given):
                 return False

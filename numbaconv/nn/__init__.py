@@ -12,6 +12,7 @@ from numbaconv.nn.convolution import (
     Linear,
 )
 from numbaconv.nn.files import load, save
+from numbaconv.nn.gradient_check import check_gradients
 from numbaconv.nn.layer import Layer
 from numbaconv.nn.losses import cross_entropy, mse_loss
 from numbaconv.nn.normalization import BatchNorm1d, BatchNorm2d, BatchNorm3d
@@ -79,6 +80,7 @@ __all__ = [
     "Sequential",
     "SkipConcat",
     "Tanh",
+    "check_gradients",
     "cross_entropy",
     "load",
     "mse_loss",

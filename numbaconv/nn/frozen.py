@@ -11,7 +11,7 @@ class FrozenModel:
 
     def __init__(self, infer: Callable[[Array], Array], is_recordable: bool) -> None:
         self._infer, self._is_recordable = infer, is_recordable
-        self._known: repeats.Known = {}
+        self._histories = repeats.new_histories()
 
     def __reduce__(self) -> tuple[type, tuple]:
         """Recordings suit only this process. A copy makes its own."""
@@ -20,4 +20,4 @@ class FrozenModel:
     def __call__(self, x: Array) -> Array:
         if not self._is_recordable:
             return self._infer(x)
-        return repeats.call(self._infer, (x,), {}, repeats.by_recording, self._known)
+        return repeats.call(self._infer, (x,), {}, repeats.by_recording, self._histories)

@@ -70,8 +70,7 @@ class FrozenKernels(Kernels):
     def __init__(self, device: str | None) -> None:
         super().__init__(device)
         self._packed: dict = {}
-        self._known: repeats.Known = {}
-        self._last: tuple[tuple, Step] | None = None  # the last input's layout, and its step
+        self._histories = repeats.new_histories()
 
     def __reduce__(self) -> tuple[type, tuple[str | None]]:
         """Plans and packed weights suit only this process. A copy makes its own."""
@@ -81,24 +80,25 @@ class FrozenKernels(Kernels):
         def convolve(then: Epilogue, x: Array) -> Array:
             return self._convolve(then, name, x, *args[1:], **options)
 
-        return repeats.call(convolve, (then, args[0]), {}, repeats.by_recording, self._known)
+        return repeats.call(convolve, (then, args[0]), {}, repeats.by_recording, self._histories)
 
-    def _convolve(self, then: Epilogue, name: str, *args: Any, **options: Any) -> Array:
-        """While inputs keep their layout, the last call's checks still hold."""
-        x, last = args[0], self._last
-        layout = x.shape, x.strides, x.dtype, arrays.on_gpu(x) and x.device
-        if last is None or last[0] != layout:
-            (step,) = getattr(functional, name).prepare(*args, **options, device=self.device).steps
-            step.keep_weights_in(self._packed)
-            last = self._last = layout, step.with_operands([None, *step.operands[1:]])
-        missing = len(last[1].shape) - x.ndim  # an input may lack its batch axis
-        step = last[1].with_operands(
-            [x[(None,) * missing] if missing else x, *last[1].operands[1:]]
-        )
+    def _convolve(self, then: Epilogue, name: str, *operands: Array, **options: Any) -> Array:
+        options["device"] = self.device
+        step = repeats.call(_plan, (name, *operands), options, repeats.by_keeping_result)
+        x, *weights = (each for each in operands if each is not None)
+        missing = len(step.shape) - x.ndim  # an input may lack its batch axis
+        step = step.with_operands([x[(None,) * missing] if missing else x, *weights])
+        step.keep_weights_in(self._packed)
         if then and step.fuse(then):
             then = NO_EPILOGUE
         (y,) = step.run()
         return self.finish(y[(0,) * missing] if missing else y, then, in_place=True)
+
+
+def _plan(name: str, *operands: Array, **options: Any) -> Step:
+    (step,) = getattr(functional, name).prepare(*operands, **options).steps
+    step.keep_weights_in({})
+    return step.without_operands()
 
 
 def only_result(result: Array | ConvGradients) -> Array:

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -55,6 +55,12 @@ class Optimizer(ABC):
         self.weight_decay = options.number("weight_decay", weight_decay)
         self._states: dict[Parameter, list[Array]] = {}
         self._cohorts: list[Cohort] = []
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_cohorts" not in state:  # in the first release, all parameters took every step
+            shared = [state.pop(name) for name in ("steps", "_rows", "_written")]
+            state["_cohorts"] = [Cohort([*state["params"]], *shared)]
+        vars(self).update(state)
 
     @abstractmethod
     def _rule(self, steps: int) -> UpdateRule:

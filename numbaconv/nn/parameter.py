@@ -36,6 +36,11 @@ class Parameter:
             )
         super().__setattr__(name, arrays.as_array(name, value) if name == "data" else value)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state["_grad"] is not None:  # the first release kept no status
+            state.setdefault("_status", Gradient.UNSURE)
+        vars(self).update(state)
+
     @property
     def grad(self) -> Array:
         """Zeros, until there is a gradient. An array that is assigned is copied."""

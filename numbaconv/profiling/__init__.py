@@ -44,8 +44,9 @@ def profile(
         raise TypeError(f"model must be {KINDS_OF_MODEL}, got {type(model).__name__}")
     layout, x = _read_input(x_or_shape)
     device = dispatch.find_device(model.kernels.device if device is None else device).name
-    counter = WorkCounter(DryRun(model, layout, device))
-    report = Report(list(counter.rows.values()), _totals(model, layout, device, counter))
+    counter = WorkCounter(DryRun(model, layout, device), check)
+    totals = _totals(model, layout, device, counter)
+    report = Report(list(counter.rows.values()), totals, is_checked=check)
     # The emulator's times say nothing about a GPU, so none are taken.
     measure = measure and device != "emulator"
     if x is None and (measure or check):
@@ -63,7 +64,7 @@ def profile(
         clone = runnable_clone(model, device)
         checker = Checker(clone, clone.kernels.move(x), counter.rows)
         for visit, row in counter.rows.items():
-            row.error = checker.errors[visit]
+            row.error = checker.errors.get(visit)
     return report
 
 

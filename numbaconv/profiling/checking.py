@@ -1,6 +1,10 @@
-"""Compare each layer with a float64 clone that runs on `numbaconv.reference`."""
+"""Compare each layer with a float64 clone that runs on `numbaconv.reference`.
 
-from collections import defaultdict, deque
+A clone of a user's layer would repeat its mistakes, so that one's gradients are also compared with
+finite differences.
+"""
+
+from collections import deque
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -13,6 +17,8 @@ from numbaconv.core.formulas import Formula
 from numbaconv.core.task import Epilogue
 from numbaconv.functional.elementwise import Arrays
 from numbaconv.nn import Layer
+from numbaconv.nn.fusible import is_fusible
+from numbaconv.nn.gradient_check import TOLERANCE, gradient_errors
 from numbaconv.nn.kernels import Kernels, only_result
 from numbaconv.nn.layer import Kept, inferring
 from numbaconv.profiling.hooks import PASSES, LayerHooks, Visit, clone_model, own_parameters
@@ -75,13 +81,18 @@ class Checker(LayerHooks):
     """Finds the worst error of each layer's own work, on the input that it really gets."""
 
     def __init__(self, model: Layer, x: Array, visits: Collection[Visit]) -> None:
+        twins = zip(model.walk(), clone_model(model, _precise).walk(), strict=True)
+        self._users_layers = {id(own): twin for (_, own), (_, twin) in twins if not is_fusible(own)}
         super().__init__(model)
-        self.errors: dict[Visit, float] = defaultdict(float)
+        self.errors: dict[Visit, float] = {}
+        self._unchecked: set[Visit] = set()
         self._checked, self._random = visits, np.random.default_rng(1)
         self._clones: dict[Visit, tuple[Layer, Kept, deque]] = {}
         self._inner_results: deque = deque(maxlen=0)
         self.infer(x)
         self.train(x)
+        for visit in self._unchecked:
+            del self.errors[visit]
 
     def forward(self, visit: Visit, layer: Layer, run: Callable, x: Array) -> tuple[Array, Kept]:
         if visit not in self._checked:
@@ -94,6 +105,8 @@ class Checker(LayerHooks):
             del vars(clone)[name]
         clone.kernels = ReferenceKernels()
         precise_x = _precise(x)  # now, since a user's layer may write to `x`
+        if id(layer) in self._users_layers and not inferring.get():
+            self._check_gradients(visit, self._users_layers[id(layer)], precise_x)
         y, saved = self._run(lambda: run(x), inner)
         expected, clone_saved = clone.forward(precise_x)
         self._note(visit, y, expected)
@@ -119,6 +132,16 @@ class Checker(LayerHooks):
             self._note(visit, real.grad, precise.grad)
         return dx
 
+    def _check_gradients(self, visit: Visit, layer: Layer, x: np.ndarray) -> None:
+        try:
+            errors = [*gradient_errors(layer, x).values()]
+        except Exception:  # a user's layer may need integers, or a GPU's arrays
+            errors = [None]
+        worst = max(filter(None, errors), default=0.0)
+        self.errors[visit] = max(self.errors.get(visit, 0.0), worst)
+        if None in errors and worst <= TOLERANCE:
+            self._unchecked.add(visit)
+
     def _run(self, run: Callable[[], tuple], inner_results: deque) -> Any:
         """Collect the results of the layers inside, and hand this one's to the layer outside."""
         outer, self._inner_results = self._inner_results, inner_results
@@ -128,4 +151,4 @@ class Checker(LayerHooks):
         return results
 
     def _note(self, visit: Visit, result: Array, expected: np.ndarray) -> None:
-        self.errors[visit] = max(self.errors[visit], relative_error(result, expected))
+        self.errors[visit] = max(self.errors.get(visit, 0.0), relative_error(result, expected))

@@ -8,6 +8,7 @@ from numbaconv.core import arrays
 from numbaconv.core.arrays import Array
 from numbaconv.nn import Layer
 from numbaconv.nn.convolution import Convolution
+from numbaconv.nn.fusible import is_fusible
 from numbaconv.nn.layer import Kept, inferring
 from numbaconv.nn.pooling import Pool
 from numbaconv.nn.saved import Saved
@@ -47,10 +48,14 @@ class DryRun:
 
 
 class WorkCounter(LayerHooks):
-    """Fills `rows`: one for each use of a layer that does any work of its own."""
+    """Fills `rows`: one for each use of a layer that does any work of its own.
 
-    def __init__(self, dry_run: DryRun) -> None:
+    For a check, a user's container has one in any case, since its `backward` may be wrong.
+    """
+
+    def __init__(self, dry_run: DryRun, is_for_check: bool) -> None:
         super().__init__(dry_run.model)
+        self._is_for_check = is_for_check
         self.ledger = dry_run.ledger
         self.rows: dict[Visit, LayerReport] = {}
         self.saved: set[Allocation] = set()
@@ -72,7 +77,7 @@ class WorkCounter(LayerHooks):
             self.saved |= kept
             if visit in self.rows:
                 self.rows[visit].saved_bytes = sum(memory.nbytes for memory in kept)
-        elif work.moved_bytes or parameters or not any(layer.children()):
+        elif work.moved_bytes or parameters or self._is_shown_anyway(layer):
             self.rows[visit] = LayerReport(
                 name=visit.name,
                 kind=getattr(layer, "kind", None) or _snake_case(type(layer).__name__),
@@ -91,6 +96,9 @@ class WorkCounter(LayerHooks):
         if visit in self.rows:
             self.rows[visit].backward = work
         return dx
+
+    def _is_shown_anyway(self, layer: Layer) -> bool:
+        return not any(layer.children()) or (self._is_for_check and not is_fusible(layer))
 
     @contextmanager
     def _counting(self, visit: Visit, layer: Layer, array: Array) -> Iterator[Work]:

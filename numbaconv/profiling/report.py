@@ -34,7 +34,7 @@ class LayerReport:
     on_pytorch: Seconds | None = None  # for a measured convolution of a PyTorch module
     on_numbaconv: Seconds | None = None
 
-    def to_dict(self, roof: Roof | None) -> dict[str, Any]:
+    def to_dict(self, roof: Roof | None, is_checked: bool) -> dict[str, Any]:
         return {
             "name": self.name,
             "kind": self.kind,
@@ -45,11 +45,11 @@ class LayerReport:
             "output_bytes": self.output_bytes,
             "saved_bytes": self.saved_bytes,
             "algorithm": self.forward.algorithm,
-            **_figures([self], roof),
+            **_figures([self], roof, is_checked),
         }
 
 
-def _figures(layers: list[LayerReport], roof: Roof | None) -> dict[str, Any]:
+def _figures(layers: list[LayerReport], roof: Roof | None, is_checked: bool) -> dict[str, Any]:
     """What one layer and the whole model have in common."""
     figures: dict[str, Any] = {
         key: sum(getattr(layer.forward, key) for layer in layers)
@@ -73,7 +73,7 @@ def _figures(layers: list[LayerReport], roof: Roof | None) -> dict[str, Any]:
             seconds = sum(getattr(each, pass_) for each in times) if times else None
             figures[f"{side}_{pass_}_seconds"] = seconds
     errors = [layer.error for layer in layers if layer.error is not None]
-    return figures | ({"error": max(errors)} if errors else {})
+    return figures | ({"error": max(errors, default=None)} if is_checked else {})
 
 
 @dataclass(repr=False)
@@ -83,12 +83,13 @@ class Report:
     layers: list[LayerReport]
     total: dict[str, int]  # what is not a sum over the layers, since they share arrays
     roof: Roof | None = None
+    is_checked: bool = False
 
     def to_dict(self) -> dict[str, Any]:
         outputs = {"output_bytes": sum(layer.output_bytes for layer in self.layers)}
         return {
-            "layers": [layer.to_dict(self.roof) for layer in self.layers],
-            "total": self.total | outputs | _figures(self.layers, self.roof),
+            "layers": [layer.to_dict(self.roof, self.is_checked) for layer in self.layers],
+            "total": self.total | outputs | _figures(self.layers, self.roof, self.is_checked),
             "roofline": self.roof
             and {
                 "flops_per_second": self.roof.flops_per_second,

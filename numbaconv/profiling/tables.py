@@ -74,7 +74,9 @@ TIMES: Columns = {
     "backward\nms": _milliseconds("backward_seconds"),
     "of \nroof": _share("backward_roofline_share"),
 }
-ERRORS: Columns = {"error": lambda row: f"{row['error']:.1e}" if "error" in row else ""}
+ERRORS: Columns = {
+    "error": lambda row: "not checked" if row["error"] is None else f"{row['error']:.1e}"
+}
 COMPARISON: Columns = {
     "forward:\nPyTorch": _milliseconds("pytorch_forward_seconds"),
     "\nnumbaconv": _milliseconds("numbaconv_forward_seconds"),

@@ -1,7 +1,7 @@
 """What PyTorch would do with a module's call: in which memory order, and whether faster.
 
-Both follow from the arguments' layouts alone, so that results stay repeatable. The rules of speed
-are for the CPU, and `perf/modules.py` checks them on random layers.
+Both follow from the arguments' layouts and a few switches, so that results stay repeatable. The
+rules of speed are for the CPU, and `perf/modules.py` checks them on random layers.
 """
 
 from math import prod
@@ -9,16 +9,22 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _ConvBackend as ConvBackend
-from torch.utils._python_dispatch import _disable_current_modes
 
+from numbaconv.cpu.runtime.numba_internals import target_features
+from numbaconv.torch import internals
+from numbaconv.torch.internals import ConvBackend
 from numbaconv.torch.operators import Operator, Options, sides, windows
 from numbaconv.torch.tensors import prefers_channels_last
 
 # With less work than this, a call's Python costs more than the kernel can save.
 FEW_MACS, FEW_ELEMENTS = 2**17, 2**16
 ONE_VECTOR = 16  # filters
-HAS_MATRIX_UNITS = torch.cpu._is_amx_tile_supported()  # which only PyTorch can use
+HAS_MATRIX_UNITS = "+amx-bf16" in target_features()  # which only PyTorch can use
+
+
+def switches() -> tuple:
+    """The settings of PyTorch that the choice depends on."""
+    return torch.get_num_threads(), *internals.conv_switches()
 
 
 def order_or_none(operator: Operator, arguments: tuple[Any, ...]) -> bool | None:
@@ -50,13 +56,12 @@ def pytorchs_convolution(x: Tensor, weight: Tensor, options: Options) -> tuple[C
     is_transposed = "output_padding" in options
     extra = options.get("output_padding", [0] * len(padding))
     geometry = options["stride"], padding, options["dilation"], is_transposed, extra
-    with _disable_current_modes():
+    with internals.without_modes():
         value = torch.empty((), dtype=x.dtype, device=x.device if x.is_cuda else "cpu")
         padded, filters = value.expand(shape), value.expand(weight.shape)
-        backend = torch._C._select_conv_backend(padded, filters, None, *geometry, options["groups"])
+        backend = internals.conv_backend(padded, filters, None, *geometry, options["groups"])
         ordered = padded if mode == "circular" else x  # that padding drops the order
-        order = torch._C._conv_determine_backend_memory_format(ordered, weight, backend)
-    return backend, x.dim() > 3 and order != torch.contiguous_format
+        return backend, x.dim() > 3 and internals.convolves_channels_last(backend, ordered, weight)
 
 
 def convolves_faster(x: Tensor, weight: Tensor, options: Options, backend: ConvBackend) -> bool:

@@ -1,7 +1,7 @@
 """Move a model's modules onto the kernels, by giving each a `forward` of its own."""
 
-import sys
 import warnings
+from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
@@ -9,9 +9,9 @@ import torch
 from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
-from numbaconv.torch import modules
+from numbaconv.torch import internals, modules
 from numbaconv.torch.modules import Forward
-from numbaconv.torch.tensors import threads_compete, unsupported
+from numbaconv.torch.tensors import unsupported
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -30,10 +30,6 @@ FORWARDS = {
 WITHOUT_KERNELS = (
     *(nn.LPPool1d, nn.LPPool2d, nn.LPPool3d),
     *(nn.FractionalMaxPool2d, nn.FractionalMaxPool3d),
-)
-COMPETING_THREADS = (
-    "Numba's threads will compete with PyTorch's, which can cancel the gain on the CPU; "
-    "install GNU OpenMP (libgomp1) and set NUMBA_THREADING_LAYER=omp"
 )
 USE_THE_BACKEND = 'torch.compile(model, backend="numbaconv") reaches'
 NOTHING_FOUND = (
@@ -62,13 +58,7 @@ def accelerate(model: Model) -> Model:
         warnings.warn(f"numbaconv left these modules alone:{''.join(left_alone)}", stacklevel=2)
     elif not any(map(is_accelerated, model.modules())):
         warnings.warn(NOTHING_FOUND, stacklevel=2)
-    warn_if_threads_compete()
     return model
-
-
-def warn_if_threads_compete() -> None:
-    if sys.platform == "linux" and threads_compete():  # elsewhere, no remedy is known
-        warnings.warn(COMPETING_THREADS, stacklevel=3)
 
 
 def is_accelerated(module: nn.Module) -> bool:
@@ -100,7 +90,7 @@ def _obstacle(module: nn.Module) -> str | None:
 
 
 def _obstacle_in_layer(module: nn.Module, original: type) -> str | None:
-    for method in ("forward", "_conv_forward"):
+    for method in ("forward", internals.CONV_FORWARD):
         is_overridden = getattr(type(module), method, None) is not getattr(original, method, None)
         if is_overridden or method in vars(module):
             return f"it has its own {method}"
@@ -125,19 +115,15 @@ def _install(module: nn.Module) -> nn.Module:
     """A copy must not run the original's `forward`, so the ways of copying are replaced too."""
     kind, rank = FORWARDS[_pytorch_class(type(module))]
     forward = kind(module, rank)
-    vars(module).update(
-        forward=forward,
-        _get_name=partial(_name, forward),
-        __reduce_ex__=partial(_reduce, forward),
-        _replicate_for_data_parallel=partial(_replicate, forward),
-    )
+    vars(module)["forward"] = forward
+    vars(module).update({name: partial(method, forward) for name, method in REPLACED.items()})
     return module
 
 
 def _remove_additions(state: dict[str, Any]) -> dict[str, Any]:
     if isinstance(state.get("forward"), Forward):
         del state["forward"]
-    for name in "_get_name", "__reduce_ex__", "_replicate_for_data_parallel":
+    for name in REPLACED:
         state.pop(name, None)
     return state
 
@@ -152,7 +138,15 @@ def _reduce(forward: Forward, protocol: int) -> tuple:
 
 
 def _replicate(forward: Forward) -> nn.Module:
-    return _install(type(forward.module)._replicate_for_data_parallel(forward.module))
+    replicate = getattr(type(forward.module), internals.REPLICATE)
+    return _install(replicate(forward.module))
+
+
+REPLACED: dict[str, Callable] = {
+    "__reduce_ex__": _reduce,
+    internals.GET_NAME: _name,
+    internals.REPLICATE: _replicate,
+}
 
 
 def _blank(cls: type) -> nn.Module:

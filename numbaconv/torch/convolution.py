@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.utils import flop_counter
 
 from numbaconv.core.options import per_axis
+from numbaconv.torch.calls import Outputs
 from numbaconv.torch.operators import Context, Operator, hashable, windows
-from numbaconv.torch.repeats import Outputs
-from numbaconv.torch.tensors import empty_in_order
+from numbaconv.torch.tensors import empty_in_order, prefers_channels_last
 
 
 class ConvOperators:
@@ -66,11 +66,13 @@ class ConvOperators:
     def _empty_gradients(
         self, dy: Tensor, x: Tensor, weight: Tensor, needs: Sequence[bool], **options: Any
     ) -> Outputs:
-        # With the very strides of its parameter, a gradient is kept by autograd, not copied.
+        # In the order of its parameter, a gradient is kept by autograd, not copied.
         return (
             empty_in_order(x, x.shape, options["channels_last"]) if needs[0] else None,
-            torch.empty_like(weight) if needs[1] else None,
-            dy.new_empty(dy.shape[1]) if needs[2] else None,
+            empty_in_order(weight, weight.shape, prefers_channels_last(weight))
+            if needs[1]
+            else None,
+            empty_in_order(dy, dy.shape[1:2], False) if needs[2] else None,
         )
 
     def _setup_backward_context(self, ctx: Context, inputs: tuple, output: tuple) -> None:

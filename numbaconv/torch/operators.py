@@ -1,14 +1,13 @@
 """Make a kernel into a PyTorch operator, whose rank follows from its first tensor."""
 
-from collections.abc import Callable, Hashable, Sequence
-from functools import lru_cache, partial
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import compress
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
-from torch._C import _has_storage
-from torch.autograd import Function, forward_ad
+from torch.autograd import Function
 
 from numbaconv import functional
 from numbaconv.core.arguments import GRADIENTS
@@ -16,22 +15,21 @@ from numbaconv.core.arrays import Array
 from numbaconv.core.options import per_axis
 from numbaconv.core.window import Window
 from numbaconv.functional.call import Call
-from numbaconv.torch.repeats import Fill, Outputs, TensorCall, Tensors, key_of
-from numbaconv.torch.tensors import DTYPES, as_dense, prefers_channels_last
+from numbaconv.torch import internals
+from numbaconv.torch.calls import Fill, Outputs, TensorCall, Tensors
+from numbaconv.torch.tensors import DTYPES, PLAIN_TYPES, as_dense, prefers_channels_last
 
 Context: TypeAlias = Any  # autograd's `ctx`, which takes any attribute
 Results: TypeAlias = Any  # of an operator: a tensor, or a tuple of them
 Options = dict[str, Any]
-PLAIN_TYPES = Tensor, torch.nn.Parameter
 DEVICES = "cpu", "cuda"
 LIBRARY = torch.library.Library("numbaconv", "FRAGMENT")
-MOST_REMEMBERED = 2048
-OPERATORS: dict[Any, "Operator"] = {}  # by what they have registered
+OPERATORS: dict[Any, "Operator"] = {}  # by their names, and by what they have registered
 
 
 class Operator:
     """Registers `torch.ops.numbaconv.<name>`. A call of this object gives the same results, but
-    goes round PyTorch's dispatcher where nothing could tell. Its options must be hashable.
+    goes round PyTorch's dispatcher where nothing could tell.
 
     `allocate(*tensors, **options)` makes the empty results. It is also the fake kernel, so
     `torch.compile` cannot be told other strides than the real ones.
@@ -65,7 +63,7 @@ class Operator:
             LIBRARY.impl(f"bare_{name}", self.kernel, device.upper())
         torch.library.register_fake(f"numbaconv::bare_{name}", self._fake_kernel, lib=LIBRARY)
         self.bare = getattr(torch.ops.numbaconv, f"bare_{name}").default
-        OPERATORS[self.registered] = OPERATORS[self.bare] = self
+        OPERATORS[name] = OPERATORS[self.registered] = OPERATORS[self.bare] = self
 
         def forward(ctx: Context, *arguments: Any) -> Results:
             results = self.run(*arguments)
@@ -93,6 +91,9 @@ class Operator:
             options["channels_last"] = prefers_channels_last(*tensors[self.images - 1 :][:2])
         return tensors, options
 
+    def with_absent_bias(self, tensors: Tensors) -> list[Tensor | None]:
+        return [*tensors, None][: self.tensor_count]
+
     def plan(self, arrays: Sequence[Array], options: Options) -> Call:
         """The call of a public kernel, such as `conv2d_backward`, not yet run."""
         rank, options = arrays[0].ndim - 2, dict(options)
@@ -106,13 +107,19 @@ class Operator:
 
     def run(self, *arguments: Any) -> Results:
         """With no autograd. A result that was not asked for is `None`."""
-        tensors, options = arguments[: self.tensor_count], arguments[self.tensor_count :]
-        return _remembered_call(self, options, key_of(tensors)).results(tensors)
+        tensors = [each for each in arguments[: self.tensor_count] if each is not None]
+        return self.results_of(
+            OperatorCall.run((self.name, *arguments[self.tensor_count :]), tensors)
+        )
+
+    def results_of(self, outputs: Outputs) -> Results:
+        return outputs[0] if self.has_one_result else tuple(outputs)
 
     def kernel(self, *arguments: Any) -> Results:
-        if in_forward_mode():
+        if internals.in_forward_mode():
             raise NotImplementedError(f"{self.name} has no forward-mode derivative")
-        results = self.run(*hashable(arguments))
+        tensors = map(_without_subclass, arguments[: self.tensor_count])
+        results = self.run(*tensors, *arguments[self.tensor_count :])
         return results if self.has_one_result else self._all_present(results, arguments[0])
 
     def _fake_kernel(self, *arguments: Any) -> Results:
@@ -123,37 +130,29 @@ class Operator:
     def _all_present(self, outputs: Outputs, like: Tensor) -> tuple[Tensor, ...]:
         """A registered operator has a fixed number of results, so those not asked for are empty."""
         dtype = torch.int64 if "return_indices" in self.option_names else like.dtype
-        return tuple(like.new_empty(0, dtype=dtype) if each is None else each for each in outputs)
+        empty = partial(torch.empty, 0, dtype=dtype, device=like.device)
+        return tuple(empty() if each is None else each for each in outputs)
 
 
 class OperatorCall(TensorCall):
-    def __init__(self, operator: Operator, options: tuple) -> None:
-        self._operator, self._given_options = operator, options
-        self._options: Options = {}
+    def __init__(self, options: tuple, inputs: Tensors) -> None:
+        """`options` are an operator's name, and then its arguments after the tensors."""
+        super().__init__(options, inputs)
+        name, *others = options
+        _check(name, inputs)
+        self._operator = operator = OPERATORS[name]
+        _, self._options = operator.split([*operator.with_absent_bias(inputs), *others])
 
-    def results(self, tensors: Sequence[Tensor | None]) -> Results:
-        outputs = self(tensors if tensors[-1] is not None else tensors[:-1])  # only a bias may lack
-        return outputs[0] if self._operator.has_one_result else tuple(outputs)
+    def dense(self) -> Tensors:
+        order, count = self._options["channels_last"], self._operator.images
+        images, weights = self.inputs[:count], self.inputs[count:]
+        return [*(as_dense(x, order) for x in images), *map(as_dense, weights)]
 
-    def dense(self, inputs: Tensors) -> Tensors:
-        operator = self._operator
-        _check(operator.name, inputs)
-        if not self._options:
-            tensors = [*inputs, None][: operator.tensor_count]
-            self._options = operator.split([*tensors, *self._given_options])[1]
-        order, images = self._options["channels_last"], operator.images
-        return [*(as_dense(x, order) for x in inputs[:images]), *map(as_dense, inputs[images:])]
+    def prepare(self, dense: Sequence[Array]) -> Fill:
+        return partial(fill_results, self._operator.plan(dense, self._options))
 
-    def prepare(self, inputs: Sequence[Array]) -> Fill:
-        return partial(fill_results, self._operator.plan(inputs, self._options))
-
-    def allocate(self, inputs: Tensors) -> Outputs:
-        return self._operator.allocate(*inputs, **self._options)
-
-
-@lru_cache(MOST_REMEMBERED)
-def _remembered_call(operator: Operator, options: tuple, _: Hashable) -> OperatorCall:
-    return OperatorCall(operator, options)
+    def allocate(self) -> Outputs:
+        return self._operator.allocate(*self.inputs, **self._options)
 
 
 def fill_results(call: Call, targets: Sequence[Array]) -> None:
@@ -194,29 +193,29 @@ def windows(rank: int, kernel_size: Sequence[int], options: Options) -> list[Win
     ]
 
 
-def in_forward_mode() -> bool:
-    """PyTorch has no such rule for custom operators, and would take their tangents for zero."""
-    return forward_ad._current_level >= 0
-
-
 def needs_gradient(tensors: Sequence[Tensor | None]) -> bool:
-    return torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
 
 
 def are_plain(tensors: Sequence[Tensor | None]) -> bool:
     """Whether these are ordinary tensors on the CPU, and no mode or tracer is watching."""
     for each in tensors:
-        if each is not None and not (
-            type(each) in PLAIN_TYPES and each.is_cpu and _has_storage(each) and not each.is_nested
-        ):
+        if each is None:
+            continue
+        is_ordinary = type(each) in PLAIN_TYPES and internals.has_storage(each)
+        if not is_ordinary or not each.is_cpu or each.is_nested:
             return False
-    return not (
-        torch._C._len_torch_dispatch_stack()
-        or torch._C._is_torch_function_mode_enabled()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._get_tracing_state()
-        or in_forward_mode()
-    )
+    return not (internals.is_watched() or is_transformed() or internals.in_jit_trace())
+
+
+def is_transformed() -> bool:
+    return internals.in_torch_func() or internals.in_forward_mode()
+
+
+def _without_subclass(tensor: Tensor | None) -> Tensor | None:
+    """A subclass may give a tensor's methods other arguments, or other meanings."""
+    is_plain = tensor is None or type(tensor) in PLAIN_TYPES
+    return tensor if is_plain else Tensor.as_subclass(tensor, Tensor)
 
 
 def _check(name: str, tensors: Tensors) -> None:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from numbaconv.core.options import per_axis
+from numbaconv.torch.calls import Outputs
 from numbaconv.torch.operators import Context, Operator, Results, hashable, windows
-from numbaconv.torch.repeats import Outputs
 from numbaconv.torch.tensors import empty_in_order
 
 

@@ -3,19 +3,19 @@
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
 import ml_dtypes
-import numba
 import numpy as np
 import torch
 from torch import Tensor
-from torch._prims_common import suggest_memory_format
 
 from numbaconv.core.arrays import Array, at_address, dense_steps
-from numbaconv.cpu.runtime.threads import Result, at_most, thread_count
+from numbaconv.cpu.runtime.threads import NUMBAS_POOL, Result, Team, on_team, openmp_runner
 from numbaconv.dispatch import find_device
+from numbaconv.torch import internals
 
 DTYPES = {
     torch.float32: np.dtype(np.float32),
@@ -23,6 +23,8 @@ DTYPES = {
     torch.float16: np.dtype(np.float16),
     torch.bfloat16: np.dtype(ml_dtypes.bfloat16),
 }
+PLAIN_TYPES = Tensor, torch.nn.Parameter
+CPU = torch.device("cpu")
 LEGACY_STREAM = 1  # CUDA's own handle for PyTorch's default stream
 
 
@@ -54,7 +56,7 @@ def as_array(tensor: Tensor) -> Array:
 
 def prefers_channels_last(*tensors: Tensor) -> bool:
     """Whether PyTorch takes any of these for channels-last. It has no such order in 1-D."""
-    return any(suggest_memory_format(each) != torch.contiguous_format for each in tensors)
+    return any(map(internals.is_channels_last, tensors))
 
 
 def axis_order(ndim: int, channels_last: bool) -> list[int]:
@@ -83,18 +85,23 @@ def as_dense(tensor: Tensor, channels_last: bool | None = None) -> Tensor:
     return tensor if tensor.stride() == steps else tensor.as_strided(tensor.shape, steps)
 
 
-def threads_compete() -> bool:
-    """Only Numba's OpenMP layer shares PyTorch's threads, which spin while they wait for work."""
-    several = min(thread_count(), torch.get_num_threads()) > 1
-    return several and numba.threading_layer() != "omp"
+def run_on(device: torch.device, work: Callable[..., Result], *arguments: Any) -> Result:
+    """`work(*arguments)`, with its kernels on PyTorch's threads or on its stream."""
+    if device == CPU or device.type != "cuda":
+        return on_team(_pytorchs_team(torch.get_num_threads()), work, *arguments)
+    with _pytorchs_stream(device):
+        return work(*arguments)
 
 
-def run_on(device: torch.device, work: Callable[[], Result]) -> Result:
-    if device.type == "cuda":
-        with _pytorchs_stream(device):
-            return work()
-    # `torchrun` and `DataLoader` share out the cores by lowering PyTorch's count, so obey it.
-    return at_most(torch.get_num_threads(), work)
+@cache
+def _pytorchs_team(threads: int) -> Team:
+    """PyTorch's threads spin while they wait for work, so any others would compete with them.
+
+    `torchrun` and `DataLoader` share out the cores by lowering their count, so obey that too.
+    """
+    if sys.platform != "linux" or not torch.backends.openmp.is_available():
+        return Team(NUMBAS_POOL, threads)
+    return Team(openmp_runner(internals.extension_module()), threads)
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Find the data in a folder: IDX files, or a folder of images for each class."""
 
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
@@ -52,7 +53,12 @@ def list_images(folder: Path, note: Note) -> list[Listing]:
         )
     if not splits:
         _question_classes(top, listings[0], note)
-    return listings
+    return [*map(_with_composed_names, listings)]
+
+
+def _with_composed_names(listing: Listing) -> Listing:
+    """macOS may write an accented letter as two characters, where others write one."""
+    return {path: unicodedata.normalize("NFC", name) for path, name in listing.items()}
 
 
 def mention(paths: Sequence[Path | str]) -> str:

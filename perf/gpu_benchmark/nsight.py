@@ -37,6 +37,7 @@ def profiled() -> list[dict[str, str]]:
     with TemporaryDirectory() as folder:
         log = Path(folder, "counts.csv")
         command = ["ncu", "--csv", "--page", "raw", "--print-units", "base", "--log-file", log]
+        command += ["--clock-control", "none"]  # by default it locks the GPU's clocks
         command += ["--metrics", ",".join([*SECTORS, CONFLICTS])]
         subprocess.run([*command, sys.executable, "-m", __spec__.name], check=True, timeout=90)
         lines = [line for line in log.read_text().splitlines() if line.startswith('"')]

@@ -11,7 +11,7 @@ import pytest
 import numbaconv as nc
 from numbaconv.core import cache
 from numbaconv.cpu.runtime import threads
-from tests.helpers import interrupted_everywhere, needs, run_python
+from tests.helpers import TBB, interrupted_everywhere, needs, needs_tbb, run_python
 
 PRELUDE = """
 import numpy as np, numbaconv as nc
@@ -27,8 +27,6 @@ with event.install_recorder("numba:compile") as recorder:
 print(len(recorder.buffer) > 0)
 """
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="no fork on this system")
-TBB = Path(sys.prefix, "tbb", "lib", "libtbb.so.12")
-needs_tbb = pytest.mark.skipif(not TBB.exists(), reason="make .venv/tbb/lib/libtbb.so.12")
 
 
 def test_importing_and_counting_are_light(tmp_path):

@@ -137,10 +137,9 @@ def test_the_pool_is_the_public_one():
         import numba
         from numbaconv.cpu.runtime import numba_internals
         numba_internals.start_pool()
-        numba_internals.thread_count_setter()(3)
-        seen = numba.get_num_threads()
+        seen = numba_internals.get_thread_count()
         numba.set_num_threads(2)
         uses_tbb = numba.threading_layer() == "tbb"
         print(seen, numba_internals.get_thread_count(), uses_tbb == numba_internals.can_load_tbb())
     """
-    assert run_python(code, NUMBA_NUM_THREADS=4, NUMBA_THREADING_LAYER="default") == "3 2 True"
+    assert run_python(code, NUMBA_NUM_THREADS=4, NUMBA_THREADING_LAYER="default") == "4 2 True"

@@ -239,3 +239,16 @@ def test_long_sums_of_positive_terms_stay_accurate(batch, channels, dtype, rando
 def test_the_choice(x_shape, weight_shape, options, algorithm):
     arrays = np.empty(x_shape, np.float32), np.empty(weight_shape, np.float32)
     assert nc.explain(nc.conv2d, *arrays, **options).algorithm == algorithm
+
+
+@pytest.mark.parametrize(("shape", "padding"), [((2, 16, 40), 1), ((2, 16, 9, 9), "causal")])
+def test_explain_names_the_algorithm_that_stands_in(shape, padding, random):
+    function = getattr(nc, f"conv{len(shape) - 2}d")
+    x, weight = random.random(shape, "f4"), random.random((16, 16, 3, 3)[: len(shape)], "f4")
+    plan = nc.explain(function, x, weight, padding=padding, algorithm="winograd")
+    assert plan.algorithm == "gemm"
+    assert "gemm stands in" in plan.passed_over["winograd"]
+    results = (
+        function(x, weight, padding=padding, algorithm=name) for name in ("winograd", "gemm")
+    )
+    np.testing.assert_array_equal(*results)

@@ -82,3 +82,19 @@ def pool_each(x):
     """
     settings = {"NUMBA_THREADING_LAYER": layer, "NUMBA_NUM_THREADS": 2}
     assert [run_python(code, **settings) for _ in range(2)] == ["True 0", "True 1"]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: nc.conv1d(x[0], (0.25, 0.5, 0.25)),
+        lambda x: nc.conv1d(x[0], (1, 2, 1), 0.5),
+        lambda x: nc.conv2d(x, ((1, 0.5), (2, 1))),
+        lambda x: nc.conv2d(x, (x[0, :2], x[1, :2])),
+        lambda x: nc.conv1d(x, x.reshape(2, 4, 3), (0.5, 1.5)),
+        lambda x: nc.conv1d_backward(x[0], x[0], (0.5, 1.0, 2.0), padding=1).weight,
+    ],
+)
+def test_a_tuple_as_an_operand(function, random):
+    x = random.standard_normal((4, 6), np.float32)
+    np.testing.assert_array_equal(njit(function)(x), function(x), strict=True)

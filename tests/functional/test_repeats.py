@@ -1,7 +1,9 @@
 """A repeated call skips its checks. That must never change what it returns or raises."""
 
 import ctypes
+import os
 import pickle
+import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,8 +12,9 @@ import pytest
 
 import numbaconv as nc
 from numbaconv import nn
-from numbaconv.cpu.runtime.replay import Program, program
+from numbaconv.cpu.runtime.replay import program
 from numbaconv.functional import call, repeats
+from tests.guards import Guards
 from tests.helpers import ORDERS, assert_close, every_layer
 
 
@@ -59,9 +62,18 @@ def test_views_short_forms_and_several_results_repeat(noise):
             np.testing.assert_array_equal(ours, expected)
 
 
-def only_program(store):
-    (program,) = (each for each in store.values() if isinstance(each, Program))
-    return program
+@pytest.fixture
+def last_program(monkeypatch):
+    """Call it for the last recording. Some of a network's layers may have been recorded before."""
+    programs, record = [], repeats.record
+
+    def noted(*given):
+        programs.append(record(*given))
+        return programs[-1]
+
+    repeats.shared.cache_clear()
+    monkeypatch.setattr(repeats, "record", noted)
+    return lambda: programs[-1]
 
 
 def always_exits(program):
@@ -82,9 +94,10 @@ def always_exits(program):
         ("fft", 2, 1),
     ],
 )
-def test_a_backward_pass_never_leaves_compiled_code(algorithm, channels, groups, order, noise):
+def test_a_backward_pass_never_leaves_compiled_code(
+    algorithm, channels, groups, order, noise, last_program
+):
     options = {"padding": 1, "groups": groups, "algorithm": algorithm}
-    repeats.shared.clear()
     for _ in range(3):
         given = (
             order(noise(2, 20, 8, 9)),
@@ -95,7 +108,7 @@ def test_a_backward_pass_never_leaves_compiled_code(algorithm, channels, groups,
         for found, right in zip(nc.conv2d_backward(*given, **options), expected, strict=True):
             np.testing.assert_array_equal(found, right, strict=True)
             assert found.strides == right.strides
-    assert always_exits(only_program(repeats.shared)) == 0
+    assert always_exits(last_program()) == 0
 
 
 @pytest.mark.parametrize("algorithm", ["gemm", "winograd"])
@@ -137,25 +150,90 @@ def test_an_operand_that_is_a_list_is_not_taken_for_an_option(noise):
         assert_close(nc.conv1d((1, 2, 3) * 3, x), nc.reference.conv1d((1, 2, 3) * 3, x))
 
 
-def test_a_frozen_model_is_one_list_that_threads_can_share(noise):
+class Size(tuple):
+    def __new__(cls, height, width):
+        return super().__new__(cls, (height, width))
+
+
+@pytest.mark.parametrize("form", [np.array, np.uint8, lambda sizes: Size(*sizes)])
+def test_an_option_may_be_an_array_or_any_tuple(form, noise):
+    x, weight = noise(2, 4, 12, 12), noise(3, 4, 3, 3)
+    for sizes in [[6, 6]] * 3 + [[2, 3]] * 3:
+        assert_close(
+            nc.adaptive_avg_pool2d(x, form(sizes)), nc.reference.adaptive_avg_pool2d(x, sizes)
+        )
+        y = nc.conv2d(x, weight, padding=form(sizes))
+        assert_close(y, nc.reference.conv2d(x, weight, padding=sizes))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it needs a file with holes")
+def test_a_file_that_is_larger_than_memory(tmp_path):
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    x = np.memmap(tmp_path / "holes", np.float32, "w+", shape=(1, 1, memory))
+    x[..., :2] = 1, 3
+    try:
+        for _ in range(3):
+            y = nc.avg_pool1d(np.asarray(x), 2, 2**30, algorithm="direct")
+            assert y[0, 0, :2].tolist() == [2, 0]
+    finally:
+        (tmp_path / "holes").unlink()
+
+
+def test_a_recording_may_fail_in_any_way(noise, monkeypatch):
+    attempts, x = [], noise(1, 3, 5, 13)
+    monkeypatch.setattr(repeats, "record", lambda *_: attempts.append(1) or 1 / 0)
+    repeats.shared.cache_clear()
+    for _ in range(4):
+        assert_close(nc.max_pool2d(x, 2), nc.reference.max_pool2d(x, 2))
+    assert attempts == [1]
+    repeats.shared.cache_clear()
+
+
+def test_with_replay_off_a_debugger_sees_every_call(noise, monkeypatch):
+    steps, run = [], call.Step.run
+    monkeypatch.setattr(call.Step, "run", lambda step: steps.append(1) or run(step))
+    monkeypatch.setenv("NUMBACONV_REPLAY", "0")
+    repeats.shared.cache_clear()
+    frozen, x = nn.Conv2d(2, 4, 3).freeze(), noise(1, 2, 6, 6)
+    for _ in range(4):
+        nc.max_pool2d(frozen(x), 2)
+    assert len(steps) == 8
+
+
+@pytest.mark.parametrize("array", ["the result", "scratch"])
+def test_the_guards_catch_a_replay_that_strays(array, noise, monkeypatch, last_program):
+    guards, x, weight = Guards(), noise(1, 16, 8, 8), noise(16, 16, 3, 3)
+    guards.install(monkeypatch)
+    for _ in range(2):
+        nc.conv2d(x, weight, algorithm="gemm")
+    guards.check()
+    patches = last_program().code.patches
+    patches["offset"][patches["array"] == {"the result": 2, "scratch": 3}[array]] += 64
+    nc.conv2d(x, weight, algorithm="gemm")
+    repeats.shared.cache_clear()
+    with pytest.raises(AssertionError, match="guard byte"):
+        guards.check()
+
+
+def test_a_frozen_model_is_one_list_that_threads_can_share(noise, last_program):
     model = every_layer()
     frozen, inputs = model.freeze(), list(noise(40, 3, 2, 12, 12))
-    frozen(inputs[0])
+    frozen(inputs[0]), frozen(inputs[0])
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(frozen, inputs))
+    assert always_exits(last_program()) == 1  # NumPy's tanh
     for x, y in zip(inputs, results, strict=True):
         assert_close(y, model(x))
-    assert always_exits(only_program(frozen._known)) == 1  # NumPy's tanh
     assert_close(pickle.loads(pickle.dumps(frozen))(inputs[0]), results[0])
 
 
-def test_a_frozen_model_reuses_its_arena(noise):
+def test_a_frozen_model_reuses_its_arena(noise, last_program):
     frozen = nn.Sequential(*(nn.Conv2d(16, 16, 1) for _ in range(12))).freeze()
     x = nc.channels_last(noise(1, 16, 64, 64))
     first, second = frozen(x), frozen(x)
     assert not np.shares_memory(second, frozen(x))
     np.testing.assert_array_equal(first, second)
-    assert only_program(frozen._known).arena_bytes < 4 * x.nbytes
+    assert last_program().arena_bytes < 4 * x.nbytes
 
 
 def test_a_users_own_layer_runs_every_time(noise):

@@ -45,6 +45,18 @@ def test_a_fused_epilogue(name, shapes, options, mark, random, guarded):
         assert call.steps[0].fuse(epilogue)
         np.testing.assert_array_equal(call.run(), expected)
         guarded()
+    if name.startswith("conv"):
+        scale, shift = noise((2, plain.shape[1]))
+        normalised = np.float64(plain) * scale[:, None, None] + shift[:, None, None]
+        for epilogue, expected in [
+            (Epilogue(), normalised),
+            (RELU, normalised.clip(0)),
+            (RELU._replace(addend=addend), (normalised + addend).clip(0)),
+        ]:
+            call = getattr(nc, name).prepare(*arrays, **options)
+            assert call.steps[0].fuse(epilogue._replace(norm=(scale, shift)))
+            np.testing.assert_allclose(call.run(), expected, rtol=1e-5, atol=1e-5)
+            guarded()
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

@@ -205,8 +205,9 @@ def test_lazy_modules_stay_accelerated(x):
     assert_close(outcome_on_kernels(saved_and_loaded(ours), x), outcome(theirs, x))
 
 
-def test_a_model_saved_by_the_first_release_opens():
-    stored = torch.load(STORED / "accelerated_model.pt", weights_only=False)
+@pytest.mark.parametrize("file", ["accelerated_model.pt", "accelerated_model_4f78719.pt"])
+def test_a_model_saved_by_an_earlier_release_opens(file):
+    stored = torch.load(STORED / file, weights_only=False)
     model, inputs, outputs = stored["model"], stored["inputs"], stored["outputs"]
     assert set(model) == {build.func.__name__ for build in MODULES} | {"LazyConv2d"}
     stored["never_run"].load_state_dict(model["LazyConv2d"].state_dict())

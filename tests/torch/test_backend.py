@@ -1,7 +1,8 @@
-"""`torch.compile(backend="numbaconv")`. Inductor compiles slowly, so most tests go without."""
+"""`torch.compile(backend="numbaconv")`. Inductor compiles slowly, so many tests go without."""
 
 import copy
 import gc
+import tracemalloc
 import weakref
 
 import pytest
@@ -12,8 +13,9 @@ from torch import nn  # noqa: E402
 from torch.nn import functional  # noqa: E402
 from torch.utils._pytree import tree_map  # noqa: E402
 
+from numbaconv.cpu.common.panels import WeightPacking  # noqa: E402
 from numbaconv.torch import accelerate, compiler  # noqa: E402
-from numbaconv.torch.compiler import segments  # noqa: E402
+from numbaconv.torch.compiler import freezing, segments  # noqa: E402
 from tests.torch.helpers import (  # noqa: E402
     ARCHITECTURES,
     assert_alike,
@@ -42,15 +44,9 @@ def graphs(monkeypatch):
 
 
 @pytest.fixture
-def no_inductor(monkeypatch):
-    monkeypatch.setattr(compiler, "has_compiler", lambda: False)
-
-
-@pytest.fixture
-def inductor():
-    if not compiler.has_compiler():
-        pytest.skip("there is no C++ compiler")
-    with torch._inductor.config.patch(fx_graph_cache=False):  # or `rewrite` would be skipped
+def uncached():
+    """Or `rewrite` would be skipped."""
+    with torch._inductor.config.patch(fx_graph_cache=False):
         yield
 
 
@@ -65,7 +61,7 @@ def left_to_pytorch(graph):
 
 def steps_in(graph):
     texts = (args[0] for name, args in graph if name == "numbaconv.segment.default")
-    return [segments.decode(text) for text in texts]
+    return [segments.Segment.decode(text).steps for text in texts]
 
 
 @torch.no_grad()
@@ -105,7 +101,7 @@ class Mixed(nn.Module):
         return functional.silu(self.groups(self.up(x)))[:, 1:]
 
 
-def test_through_inductor(graphs, inductor):
+def test_through_inductor(graphs, inductor, uncached):
     model, x = Mixed(), torch.randn(2, 3, 8, 12)
     ours = compiled(twin := copy.deepcopy(model))
     assert_close(outcome(ours, x), outcome(model, x), rtol=1e-2, atol=1e-2)
@@ -115,7 +111,7 @@ def test_through_inductor(graphs, inductor):
             each.norm.running_mean.data.add_(1)
     assert not any(map(left_to_pytorch, graphs))
     ((conv, pool, _),) = steps_in(graphs[1])
-    assert (conv.activation, len(conv.weights), pool.name) == ("relu6", 6, "max_pool")
+    assert (conv.activation, len(conv.norm), pool.name) == ("relu6", 2, "max_pool")
 
 
 class Block(nn.Module):
@@ -176,6 +172,18 @@ def through_numpy(model):
     model.view[3, 2] += 1
 
 
+def through_dlpack(model):
+    model.early_view[3, 2] += 1
+
+
+def resized(model):
+    """As FSDP frees a weight, and gathers it again."""
+    storage, values = model.conv.weight.untyped_storage(), 2 * model.conv.weight.data
+    size = storage.nbytes()
+    storage.resize_(0), storage.resize_(size)
+    model.conv.weight.data.copy_(values)
+
+
 CHANGES = {
     "an optimizer": train_once,
     "statistics alone": lambda model: (model.train()(torch.randn(4, 16, 5, 5)), model.eval()),
@@ -184,20 +192,146 @@ CHANGES = {
     "a new parameter": lambda model: setattr(model.conv, "bias", nn.Parameter(torch.randn(16))),
     "a state dict": lambda model: model.conv.load_state_dict(nn.Conv2d(16, 16, 3).state_dict()),
     "a NumPy view": through_numpy,
+    "an earlier DLPack view": through_dlpack,
+    "a resized storage": resized,
     "shared memory": lambda model: model.share_memory().conv.bias.data.add_(1),
 }
 
 
 @pytest.mark.parametrize("change", CHANGES)
-def test_weights_are_packed_once_and_again_when_they_change(change, no_inductor, monkeypatch):
-    made, frozen = [], segments.FrozenSegment
-    monkeypatch.setattr(segments, "FrozenSegment", lambda *given: made.append(1) or frozen(*given))
+def test_weights_are_read_on_every_call(change, no_inductor):
     model, x = Block(nn.ReLU(), nn.Conv2d(16, 16, 3, padding=1)).eval(), torch.randn(2, 16, 6, 6)
+    model.early_view = torch.from_dlpack(model.conv.weight.detach())
     ours = compiled(model)
-    for number in range(1, 4):
+    for _ in range(3):
         assert_infers_as(ours, model, x)
-        assert len(made) == number
         CHANGES[change](model)
+
+
+def test_a_weight_can_grow_after_a_call(no_inductor):
+    x, weight = torch.randn(2, 4, 6, 6), torch.randn(4, 4, 3, 3)
+    ours = compiled(lambda x, weight: functional.conv2d(x, weight), dynamic=False)
+    assert_infers_as(ours, functional.conv2d, x, weight)
+    assert_infers_as(ours, functional.conv2d, x, weight.resize_(8, 4, 3, 3).normal_())
+
+
+def test_views_of_one_filter_are_not_confused(no_inductor):
+    x, sobel = torch.randn(1, 1, 8, 8), torch.tensor([[[[1.0, 0, -1], [2, 0, -2], [1, 0, -1]]]])
+    ours = compiled(lambda x, weight: functional.conv2d(x, weight), dynamic=False)
+    for weight in sobel, sobel.mT, sobel:
+        assert_infers_as(ours, functional.conv2d, x, weight)
+    for weight in (half := sobel.half()), half.view(torch.bfloat16):
+        assert_infers_as(ours, functional.conv2d, x.to(weight.dtype), weight, rtol=0.02, atol=0.02)
+
+
+def test_many_filters_from_one_recording_leave_nothing_behind(no_inductor):
+    x, recording = torch.randn(1, 8, 600), torch.randn(8, 8, 1000)
+    ours = torch.no_grad()(compiled(lambda x, weight: functional.conv1d(x, weight), dynamic=False))
+    for start in range(5):
+        ours(x, recording[:, :, start : start + 512])
+    tracemalloc.start()
+    for start in range(5, 100):
+        ours(x, recording[:, :, start : start + 512])
+    kept, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert kept < recording.nbytes
+
+
+def test_no_weight_is_marked_or_kept_alive(no_inductor):
+    weight = torch.randn(4, 4, 3, 3)
+    ours = compiled(lambda x, weight: functional.conv2d(x, weight))
+    assert_infers_as(ours, functional.conv2d, torch.randn(2, 4, 5, 5), weight)
+    assert not torch._C._is_cow_tensor(weight)
+    assert not vars(weight.untyped_storage())
+    storage = weakref.ref(weight.untyped_storage())
+    del weight
+    gc.collect()
+    assert storage() is None
+
+
+WEIGHT_VIEWS = {
+    "permute": lambda weight: weight.permute(3, 2, 0, 1),
+    "mT": lambda weight: weight.mT,
+    "transpose": lambda weight: weight.transpose(0, 1),
+}
+
+
+@pytest.mark.parametrize("is_leaf", [False, True], ids=["view", "leaf"])
+def test_the_gradient_of_a_permuted_weight(is_leaf, inductor):
+    def convolve(x, weights):
+        views = weights if is_leaf else map(lambda f, w: f(w), WEIGHT_VIEWS.values(), weights)
+        return sum(functional.conv2d(x, weight) for weight in views)
+
+    x, stored = torch.randn(2, 3, 6, 6), torch.randn(3, 3, 3, 3)
+    views = WEIGHT_VIEWS.values()
+    weights = [(view(stored) if is_leaf else stored).clone().requires_grad_() for view in views]
+    sides = compiled(convolve), convolve
+    assert_close(*(torch.autograd.grad(run(x, weights).sin().sum(), weights) for run in sides))
+
+
+@pytest.mark.parametrize("is_frozen", [False, True], ids=["default", "frozen"])
+def test_sizes_that_change(is_frozen, inductor):
+    model = nn.Conv2d(16, 16, 3)
+    ours = compiled(model, options={"freezing": is_frozen})
+    for size in (12, 12), (21, 18), (9, 30):
+        assert_infers_as(ours, model, torch.randn(2, 16, *size))
+
+
+def test_a_filter_whose_size_changes(inductor):
+    ours = compiled(lambda x, weight: functional.conv2d(x, weight))
+    for shape in (4, 3, 3, 3), (4, 3, 5, 5), (6, 3, 2, 4):
+        assert_infers_as(ours, functional.conv2d, torch.randn(2, 3, 9, 9), torch.randn(shape))
+
+
+@pytest.mark.parametrize("is_frozen", [False, True], ids=["default", "frozen"])
+def test_a_badly_scaled_norm_under_float16_autocast(is_frozen, inductor):
+    """Folded into the weights, the first norm would underflow, and the second overflow."""
+    for gamma, variance, weight_size, x_size in (1e-3, 1e3, 1, 100), (30, 1e-8, 10, 1e-3):
+        conv, norm = nn.Conv2d(16, 16, 3, bias=False), nn.BatchNorm2d(16, eps=1e-12)
+        norm.weight.data.fill_(gamma), norm.running_var.fill_(variance)
+        conv.weight.data.mul_(weight_size)
+        model, x = nn.Sequential(conv, norm).eval(), x_size * torch.randn(2, 16, 8, 8)
+        with torch.no_grad():
+            right = model(x)
+            with torch.autocast("cpu", torch.float16):
+                y = compiled(model, options={"freezing": is_frozen})(x)
+        assert (y - right).norm() < 2e-3 * right.norm()
+
+
+@pytest.mark.parametrize("switch", ["option", "global"])
+def test_freezing_folds_and_packs_once_for_each_model(switch, inductor, monkeypatch):
+    packings, pack = [], WeightPacking.pack
+    monkeypatch.setattr(WeightPacking, "pack", lambda *given: packings.append(1) or pack(*given))
+    options = {"freezing": True} if switch == "option" else None
+    models = [Block(nn.ReLU(), nn.Conv2d(16, 16, 3, padding=1)).eval() for _ in range(2)]
+    with torch._inductor.config.patch(freezing=switch == "global"):
+        for model in models:
+            ours, x = compiled(model, options=options), torch.randn(2, 16, 6, 6)
+            assert_infers_as(ours, model, x)
+            before = copy.deepcopy(model)
+            model.conv.weight.data.zero_()
+            assert_infers_as(ours, before, x)
+    assert len(packings) == 2
+    assert [len(each.segment.constants) for each in freezing._by_id.values()][-2:] == [2, 2]
+
+
+def test_freezing_leaves_a_filter_that_is_an_argument(inductor):
+    conv = nn.Conv2d(4, 4, 3)
+
+    def both(x, weight):
+        return functional.conv2d(conv(x), weight)
+
+    ours = compiled(both, options={"freezing": True})
+    for _ in range(2):
+        assert_infers_as(ours, both, torch.randn(2, 4, 8, 8), torch.randn(4, 4, 3, 3))
+
+
+def test_a_result_may_be_the_next_filter(no_inductor):
+    def correlate(x, weight):
+        y = functional.conv2d(x, weight)
+        return functional.conv2d(y, functional.avg_pool2d(y, 3))
+
+    assert_infers_as(compiled(correlate), correlate, torch.rand(2, 4, 8, 8), torch.rand(4, 4, 3, 3))
 
 
 def test_two_graphs_and_two_models_keep_their_own_weights(no_inductor):
@@ -210,20 +344,6 @@ def test_two_graphs_and_two_models_keep_their_own_weights(no_inductor):
                     run, lambda m, x: run.__wrapped__(m, x), model, torch.randn(batch, 16, 5, 5)
                 )
         one.conv.weight.data.mul_(2)
-
-
-def test_packed_weights_go_with_their_model(no_inductor):
-    model = nn.Conv2d(4, 4, 3)
-    assert_infers_as(
-        compiled(lambda x, w: functional.conv2d(x, w)),
-        functional.conv2d,
-        torch.randn(2, 4, 5, 5),
-        model.weight,
-    )
-    (segment,) = map(weakref.ref, segments._frozen[model.weight.untyped_storage()].values())
-    del model
-    gc.collect()
-    assert segment() is None
 
 
 def test_any_size_with_one_graph(graphs, no_inductor):

@@ -18,7 +18,7 @@ from numbaconv.cpu.runtime.threads import thread_count  # noqa: E402
 from numbaconv.functional.call import Step  # noqa: E402
 from numbaconv.torch import accelerate  # noqa: E402
 from numbaconv.torch.tensors import _pytorchs_stream  # noqa: E402
-from tests.helpers import interrupted_everywhere  # noqa: E402
+from tests.helpers import TBB, interrupted_everywhere, needs_tbb, run_python  # noqa: E402
 from tests.torch.helpers import assert_close, network, ours_and_theirs, outcome  # noqa: E402
 
 pytestmark = pytest.mark.usefixtures("always_on_kernels")
@@ -177,13 +177,41 @@ def test_cupy_gets_pytorchs_stream_though_its_own_default_is_per_thread(
     assert entered == [cupys]
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="only there is a remedy known")
-def test_a_warning_when_the_threads_are_not_shared(monkeypatch):
-    if min(thread_count(), torch.get_num_threads()) < 2:
-        pytest.skip("there is one thread")
-    monkeypatch.setattr(numba, "threading_layer", lambda: "workqueue")
-    with pytest.warns(UserWarning, match="will compete with PyTorch's"):
-        accelerate(nn.MaxPool2d(2))
+WHO_WORKS = """
+from collections import Counter
+from pathlib import Path
+import numba, torch
+from numbaconv.torch import accelerate
+
+def ticks():
+    stats = {task.name: (task / "stat").read_text() for task in Path("/proc/self/task").iterdir()}
+    return Counter({name: int(text.rpartition(")")[2].split()[11]) for name, text in stats.items()})
+
+def busy_threads(work):
+    work(), work()
+    before = ticks()
+    while (used := ticks() - before).total() < 60:
+        work()
+    return {name for name, count in used.items() if count > 5}
+
+torch.set_grad_enabled(False)
+conv, x = torch.nn.Conv2d(64, 64, 1), torch.randn(16, 64, 64, 64)
+pytorchs = busy_threads(lambda: conv(x))
+accelerate(conv)
+print(len(pytorchs), busy_threads(lambda: conv(x)) == pytorchs, numba.threading_layer())
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere, the kernels use Numba's threads")
+@pytest.mark.parametrize("layer", ["workqueue", pytest.param("tbb", marks=needs_tbb)])
+def test_kernels_run_on_pytorchs_threads_whatever_numbas_layer(layer):
+    if torch.get_num_threads() < 2:
+        pytest.skip("there is one core")
+    counts = {"NUMBA_NUM_THREADS": 2, "OMP_NUM_THREADS": 2, "OMP_WAIT_POLICY": "passive"}
+    settings = (
+        {"LD_LIBRARY_PATH": TBB.parent} if layer == "tbb" else {"NUMBA_THREADING_LAYER": layer}
+    )
+    assert run_python(WHO_WORKS, **counts, **settings) == f"2 True {layer}"
 
 
 @pytest.mark.filterwarnings("ignore:.*(multi-threaded|worker processes)")

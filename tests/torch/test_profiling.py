@@ -220,7 +220,7 @@ def test_a_measured_profile_changes_nothing(prepare, tmp_path, always_on_kernels
         assert (layer["algorithm"] is not None) == (
             prepare is accelerate and layer["kind"][-4:] in ("conv", "pose", "pool")
         )
-        assert (0 < layer.get("error", 0) < 1e-5) == is_convolution
+        assert 0 < layer["error"] < 1e-5 if is_convolution else layer["error"] is None
         for key in "pytorch_forward", "numbaconv_forward", "pytorch_backward", "numbaconv_backward":
             assert bool(layer[f"{key}_seconds"]) == is_convolution
     assert "The whole model gains" in str(report)

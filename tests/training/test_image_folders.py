@@ -29,6 +29,14 @@ def test_a_folder_of_images_with_its_own_split(name, tmp_path):
     assert train.images.shape == (5, 16, 16, 3)
 
 
+def test_an_accent_is_the_same_however_it_is_written(tmp_path):
+    composed, decomposed = "caf\u00e9", "cafe\u0301"
+    write_images(tmp_path / "train", {composed: 2, "tea": 2}, "L")
+    write_images(tmp_path / "test", {decomposed: 1, "tea": 1}, "L")
+    _, test, classes, _ = load(tmp_path)
+    assert (classes, test.labels.tolist()) == ([composed, "tea"], [0, 1])
+
+
 def write_tree(folder, *names):
     write_images(folder, dict.fromkeys(names, 5), "L")
 

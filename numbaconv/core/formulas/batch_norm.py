@@ -11,6 +11,10 @@ def normalise(x: Value, mean: Value, scale: Value, shift: Value) -> tuple:
     return ((x - mean) * scale + shift,)
 
 
+def scale_and_shift(x: Value, scale: Value, shift: Value) -> tuple:
+    return (x * scale + shift,)
+
+
 def normalise_relu(x: Value, mean: Value, scale: Value, shift: Value) -> tuple:
     return (positive_part((x - mean) * scale + shift),)
 

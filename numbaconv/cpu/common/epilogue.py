@@ -27,17 +27,22 @@ relu, relu6, hardswish, silu, gelu, tanh_gelu = map(inlined, ACTIVATIONS)
 
 
 class FlatEpilogue(NamedTuple):
-    """An `Epilogue` as kernels take it. Its arrays are laid out as the result is, or are empty."""
+    """An `Epilogue` as kernels take it. An array that it lacks is empty."""
 
-    addend: Flat
+    scale: Flat  # [channel]
+    shift: Flat  # [channel]
+    addend: Flat  # laid out as the result is
     activation: int
-    gate: Flat
+    gate: Flat  # likewise
 
 
 def flat_epilogue(epilogue: Epilogue, dtype: np.dtype) -> FlatEpilogue:
-    addend = _absent(dtype) if epilogue.addend is None else flat_operand(epilogue.addend)
-    gate = _absent(dtype) if epilogue.gate is None else flat_operand(epilogue.gate)
-    return FlatEpilogue(addend, (None, *ACTIVATIONS).index(epilogue.activation), gate)
+    def flat(array: np.ndarray | None) -> np.ndarray:
+        return _absent(dtype) if array is None else flat_operand(array)
+
+    scale, shift = map(flat, epilogue.norm or (None, None))
+    activation = (None, *ACTIVATIONS).index(epilogue.activation)
+    return FlatEpilogue(scale, shift, flat(epilogue.addend), activation, flat(epilogue.gate))
 
 
 @cache
@@ -47,22 +52,43 @@ def _absent(dtype: np.dtype) -> np.ndarray:
 
 @np.errstate(invalid="ignore", over="ignore")
 def apply_with_numpy(epilogue: Epilogue, result: np.ndarray) -> None:
-    values = result if epilogue.addend is None else result + epilogue.addend
+    values = result
+    if epilogue.norm is not None:
+        scale, shift = (each.reshape(-1, *[1] * (result.ndim - 2)) for each in epilogue.norm)
+        values = values * scale + shift
+    values = values if epilogue.addend is None else values + epilogue.addend
     values = values if epilogue.activation is None else epilogue.activation(values)[0]
     result[...] = values if epilogue.gate is None else where_positive(values, epilogue.gate)
 
 
 @inlined
 def is_active(epilogue: FlatEpilogue) -> bool:
-    return (
-        epilogue.activation != NO_ACTIVATION or len(epilogue.addend) > 0 or len(epilogue.gate) > 0
-    )
+    has_arrays = len(epilogue.scale) + len(epilogue.addend) + len(epilogue.gate) > 0
+    return has_arrays or epilogue.activation != NO_ACTIVATION
 
 
 @inlined
-def epilogue_from(epilogue: FlatEpilogue, start: int) -> FlatEpilogue:
-    """The epilogue of `result[start:]`."""
-    return FlatEpilogue(epilogue.addend[start:], epilogue.activation, epilogue.gate[start:])
+def epilogue_from(epilogue: FlatEpilogue, pixel_start: int, channel: int) -> FlatEpilogue:
+    """The epilogue of `result[pixel_start + channel :]`."""
+    scale, shift, addend, activation, gate = epilogue
+    start = pixel_start + channel
+    return FlatEpilogue(scale[channel:], shift[channel:], addend[start:], activation, gate[start:])
+
+
+@inlined
+def no_epilogue(like: FlatEpilogue) -> FlatEpilogue:
+    empty = like.addend[:0]
+    return FlatEpilogue(empty, empty, empty, NO_ACTIVATION, empty)
+
+
+@inlined
+def normalised(
+    vector: simd.Vector, epilogue: FlatEpilogue, channel: int, count: int
+) -> simd.Vector:
+    if not len(epilogue.scale):
+        return vector
+    scale = simd.load(vector, epilogue.scale, channel, count)
+    return vector * scale + simd.load(vector, epilogue.shift, channel, count)
 
 
 @inlined
@@ -79,8 +105,11 @@ def activated(vector: simd.Vector, activation: int) -> tuple:
 
 
 @inlined
-def finished(vector: simd.Vector, epilogue: FlatEpilogue, index: int, count: int) -> simd.Vector:
-    """A vector of results that is about to be stored at `index`, after the epilogue."""
+def finished(
+    vector: simd.Vector, epilogue: FlatEpilogue, pixel_start: int, channel: int, count: int
+) -> simd.Vector:
+    """A vector of a pixel's results, from `channel` on, after the epilogue."""
+    vector, index = normalised(vector, epilogue, channel, count), pixel_start + channel
     if len(epilogue.addend):
         vector += simd.load(vector, epilogue.addend, index, count)
     if epilogue.activation != NO_ACTIVATION:
@@ -92,15 +121,16 @@ def finished(vector: simd.Vector, epilogue: FlatEpilogue, index: int, count: int
 
 @compiled
 def scatter_clamped(
-    array: Flat, offsets: Table, buffer: Flat, slots: Table, channels: int, high: float
+    array: Flat, offsets: Table, buffer: Flat, slots: Table, channels: int, epilogue: FlatEpilogue
 ) -> None:
-    """The commonest epilogue, with no branch or mask. Beside a 1x1 product, those would show."""
+    """The commonest epilogues, with no mask. Beside a 1x1 product, that would show."""
     simd.keep_small()
-    lanes = simd.lanes_of(buffer)
+    lanes, high = simd.lanes_of(buffer), 6.0 if epilogue.activation == RELU6 else np.inf
     for pixel in range(len(offsets)):
         offset, slot = simd.read(offsets, pixel), simd.read(slots, pixel)
         for channel in range(0, channels, lanes):
             vector = simd.load(buffer, buffer, slot + channel, lanes)
+            vector = normalised(vector, epilogue, channel, lanes)
             simd.store(clamp(vector, 0, high), array, offset + channel, lanes)
 
 
@@ -113,8 +143,7 @@ def scatter_finished(
     lanes = simd.lanes_of(buffer)
     other = epilogue.addend if len(epilogue.addend) else epilogue.gate
     if epilogue.activation in (RELU, RELU6) and not len(other) and not channels % lanes:
-        high = 6.0 if epilogue.activation == RELU6 else np.inf
-        scatter_clamped(array, offsets, buffer, slots, channels, high)
+        scatter_clamped(array, offsets, buffer, slots, channels, epilogue)
         return
     for pixel in range(len(offsets)):
         offset, slot = simd.read(offsets, pixel), simd.read(slots, pixel)
@@ -124,16 +153,21 @@ def scatter_finished(
             simd.prefetch(other, later + channel if len(other) else 0)
             count = min(lanes, channels - channel)
             vector = simd.load(buffer, buffer, slot + channel, count)
-            vector = finished(vector, epilogue, offset + channel, count)
+            vector = finished(vector, epilogue, offset, channel, count)
             simd.store(vector, array, offset + channel, count)
 
 
 @compiled
 def finish_in_place(values: Flat, epilogue: FlatEpilogue, start: int) -> None:
-    """Apply the epilogue to `values`, which are the consecutive results from `start` on."""
+    """Apply the epilogue to `values`, which are the results of whole pixels from `start` on."""
     simd.keep_small()
+    if not (is_active(epilogue) and len(values)):
+        return
     lanes = simd.lanes_of(epilogue.addend)
-    for index in range(0, len(values) if is_active(epilogue) else 0, lanes):
-        count = min(lanes, len(values) - index)
-        vector = simd.load(epilogue.addend, values, index, count)
-        simd.store(finished(vector, epilogue, start + index, count), values, index, count)
+    channels = len(epilogue.scale) or len(values)  # with no norm, all can pass for one pixel
+    for offset in range(0, len(values), channels):
+        for channel in range(0, channels, lanes):
+            count = min(lanes, channels - channel)
+            vector = simd.load(epilogue.addend, values, offset + channel, count)
+            vector = finished(vector, epilogue, start + offset, channel, count)
+            simd.store(vector, values, offset + channel, count)

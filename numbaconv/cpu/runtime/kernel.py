@@ -18,6 +18,7 @@ from numba import njit, prange, types
 from numbaconv.core.arrays import CACHE_LINE
 from numbaconv.cpu import simd
 from numbaconv.cpu.runtime.numba_internals import KERNEL_OPTIONS, KernelCache, StopAtIR
+from numbaconv.cpu.runtime.threads import IN_TURN, NUMBAS_POOL
 
 Flat: TypeAlias = np.ndarray  # one-dimensional values; a comment gives the shape they stand for
 Table: TypeAlias = np.ndarray  # one-dimensional integers, mostly offsets into a `Flat`
@@ -67,12 +68,14 @@ def _run_side_by_side(closure: tuple[int, ...], parts: int) -> None:
 
 
 @inlined
-def run_closure(closure: tuple[int, ...], parts: int, side_by_side: bool) -> None:
-    if side_by_side and parts > 1:
-        _run_side_by_side(closure, parts)
-    else:
+def run_closure(closure: tuple[int, ...], parts: int, runner: int) -> None:
+    if runner == IN_TURN or parts == 1:
         for number in range(parts):
             simd.call_closure(closure, number)
+    elif runner == NUMBAS_POOL:
+        _run_side_by_side(closure, parts)
+    else:
+        simd.call_on_openmp(runner, closure, parts)
 
 
 def entry_point(function: Callable[..., object]) -> Any:
@@ -99,7 +102,7 @@ def parallel(function: Callable[..., None], name: str = "") -> Kernel:
         worker(Part(number, len(memory), jobs_taken), *arrays, simd.by_reference(geometry), buffers)
 
     def run(
-        side_by_side: bool,
+        runner: int,
         export_to: int,
         memory: np.ndarray,
         constants: tuple,
@@ -112,7 +115,7 @@ def parallel(function: Callable[..., None], name: str = "") -> Kernel:
         if export_to:
             simd.export_closure(closure, arguments, (jobs_taken, memory, arrays), export_to)
         else:
-            run_closure(closure, len(memory), side_by_side)
+            run_closure(closure, len(memory), runner)
         return simd.has_raised(closure)
 
     run.__name__ = run.__qualname__ = f"{function.__name__}_kernel"

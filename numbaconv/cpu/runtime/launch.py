@@ -46,7 +46,7 @@ class Launch:
     def export(self, memory: np.ndarray, *given: Any) -> tuple[int, list[int], list[int]]:
         """The kernel's address, its arguments as words, and which of those point to arrays."""
         words = np.empty(MOST_WORDS, np.int64)
-        self._kernel(False, words.ctypes.data, memory, self._constants, *given)
+        self._kernel(threads.IN_TURN, words.ctypes.data, memory, self._constants, *given)
         function, length, addresses = words[:3].tolist()
         return function, words[3 + addresses :][:length].tolist(), words[3:][:addresses].tolist()
 

@@ -137,8 +137,8 @@ def define_attributes(
     lower_getattr_generic(kind)(lambda _, builder, own, *rest: emit(own, builder, *rest))
 
 
-# The public `get_num_threads` and `set_num_threads` take a lock that every forked process shares,
-# and start the pool on whichever thread comes first. These do neither.
+# The public `get_num_threads` takes a lock that every forked process shares, and starts the pool on
+# whichever thread comes first. These do neither.
 def start_pool() -> None:
     """After a success this does nothing, and after a failure it raises again."""
     pool._launch_threads()
@@ -146,11 +146,6 @@ def start_pool() -> None:
 
 def get_thread_count() -> int:
     return pool._get_num_threads()
-
-
-def thread_count_setter() -> Callable[[int], None]:
-    """The C function itself: an interrupt could stop a Python wrapper before it had called that."""
-    return pool._set_num_threads
 
 
 def can_load_tbb() -> bool:

@@ -1,23 +1,33 @@
-"""Use Numba's threads without upsetting the process: its forks, or PyTorch's thread count."""
+"""Choose the threads that run a kernel, and leave the process's forks and thread counts alone."""
 
+import ctypes
 import multiprocessing
 import os
+import sys
 import threading
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from functools import cache
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from numba import config
 
+from numbaconv.cpu import simd
 from numbaconv.cpu.runtime import numba_internals
 from numbaconv.cpu.runtime.numba_internals import compiler_lock
 
 Result = TypeVar("Result")
 PF_FORKNOEXEC = 0x40  # Linux's flag for a process that was forked and has run no new program
+# What runs a kernel's parts. Any other runner is an OpenMP runtime, from `openmp_runner`.
+IN_TURN, NUMBAS_POOL = 0, 1
+
+
+class Team(NamedTuple):
+    runner: int
+    most_threads: int = sys.maxsize
 
 
 def _was_forked() -> bool:
@@ -31,7 +41,8 @@ def _was_forked() -> bool:
 
 
 _pool_in_use = threading.Lock()
-_in_pool = ContextVar("in_pool", default=False)
+_team = ContextVar("team", default=Team(NUMBAS_POOL))  # noqa: B039 (it is immutable)
+_openmp_tables: list[ctypes.Array] = []
 # GNU OpenMP does not survive a fork, whichever library started it in the parent.
 _forked = _was_forked()
 
@@ -51,21 +62,35 @@ if hasattr(os, "register_at_fork"):
 
 
 def run(kernel: Callable[..., Result], parts: int, *arguments: object) -> Result:
-    """`kernel(side_by_side, *arguments)`, which may use the pool only if that is safe."""
+    """`kernel(runner, *arguments)`, which may use several threads only if that is safe."""
     # Numba's workqueue layer aborts on concurrent use, so a second caller works alone.
-    if parts == 1 or _forked or _pool_in_use.locked() or _in_pool.get():
-        return kernel(False, *arguments)
+    if parts == 1 or _forked or _pool_in_use.locked():
+        return kernel(IN_TURN, *arguments)
     with _pool_in_use:  # unlike `acquire` and `try`, this leaves no gap for an interrupt
-        return kernel(True, *arguments)
+        return kernel(_team.get().runner, *arguments)
+
+
+def on_team(team: Team, work: Callable[..., Result], *arguments: object) -> Result:
+    """`work(*arguments)` in a context of its own, so that no interrupt can leave `team` behind."""
+    context = copy_context()
+    context.run(_team.set, team)
+    return context.run(work, *arguments)
+
+
+def openmp_runner(library: Path) -> int:
+    """The OpenMP runtime that a shared library is linked to."""
+    linked = ctypes.CDLL(str(library))
+    addresses = [ctypes.cast(linked[name], ctypes.c_void_p) for name in simd.OPENMP_FUNCTIONS]
+    _openmp_tables.append(table := (ctypes.c_void_p * len(addresses))(*addresses))
+    return ctypes.addressof(table)
 
 
 def safely_in_prange(work: Callable[[], Result]) -> Result:
     """A thread that Python did not start may be one of the pool's own, and so works alone."""
     if type(threading.current_thread()).__name__ != "_DummyThread":
         return work()
-    _in_pool.set(True)
     try:
-        return work()
+        return on_team(Team(IN_TURN), work)
     except Exception:
         traceback.print_exc()  # Numba drops what the pool's threads raise
         raise
@@ -100,19 +125,6 @@ def _numba_takes_tbb() -> bool:
 
 
 def thread_count() -> int:
-    """`numba.get_num_threads()`, less a lock that it shares with every forked process."""
+    """`numba.get_num_threads()`, or the team's limit if that is lower."""
     _start_pool()
-    return numba_internals.get_thread_count()
-
-
-def at_most(threads: int, work: Callable[[], Result]) -> Result:
-    """Do `work` with this thread's count lowered, again without that lock.
-
-    A context manager would not do: an interrupt inside it could leave the count low.
-    """
-    before, set_thread_count = thread_count(), numba_internals.thread_count_setter()
-    try:
-        set_thread_count(min(before, threads))
-        return work()
-    finally:
-        set_thread_count(before)
+    return min(numba_internals.get_thread_count(), _team.get().most_threads)

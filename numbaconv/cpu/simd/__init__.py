@@ -25,6 +25,7 @@ from numbaconv.cpu.simd.moves import (
     store_square,
     transpose,
 )
+from numbaconv.cpu.simd.openmp import OPENMP_FUNCTIONS, call_on_openmp
 from numbaconv.cpu.simd.patches import ENERGY, PEAK, Measure, Patch, patch_transform
 from numbaconv.cpu.simd.records import by_reference, carve
 from numbaconv.cpu.simd.sliding import Lanes, Line, Term, address_lister, load_picks, sliding

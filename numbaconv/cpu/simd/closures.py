@@ -42,12 +42,16 @@ def make_closure(typing: Context, function: Type, arguments: Type) -> Definition
     return CLOSURE(function, arguments), codegen
 
 
+def emit_closure_call(builder: Builder, closure: Value, number: Value) -> None:
+    trampoline, address, flag = cgutils.unpack_tuple(builder, closure)
+    arguments = number, address, builder.inttoptr(flag, INDEX.as_pointer())
+    builder.call(builder.inttoptr(trampoline, TRAMPOLINE.as_pointer()), arguments)
+
+
 @intrinsic
 def call_closure(_: Context, closure: Type, number: Type) -> Definition:
     def codegen(context: Context, builder: Builder, signature: Signature, args: Values) -> None:
-        trampoline, address, flag = cgutils.unpack_tuple(builder, args[0])
-        arguments = args[1], address, builder.inttoptr(flag, INDEX.as_pointer())
-        builder.call(builder.inttoptr(trampoline, TRAMPOLINE.as_pointer()), arguments)
+        emit_closure_call(builder, *args)
 
     return types.void(CLOSURE, types.intp), codegen
 

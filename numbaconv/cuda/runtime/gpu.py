@@ -52,8 +52,8 @@ class Gpu:
         own_recordings: dict[tuple, Recording] = {}
 
         def run(*given: DeviceArray, extras: Extras) -> None:
-            addend, activation, gate = extras.epilogue
-            recordings, key = own_recordings, (addend is None, activation, gate is None)
+            addend, gate = extras.epilogue.addend, extras.epilogue.gate
+            recordings, key = own_recordings, map_arrays(type, extras.epilogue)
             if extras.weight_cache is not None:
                 # These have the addresses of the cached weights, and go with them or with the plan.
                 by_plan: WeakKeyDictionary = extras.cached("recordings", WeakKeyDictionary)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from numbaconv.core.debugging import may_record
 from numbaconv.core.task import Extras, Plan
 from numbaconv.cuda.runtime.aliases import DeviceArray
 from numbaconv.cuda.runtime.driver import Address, PackedLaunch
@@ -65,6 +66,8 @@ def record(
     `None` if the call must really be run: to fill its weight cache, or because it frees scratch on
     the way, and holding it all at once would take more memory than the plan states.
     """
+    if not may_record():
+        return None
     recorder, cached = Recorder(), extras.weight_cache
 
     def placeholder(array: DeviceArray) -> Placeholder:

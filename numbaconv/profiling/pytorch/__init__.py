@@ -36,11 +36,11 @@ def profile_module(
         with copy.mode:
             counter = _count(copy)
         rows = counter.rows()
-        report = Report([*rows.values()], counter.totals)
+        report = Report([*rows.values()], counter.totals, is_checked=check)
         if measure:
             timing.measure(copy, rows)
             dtype = DTYPES.get(copy.inputs[0].dtype, DTYPES[torch.float32])
-            report.roof = run_on(copy.device, lambda: roof_of(str(copy.device), dtype))
+            report.roof = run_on(copy.device, roof_of, str(copy.device), dtype)
         if check:
             timing.check(copy, rows)
     return report

@@ -10,9 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._decomp import decomposition_table
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_map_only
 
 from numbaconv.core.arrays import dense_steps
 from numbaconv.core.formulas import activations, batch_norm
@@ -20,6 +17,7 @@ from numbaconv.functional.call import Call
 from numbaconv.profiling.fake_arrays import FakeArray
 from numbaconv.profiling.ledger import Ledger, Work, operations_in
 from numbaconv.profiling.pytorch.copies import tensors_in
+from numbaconv.torch import internals
 from numbaconv.torch.operators import OPERATORS
 from numbaconv.torch.tensors import DTYPES
 from numbaconv.torch.translation import Translation, translate
@@ -126,7 +124,7 @@ def _arithmetic(operator: Any, args: tuple, kwargs: dict, results: list[Tensor])
     return Work(uncounted={operator.name()}) if work is None else work
 
 
-class _Parts(TorchDispatchMode):
+class _Parts(internals.DispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.work = Work()
@@ -145,12 +143,12 @@ class _Parts(TorchDispatchMode):
 
 def _decomposed(operator: Any, args: tuple, kwargs: dict) -> Work | None:
     """`None` unless all of its parts are counted."""
-    if (decomposition := decomposition_table.get(operator)) is None:
+    if (decomposition := internals.decomposition_of(operator)) is None:
         return None
-    with _disable_current_modes(), torch.no_grad():
+    with internals.without_modes(), torch.no_grad():
         try:
             on_meta = lambda x: torch.empty(x.shape, dtype=x.dtype, device="meta")  # noqa: E731
-            args, kwargs = tree_map_only(Tensor, on_meta, (args, kwargs))
+            args, kwargs = internals.tree_map_only(Tensor, on_meta, (args, kwargs))
             with _Parts() as parts:
                 is_done = decomposition(*args, **kwargs) is not NotImplemented
         except RuntimeError:  # it needs values, or is made of itself

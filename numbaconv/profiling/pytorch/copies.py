@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn.parameter import is_lazy
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from numbaconv.profiling.inputs import as_shape
+from numbaconv.torch import internals
+from numbaconv.torch.internals import FakeTensorMode, tree_leaves, tree_map_only
 
 
 @contextmanager
@@ -61,7 +61,7 @@ class ModelCopy:
     """Run `model` on `arguments` inside `mode`. If it `is_fake`, no tensor has any memory."""
 
     def __init__(self, model: nn.Module, inputs: tuple, device: str | None, is_fake: bool) -> None:
-        model = getattr(model, "_orig_mod", model)  # `torch.compile` would hide the operators
+        model = internals.uncompiled(model)
         attributes = [list(vars(module).values()) for module in model.modules()]
         owned = {id(each): each for each in tensors_in(attributes) if not is_lazy(each)}
         if not is_fake and any(each.is_meta for each in owned.values()):
@@ -107,9 +107,8 @@ class ModelCopy:
         return copy
 
     def _replace_tensors_of(self, script: torch.jit.ScriptModule) -> None:
-        """TorchScript keeps them out of the sight of `deepcopy`."""
         with self.mode:
-            for table in script._parameters, script._buffers:
+            for table in internals.tables_of(script):
                 for name, tensor in table.items():
                     if tensor is not None:
                         table[name] = self._copy_of(tensor).requires_grad_(tensor.requires_grad)

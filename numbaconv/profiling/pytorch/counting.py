@@ -19,12 +19,13 @@ from numbaconv.profiling.pytorch.copies import ModelCopy, tensors_in
 from numbaconv.profiling.pytorch.fields import FieldTracker
 from numbaconv.profiling.pytorch.hooks import BACKWARD, INFERENCE, TRAINING, OperatorHooks, Site
 from numbaconv.profiling.report import LayerReport
+from numbaconv.torch import internals
 
 
 class OperatorCounter(OperatorHooks):
     def __init__(self, copy: ModelCopy) -> None:
         super().__init__(copy)
-        self._measures_scratch = not copy.is_fake and scratch.can_measure()
+        self._measures_scratch = not copy.is_fake and not internals.is_profiling()
         self._ledger, self._fields = Ledger(), FieldTracker()
         self._memory: WeakKeyDictionary[UntypedStorage, Allocation] = WeakKeyDictionary()
         self._rows: dict[Site, LayerReport] = {}
@@ -115,15 +116,16 @@ class OperatorCounter(OperatorHooks):
                 self._memory[storage] = Allocation(self._ledger, storage.nbytes())
 
     def _note_saved(self, tensor: Tensor) -> Tensor:
-        with torch._C.DisableTorchFunction():
+        with internals.without_function_modes():
             for storage in set(_storages([tensor])) - self._resident:
                 self._saved[self.site][id(storage)] = storage.nbytes()
             return tensor.detach()  # a result that saved itself would never be freed
 
 
 def _storages(tensors: Iterable[Tensor]) -> list[UntypedStorage]:
-    return [each.untyped_storage() for each in tensors if torch._C._has_storage(each)]
+    return [each.untyped_storage() for each in tensors if internals.has_storage(each)]
 
 
 def _only_stores_gradient() -> bool:
-    return type(torch._C._current_autograd_node()).__name__ == "AccumulateGrad"
+    node = internals.running_autograd_node()
+    return node is not None and node.kind == "AccumulateGrad"

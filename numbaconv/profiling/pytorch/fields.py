@@ -14,6 +14,7 @@ from numbaconv.profiling.ledger import Ledger
 from numbaconv.profiling.pytorch.arithmetic import kernel_call, name_of, plan_of
 from numbaconv.profiling.pytorch.copies import tensors_in
 from numbaconv.profiling.receptive_fields import ReceptiveField
+from numbaconv.torch import internals
 
 
 class Axis(NamedTuple):
@@ -80,8 +81,9 @@ class FieldTracker:
         ]
         for y, axes in zip(results, after, strict=True):
             self._axes[y] = axes
-            if operator._schema.is_mutable and y._base is not None and name_of(operator) == "copy":
-                self._axes[y._base] = None
+            is_written = name_of(operator) == "copy" and internals.schema_of(operator).is_mutable
+            if is_written and (base := internals.base_of(y)) is not None:
+                self._axes[base] = None
 
 
 def _join(several: list[Axes]) -> Axes:
@@ -99,7 +101,7 @@ def _join(several: list[Axes]) -> Axes:
 class OperatorCall:
     def __init__(self, operator: Any, args: tuple, kwargs: dict) -> None:
         self.operator, self.name, self.args, self.kwargs = operator, name_of(operator), args, kwargs
-        schema = operator._schema.arguments
+        schema = internals.schema_of(operator).arguments
         self.named = {each.name: each.default_value for each in schema} | kwargs
         self.named |= zip((each.name for each in schema), args, strict=False)
 

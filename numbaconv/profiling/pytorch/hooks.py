@@ -16,12 +16,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses import fake_tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
 
 from numbaconv.profiling.pytorch.copies import ModelCopy, tensors_in
+from numbaconv.torch import internals
 
 INFERENCE, TRAINING, BACKWARD = "inference", "training", "backward"
 DECORATIONS = re.compile(r"^_*(adaptive_|native_)?|\dd|_with_indices|_*(\..*)?$")
@@ -31,7 +29,6 @@ KINDS = {
     **{f"{side}{name}": name for side in "ir" for name in ("add", "sub", "mul")},
     **{"convolution": "conv", "cat": "concat"},
 }
-NEEDS_VALUES = fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException
 
 
 class Site(NamedTuple):
@@ -54,7 +51,7 @@ class _Functions(TorchFunctionMode):
         return self._handle(function, args, kwargs or {})
 
 
-class _Operators(TorchDispatchMode):
+class _Operators(internals.DispatchMode):
     def __init__(self, handle: Callable[..., Any]) -> None:
         super().__init__()
         self._handle = handle
@@ -87,7 +84,7 @@ class OperatorHooks:
             return x.detach().requires_grad_(learns and x.is_floating_point()).clone()
 
         with torch.enable_grad():
-            return tree_map_only(Tensor, fresh, self.copy.arguments)
+            return internals.tree_map_only(Tensor, fresh, self.copy.arguments)
 
     def infer(self, inputs: tuple) -> None:
         with torch.no_grad():
@@ -135,7 +132,7 @@ class OperatorHooks:
         name = next(names)
         self._running.append((name, self._counts[name]))
         self._counts[name] += 1
-        is_batch_norm = isinstance(module, nn.modules.batchnorm._BatchNorm)
+        is_batch_norm = isinstance(module, internals.BatchNorm)
         if is_batch_norm and inputs and inputs[0].numel() == module.num_features:
             module.training = False  # PyTorch refuses the statistics of a single value
 
@@ -154,8 +151,8 @@ class OperatorHooks:
         finally:
             self.site = None
         self._sites.append(site)
-        self._node_counts.append(torch.autograd._get_sequence_nr())
-        with torch._C.DisableTorchFunction():
+        self._node_counts.append(internals.autograd_nodes_made())
+        with internals.without_function_modes():
             self.after_call(site, tensors_in(result) or tensors_in(args[:1]))
         return result
 
@@ -169,14 +166,14 @@ class OperatorHooks:
             return self._forward_operator(operator, args, kwargs)
 
         run.__name__ = operator.__name__
-        with torch._C.DisableTorchFunction():
+        with internals.without_function_modes():
             return self._call(run, args, kwargs)
 
     def _backward_operator(self, operator: Any, args: tuple, kwargs: dict) -> Any:
-        node = torch._C._current_autograd_node()
+        node = internals.running_autograd_node()
         if node is None or not self._sites or operator.namespace == "prim":
             return operator(*args, **kwargs)
-        number = bisect_right(self._node_counts, node._sequence_nr())
+        number = bisect_right(self._node_counts, node.number)
         if number < len(self._sites):  # else it stores a gradient, or a checkpoint has made it
             self.site = self._sites[number]
         return self.run_operator(self.site or self._sites[-1], operator, args, kwargs)
@@ -191,7 +188,7 @@ class OperatorHooks:
             where = f"layer {name} ({kind})" if name else kind
             shapes = ", ".join(str(tuple(x.shape)) for x in tensors_in(inputs))
             cause = str(error) or type(error).__name__
-            if isinstance(error, NEEDS_VALUES):
+            if isinstance(error, internals.NEEDS_VALUES):
                 cause = f"{cause} needs values, and there are none unless measure=True"
             raise ValueError(
                 f"{where} failed in {self.pass_} on shape {shapes}: {cause}"

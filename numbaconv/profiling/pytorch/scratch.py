@@ -6,14 +6,13 @@ PyTorch's plain convolutions build the im2col matrix.
 """
 
 from collections.abc import Callable
-from itertools import accumulate
 from math import prod
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._profiler import ProfilerConfig, ProfilerState, _ExperimentalConfig
 
+from numbaconv.torch import internals
 from numbaconv.torch.choice import pytorchs_convolution
 from numbaconv.torch.operators import Options
 from numbaconv.torch.translation import translate
@@ -22,19 +21,10 @@ FEW_CHANNELS = 4  # oneDNN reads a first layer's input as it is
 PARTIAL_SUMS = 256  # of the weight gradient of a wide, channels-last depthwise filter
 
 
-def can_measure() -> bool:
-    return not torch.autograd._profiler_enabled()
-
-
 def measured(run: Callable[[], Any]) -> tuple[Any, int]:
-    """Its result, and its scratch. The public profiler would print a line for each use."""
-    only_memory = False, True, False, False, False, _ExperimentalConfig()
-    torch.autograd._enable_profiler_legacy(ProfilerConfig(ProfilerState.CPU, *only_memory))
-    try:
+    """Its result, and its scratch."""
+    with internals.bytes_in_use() as in_use:
         result = run()
-    finally:
-        threads = torch.autograd._disable_profiler_legacy()
-    in_use = [0, *accumulate(event.cpu_memory_usage() for each in threads for event in each)]
     return result, max(in_use) - max(in_use[-1], 0)
 
 

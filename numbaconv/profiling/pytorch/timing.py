@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from numbaconv.profiling.checking import relative_error
 from numbaconv.profiling.pytorch.copies import ModelCopy
@@ -17,6 +16,7 @@ from numbaconv.profiling.report import LayerReport, Seconds
 from numbaconv.profiling.timing import repeat
 from numbaconv.torch.choice import pytorchs_convolution
 from numbaconv.torch.conversion import is_accelerated, undo_accelerate
+from numbaconv.torch.internals import tree_map_only
 from numbaconv.torch.operators import OPERATORS
 from numbaconv.torch.translation import translate
 

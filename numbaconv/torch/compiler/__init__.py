@@ -6,33 +6,28 @@ both passes. `rewrite` edits that graph, and Inductor compiles what is left.
     replacement.py   convolutions and pools become numbaconv's operators
     fusion.py        for inference, runs of them become segments, with their norms and activations
     segments.py      the operator that runs a segment, as one list of launches
-    watch.py         notices when a segment's weights change
     layout.py        activations stay channels-last, wherever nobody can tell
     group_norm.py    a form of that operator which suits this order
+    freezing.py      if the user asks, segments fold and pack their weights once
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from functorch.compile import default_partition, nop
+import torch
 from torch import Tensor
-from torch._dynamo.backends.common import aot_autograd
-from torch._guards import detect_fake_mode
-from torch._inductor import list_mode_options
-from torch._inductor.cpp_builder import get_cpp_compiler
-from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
-from torch._inductor.decomposition import select_decomp_table
 from torch.fx import Graph, GraphModule
 
-from numbaconv.torch import translation
-from numbaconv.torch.compiler import fusion, layout, replacement
+from numbaconv.core.cache import digest_of_sources
+from numbaconv.torch import internals, translation
+from numbaconv.torch.compiler import freezing, fusion, layout, replacement
 from numbaconv.torch.compiler.group_norm import with_group_norm
-from numbaconv.torch.conversion import warn_if_threads_compete
+from numbaconv.torch.internals import Decompositions
 
-Decompositions = dict[Any, Callable[..., Any]]
 KEPT_WHOLE = {*translation.RULES, *fusion.FUSIBLE}  # until `rewrite` has seen them
+SOURCES = digest_of_sources(Path(__file__).parents[1])  # for the key of Inductor's caches
 
 
 def backend(
@@ -42,57 +37,25 @@ def backend(
     options: dict[str, Any] | None = None,
 ) -> Callable[..., Any]:
     """`mode` and `options` are Inductor's."""
-    warn_if_threads_compete()
-    if not has_compiler():
-        return _without_inductor(module, inputs)
-    from torch._inductor.compile_fx import compile_fx  # it takes seconds
-
-    table = with_group_norm(select_decomp_table())
-    early = {operator: rule for operator, rule in table.items() if operator not in KEPT_WHOLE}
-    settings = {"size_asserts": False} | list_mode_options(mode or "default") | (options or {})
-    # Inductor's own freezing would not notice when a weight changes.
-    settings |= {"joint_custom_pre_pass": Rewrite(), "freezing": False}
-    return compile_fx(module, inputs, config_patches=settings, decompositions=early)
-
-
-def has_compiler() -> bool:
-    try:
-        get_cpp_compiler()
-    except RuntimeError:
-        return False
-    return True
+    if not internals.has_cpp_compiler():
+        return internals.compile_without_inductor(
+            module, inputs, partial(rewrite, decompositions={})
+        )
+    table = internals.inductor_decompositions()
+    first_pass = internals.cacheable_pass(partial(rewrite, decompositions=table), SOURCES)
+    settings = internals.inductor_settings(mode, options) | {"joint_custom_pre_pass": first_pass}
+    early = {op: rule for op, rule in with_group_norm(table).items() if op not in KEPT_WHOLE}
+    compile_ = partial(internals.compile_with_inductor, decompositions=early)
+    if settings["freezing"] and not torch.is_grad_enabled():
+        return freezing.compile_frozen(module, inputs, compile_, settings)
+    return compile_(module, inputs, settings)
 
 
 def rewrite(graph: Graph, decompositions: Decompositions) -> None:
-    with detect_fake_mode([node.meta.get("val") for node in graph.nodes]) or nullcontext():
+    with internals.fake_mode_of(graph):
         replacement.use_kernels(graph)
         if not any(node.name.startswith("tangents") for node in graph.find_nodes(op="placeholder")):
             fusion.make_segments(graph)
         replacement.decompose(graph, KEPT_WHOLE & decompositions.keys(), decompositions)
         layout.keep_channels_last(graph)
     graph.eliminate_dead_code()
-
-
-class Rewrite(CustomGraphPass):
-    def __call__(self, graph: Graph) -> None:
-        rewrite(graph, select_decomp_table())
-
-    def uuid(self) -> bytes:
-        """Part of the key of Inductor's caches."""
-        sources = sorted(Path(__file__).parents[1].rglob("[!.]*.py"))
-        return get_hash_for_files(tuple(map(str, sources)))
-
-
-def _without_inductor(module: GraphModule, inputs: Sequence[Tensor]) -> Callable[..., Any]:
-    def rewritten(module: GraphModule) -> GraphModule:
-        rewrite(module.graph, {})
-        module.recompile()
-        return module
-
-    return aot_autograd(
-        fw_compiler=nop,
-        inference_compiler=lambda graph, given: nop(rewritten(graph), given),
-        partition_fn=lambda joint, *rest, **named: default_partition(
-            rewritten(joint), *rest, **named
-        ),
-    )(module, inputs)

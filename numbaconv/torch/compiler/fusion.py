@@ -5,6 +5,7 @@ segment   steps whose results no other operator needs until the last is done
 """
 
 from collections.abc import Iterator
+from functools import partial
 from math import prod
 from operator import getitem
 from typing import Any
@@ -16,14 +17,13 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from numbaconv.core.nested import map_nested, members_of
 from numbaconv.cpu.pooling.vector import LARGEST_WINDOW
 from numbaconv.torch.compiler.replacement import add_call
-from numbaconv.torch.compiler.segments import SEGMENT, Step, encode
+from numbaconv.torch.compiler.segments import SEGMENT, Segment, Step
 from numbaconv.torch.operators import OPERATORS
-from numbaconv.torch.tensors import DTYPES, unsupported
+from numbaconv.torch.tensors import unsupported
 from numbaconv.torch.translation import value_of
 
 aten = torch.ops.aten
 BATCH_NORM = aten._native_batch_norm_legit_no_training.default
-CASTS = aten._to_copy.default, torch.ops.prims.convert_element_type.default
 # By an operator and its other arguments: the name of a formula.
 ACTIVATIONS = {
     (aten.relu.default,): "relu",
@@ -38,21 +38,20 @@ FUSIBLE = {BATCH_NORM, *(operator for operator, *_ in ACTIVATIONS)}
 
 
 def make_segments(graph: Graph) -> None:
-    steps: dict[Node, Step] = {}  # by their last nodes; they name nodes in place of numbers
+    steps: dict[Node, Step] = {}  # by their results
     inside: set[Node] = set()
     for node in graph.nodes:
         chain = [node]
         if step := _convolution(chain, inside) or _pool(chain) or _global_average(chain):
-            steps[chain[-1]] = step
+            steps[chain[-1]] = step._replace(result=chain[-1])
             inside.update(chain)
 
     results: dict[Node, Node] = {}  # of the segments so far, by the nodes that they replace
     for segment, end in [*_runs_of_steps(graph, steps, inside)]:
         others = [step for last, step in steps.items() if last not in segment]
-        read_later = set(members_of(Node, others))
+        read_later = {node for step in others for node in step.operands}
         outputs = [last for last in segment if last in read_later or last.users.keys() - inside]
-        own = {last: steps[last]._replace(is_output=last in outputs) for last in segment}
-        call = _add_segment(own, results, end)
+        call = _add_segment([steps[last] for last in segment], outputs, results, end)
         for number, last in enumerate(outputs):
             results[last] = add_call(end, getitem, call, number)
             results[last].meta["val"] = value_of(last)  # as traced, for `layout.py`
@@ -77,20 +76,14 @@ def _must_follow(node: Node, segment: list[Node]) -> bool:
     return node.is_impure() or any(each in segment for each in node.all_input_nodes)
 
 
-def _add_segment(steps: dict[Node, Step], results: dict[Node, Node], end: Node) -> Node:
-    images = members_of(Node, [(step.x, step.addend) for step in steps.values()])
-    inputs = [each for each in dict.fromkeys(images) if each not in steps]
-    weights = [*dict.fromkeys(members_of(Node, [step.weights for step in steps.values()]))]
-    numbers = {node: number for number, node in enumerate([*inputs, *steps])}
-    numbered = [
-        step._replace(
-            x=numbers[step.x],
-            addend=numbers.get(step.addend),
-            weights=map_nested(Node, weights.index, step.weights),
-        )
-        for step in steps.values()
-    ]
-    return add_call(end, SEGMENT, encode(numbered), [results.get(x, x) for x in inputs], weights)
+def _add_segment(
+    steps: list[Step], outputs: list[Node], results: dict[Node, Node], end: Node
+) -> Node:
+    made = {step.result for step in steps}
+    operands = dict.fromkeys(node for step in steps for node in step.operands)
+    inputs = [node for node in operands if node not in made]
+    segment = Segment(*map_nested(Node, lambda node: node.name, (inputs, steps, outputs)))
+    return add_call(end, SEGMENT, segment.encode(), [results.get(x, x) for x in inputs])
 
 
 def _convolution(chain: list[Node], taken: set[Node]) -> Step | None:
@@ -98,17 +91,17 @@ def _convolution(chain: list[Node], taken: set[Node]) -> Step | None:
     (node,) = chain
     if not _is_forward(node, tensors=3):
         return None
-    x, *stored = node.args[:3]
-    weights = [*map(_before_cast, stored)]
-    if not all(map(_is_stored, weights)):
-        return None
-    dtype = DTYPES[value_of(x).dtype].name
-    step = Step(OPERATORS[node.target].name, node.args[3:], x, tuple(weights), dtype)
+    x, *weights = (each for each in node.args[:3] if each is not None)
+    step = Step(OPERATORS[node.target].name, node.args[3:], x, weights)
 
     user = _only_user(node)
-    is_norm = user and user.target is BATCH_NORM and all(map(_is_stored, user.args[1:5]))
-    if user and is_norm and (result := _only_user(user)) and result.args[1:] == (0,):
-        step = step._replace(weights=(*weights, *user.args[1:5]), eps=user.args[6])
+    if (
+        user
+        and _is_fusible_norm(user, node)
+        and (result := _only_user(user))
+        and result.args[1] == 0
+    ):
+        step = step._replace(norm=_scale_and_shift(user))
         chain += user, result
 
     user = _only_user(chain[-1])
@@ -125,6 +118,25 @@ def _convolution(chain: list[Node], taken: set[Node]) -> Step | None:
             step = step._replace(activation=name)
             chain.append(user)
     return step
+
+
+def _is_fusible_norm(node: Node, convolution: Node) -> bool:
+    """In 16 bits, a result is rounded before its norm, and a folded weight could overflow."""
+    is_norm = node.target is BATCH_NORM and node.args[0] is convolution
+    return is_norm and value_of(convolution).itemsize >= 4
+
+
+def _scale_and_shift(norm: Node) -> tuple[Node, Node]:
+    """As nodes of the graph: Inductor computes them on each call or, if it freezes, once."""
+    _, weight, bias, mean, variance, _, eps = norm.args
+    call = partial(add_call, norm)
+    scale = call(aten.rsqrt.default, call(aten.add.Tensor, variance, eps))
+    if weight is not None:
+        scale = call(aten.mul.Tensor, scale, weight)
+    shift = call(aten.neg.default, call(aten.mul.Tensor, mean, scale))
+    if bias is not None:
+        shift = call(aten.add.Tensor, shift, bias)
+    return scale, shift
 
 
 def _pool(chain: list[Node]) -> Step | None:
@@ -166,16 +178,6 @@ def _is_forward(node: Node, tensors: int) -> bool:
 
 def _only_user(node: Node) -> Node | None:
     return next(iter(node.users)) if len(node.users) == 1 else None
-
-
-def _before_cast(node: Node | None) -> Node | None:
-    """Autocast's cast of a weight is then done only once, too."""
-    is_cast = node and node.target in CASTS and value_of(node.args[0]).is_cpu
-    return node.args[0] if node and is_cast and not unsupported(value_of(node.args[0])) else node
-
-
-def _is_stored(node: Node | None) -> bool:
-    return node is None or node.op in ("placeholder", "get_attr")
 
 
 def _are_alike(one: Any, other: Node) -> bool:

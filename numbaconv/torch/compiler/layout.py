@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._prims_common import compute_elementwise_output_logical_to_physical_perm
 from torch.fx import Graph, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from numbaconv.torch import internals
 from numbaconv.torch.compiler.replacement import add_call, evaluate
-from numbaconv.torch.compiler.segments import SEGMENT
+from numbaconv.torch.compiler.segments import SEGMENT, Segment
 from numbaconv.torch.operators import OPERATORS
 from numbaconv.torch.tensors import axis_order
 from numbaconv.torch.translation import value_of
@@ -41,7 +41,9 @@ def keep_channels_last(graph: Graph) -> None:
     orders = Orders(graph)
     for node in [*graph.nodes]:
         if node.target is SEGMENT:
-            node.update_arg(1, [orders.channels_last(x, node) for x in node.args[1]])
+            pairs = zip(node.args[1], Segment.decode(node.args[0]).are_images, strict=True)
+            inputs = [orders.channels_last(x, node) if is_image else x for x, is_image in pairs]
+            node.update_arg(1, inputs)
             evaluate(node)
         elif operator := OPERATORS.get(node.target):
             for number in range(operator.images):
@@ -110,13 +112,9 @@ class Orders:
                 base, *rest = node.args
                 restored = add_call(user, node.target, self._restore(base, user), *rest)
             else:
-                restored = _copy(node, _order_of(self._traced[node]), user)
+                restored = _copy(node, internals.axes_by_stride(self._traced[node]), user)
             self._restored[node] = restored
         return self._restored[node]
-
-
-def _order_of(x: Tensor) -> Sequence[int]:
-    return compute_elementwise_output_logical_to_physical_perm(x)[0]
 
 
 def _copy(node: Node, order: Sequence[int], user: Node) -> Node:

@@ -1,163 +1,146 @@
 """The operator that runs a segment: several steps of inference, as one list of launches.
 
-Its first argument is the steps as JSON, so a compiled graph needs nothing else to run, and Inductor
-can cache it. Weights are folded and packed on the first call, and again after they have changed.
+Its first argument is the segment as JSON, so a compiled graph needs nothing else to run, and
+Inductor can cache it. Weights are inputs like any other, and are read and packed on every call.
 """
 
 import json
-from collections.abc import Hashable, Sequence
-from functools import lru_cache, partial
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
 from numbaconv.core import arrays
 from numbaconv.core.arrays import Array
-from numbaconv.core.formulas import activations
+from numbaconv.core.formulas import activations, batch_norm
 from numbaconv.core.task import Epilogue
-from numbaconv.nn.folding import fold, scale_and_shift
 from numbaconv.nn.kernels import Kernels
-from numbaconv.torch.compiler.watch import Watch
-from numbaconv.torch.operators import LIBRARY, OPERATORS, Operator, Options, hashable
-from numbaconv.torch.repeats import Fill, Outputs, TensorCall, Tensors, key_of
-from numbaconv.torch.tensors import as_array, as_dense
-
-MOST_LAYOUTS = 64  # that one segment remembers
+from numbaconv.torch.calls import Fill, Outputs, TensorCall, Tensors
+from numbaconv.torch.operators import LIBRARY, OPERATORS, Operator, Options
+from numbaconv.torch.tensors import CPU, as_dense
 
 
 class Step(NamedTuple):
-    """`x` and `addend` number the segment's inputs, and after those its steps' results."""
+    """Its tensors are nodes while a graph is being matched, and after that those nodes' names."""
 
     name: str  # of an operator
-    options: tuple
+    options: Sequence
     x: Any
-    weights: tuple = ()  # the weight and the bias; then any batch norm's, its mean and its variance
-    dtype: str = ""  # that the weights are cast to, as under autocast
-    eps: float = 0.0
+    weights: Sequence = ()  # a convolution's weight, and any bias
+    norm: Sequence = ()  # a scale and a shift for each channel
     addend: Any = None
     activation: str | None = None
-    is_output: bool = False
+    result: Any = None
 
     @property
     def operator(self) -> Operator:
-        return OPERATORS[getattr(torch.ops.numbaconv, self.name).default]
+        return OPERATORS[self.name]
 
     @property
     def named_options(self) -> Options:
-        return dict(zip(self.operator.option_names, hashable(self.options), strict=True))
+        return dict(zip(self.operator.option_names, self.options, strict=True))
+
+    @property
+    def images(self) -> list:
+        return [self.x] if self.addend is None else [self.x, self.addend]
+
+    @property
+    def operands(self) -> list:
+        return [*self.images, *self.weights, *self.norm]
 
 
-def encode(steps: Sequence[Step]) -> str:
-    return json.dumps(steps, separators=(",", ":"))
+class Segment(NamedTuple):
+    inputs: Sequence[str]
+    steps: Sequence[Step]
+    outputs: Sequence[str]
+    constants: Mapping[str, Array] = {}  # only a frozen segment has these
+    packed: Mapping[str, dict] = {}  # likewise: a cache for each step's weights, by its result
+
+    def encode(self) -> str:
+        return json.dumps([self.inputs, self.steps, self.outputs], separators=(",", ":"))
+
+    @classmethod
+    def decode(cls, text: str) -> "Segment":
+        inputs, steps, outputs = json.loads(text)
+        return cls(inputs, [Step(*each) for each in steps], outputs)
+
+    @property
+    def are_images(self) -> list[bool]:
+        """For each input, whether it should come channels-last."""
+        images = {name for step in self.steps for name in step.images}
+        return [name in images for name in self.inputs]
+
+    def allocate(self, inputs: Tensors) -> list[Tensor]:
+        tensors = self._by_name(inputs)
+        for step in self.steps:
+            given = [tensors[name] for name in (step.x, *step.weights)]
+            tensors[step.result] = step.operator.allocate(*given, **step.named_options)[0]
+        return [tensors[name] for name in self.outputs]
+
+    def fill(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
+        values, targets = self._by_name(inputs), dict(zip(self.outputs, outputs, strict=True))
+        last_reader = {name: step for step in self.steps for name in step.operands}
+        for step in self.steps:
+            out, cache = targets.get(step.result), self.packed.get(step.result)
+            values[step.result] = _run_step(step, values, out, cache)
+            for name in set(step.operands):
+                if last_reader[name] is step:
+                    del values[name]
+
+    def _by_name(self, inputs: Sequence) -> dict[str, Any]:
+        return {**self.constants, **dict(zip(self.inputs, inputs, strict=True))}
 
 
-@lru_cache(maxsize=1024)
-def decode(text: str) -> list[Step]:
-    return [Step(*each) for each in json.loads(text)]
-
-
-def allocate(text: str, inputs: Tensors, weights: Sequence[Any]) -> list[Tensor]:
-    """Of the weights, only the shapes count."""
-    results, steps = [*inputs], decode(text)
-    for step in steps:
-        filters = [weights[number] for number in step.weights[:1]]
-        results.append(step.operator.allocate(results[step.x], *filters, **step.named_options)[0])
-    return [y for y, step in zip(results[len(inputs) :], steps, strict=True) if step.is_output]
-
-
-class FrozenSegment:
-    """A segment with its own copy of the weights, and all that has been derived from them."""
-
-    def __init__(self, text: str, weights: Tensors) -> None:
-        self.text, self.steps, self.watch = text, decode(text), Watch(weights)
-        self.shapes = [torch.empty_like(each, device="meta") for each in weights]
-        copies = [each.detach().clone() for each in weights]
-        values = [*map(as_array, copies)]
-        self.folded = [_fold(step, values) for step in self.steps]
-        self.packed: list[dict] = [{} for _ in self.steps]
-        self._calls: dict[Hashable, SegmentCall] = {}
-
-    def __call__(self, inputs: Tensors) -> Outputs:
-        if (call := self._calls.get(key := key_of(inputs))) is None:
-            if len(self._calls) >= MOST_LAYOUTS:
-                self._calls.clear()
-            call = self._calls[key] = SegmentCall(self.text, self.shapes, self.folded, self.packed)
-        return call(inputs)
-
-
-class SegmentCall(TensorCall):
-    def __init__(self, text: str, shapes: Tensors, folded: list[list], packed: list[dict]) -> None:
-        self._text, self._shapes, self._folded, self._packed = text, shapes, folded, packed
-
-    def dense(self, inputs: Tensors) -> Tensors:
-        return [as_dense(x, channels_last=True) for x in inputs]
-
-    def allocate(self, inputs: Tensors) -> Outputs:
-        results = allocate(self._text, [x.to("meta") for x in inputs], self._shapes)
-        return [torch.empty_like(y, device="cpu") for y in results]
-
-    def prepare(self, inputs: Sequence[Array]) -> Fill:
-        return partial(self._fill, inputs)
-
-    def _fill(self, inputs: Sequence[Array], targets: Sequence[Array]) -> None:
-        steps, results, remaining = decode(self._text), [*inputs], iter(targets)
-        last_reader = {read: step for step in steps for read in (step.x, step.addend)}
-        for step, weights, cache in zip(steps, self._folded, self._packed, strict=True):
-            addend = None if step.addend is None else results[step.addend]
-            out = [next(remaining)] if step.is_output else []
-            results.append(_run_step(step, results[step.x], weights, cache, addend, out))
-            for read in step.x, step.addend:
-                if read is not None and last_reader[read] is step:
-                    results[read] = None
-
-
-def _run_step(
-    step: Step, x: Array, weights: list[Array], cache: dict, addend: Array | None, out: list[Array]
-) -> Array:
-    (kernel,) = step.operator.plan([arrays.channels_last(x), *weights], step.named_options).steps
-    if weights:
+def _run_step(step: Step, values: dict[str, Array], out: Array, cache: dict | None) -> Array:
+    operands = [arrays.channels_last(values[step.x]), *map(values.get, step.weights)]
+    (kernel,) = step.operator.plan(operands, step.named_options).steps
+    kernel.out = [] if out is None else [out]
+    if cache is not None:
         kernel.keep_weights_in(cache)
+    norm = tuple(map(values.get, step.norm)) or None
+    addend = None if step.addend is None else values[step.addend]
     activation = getattr(activations, step.activation) if step.activation else None
-    then, kernel.out = Epilogue(addend, activation), out
-    is_finished = not then or kernel.fuse(then)
+    epilogue = Epilogue(addend, activation, norm=norm)
+    is_fused = kernel.fuse(epilogue)
     (y,) = kernel.run()
-    y = out[0] if out else y
-    for part in () if is_finished else (Epilogue(addend), Epilogue(activation=activation)):
-        y = Kernels().finish(y, part, in_place=True)
+    y = y if out is None else out
+    if is_fused:
+        return y
+    if norm:
+        Kernels().apply(batch_norm.scale_and_shift, [y], norm, out=[y])
+    for part in Epilogue(addend), Epilogue(activation=activation):
+        Kernels().finish(y, part, in_place=True)
     return y
 
 
-def _fold(step: Step, values: Sequence[Array]) -> list[Array]:
-    """A convolution's weight and any bias, in memory of their own."""
-    given: list[Array] = [None if number is None else values[number] for number in step.weights]
-    if len(given) > 2:
-        weight, bias, *norm = given
-        scale, shift = scale_and_shift(norm, step.eps)
-        groups, is_transposed = step.named_options["groups"], step.name == "conv_transpose"
-        given = [*fold(weight, bias, scale, shift, groups, is_transposed)]
-    present = (each for each in given if each is not None)
-    return [arrays.copy_of(each.astype(step.dtype, copy=False)) for each in present]
+class SegmentCall(TensorCall):
+    def __init__(self, options: Any, inputs: Tensors) -> None:
+        super().__init__(options, inputs)
+        self.segment = self.find_segment(options)
+
+    find_segment = staticmethod(Segment.decode)
+
+    def dense(self) -> Tensors:
+        pairs = zip(self.inputs, self.segment.are_images, strict=True)
+        return [as_dense(x, True) if is_image else as_dense(x) for x, is_image in pairs]
+
+    def allocate(self) -> Outputs:
+        outputs = self.segment.allocate([x.to("meta") for x in self.inputs])
+        return [
+            torch.empty_strided(y.shape, y.stride(), dtype=y.dtype, device=CPU) for y in outputs
+        ]
+
+    def prepare(self, dense: Sequence[Array]) -> Fill:
+        return partial(self.segment.fill, dense)
 
 
-# By the storage of the first weight, since one compiled graph serves every model of its class.
-_frozen: WeakKeyDictionary[Any, dict[Hashable, FrozenSegment]] = WeakKeyDictionary()
-_only_pools = lru_cache(maxsize=256)(partial(FrozenSegment, weights=()))
+def _fake_segment(text: str, inputs: Tensors) -> list[Tensor]:
+    return Segment.decode(text).allocate(inputs)
 
 
-def _run(text: str, inputs: Tensors, weights: Tensors) -> Outputs:
-    if not weights:
-        return _only_pools(text)(inputs)
-    first = weights[0]
-    known = _frozen.setdefault(first.untyped_storage(), {})
-    segment = known.get(key := (text, first.storage_offset(), first.shape))
-    if segment is None or segment.watch.sees_change(weights):
-        segment = known[key] = FrozenSegment(text, weights)
-    return segment(inputs)
-
-
-LIBRARY.define("segment(str steps, Tensor[] inputs, Tensor[] weights) -> Tensor[]")
-LIBRARY.impl("segment", _run, "CPU")
-torch.library.register_fake("numbaconv::segment", allocate, lib=LIBRARY)
+LIBRARY.define("segment(str segment, Tensor[] inputs) -> Tensor[]")
+LIBRARY.impl("segment", SegmentCall.run, "CPU")
+torch.library.register_fake("numbaconv::segment", _fake_segment, lib=LIBRARY)
 SEGMENT = torch.ops.numbaconv.segment.default

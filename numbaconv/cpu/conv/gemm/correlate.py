@@ -133,7 +133,7 @@ def correlate(
             if geometry.is_margin:
                 scatter_add(results, offsets[:pixels], step, sums, slots, columns)
             elif is_active(epilogue):
-                own = epilogue_from(epilogue, first_channel)
+                own = epilogue_from(epilogue, 0, first_channel)
                 scatter_finished(results, offsets[:pixels], c_values, all_rows, columns, own)
             elif not target_view.in_place:
                 scatter(results, offsets[:pixels], step, sums, slots, columns)

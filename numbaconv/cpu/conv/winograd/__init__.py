@@ -16,7 +16,7 @@ exchanged, and a padding of `kernel span - 1 - padding`.
     block       up to 64 tiles, whose buffers fit the cache
     item, job   one panel of one block; a run of items that one thread takes
     part        one thread's call of a kernel
-    epilogue    what a layer does to a result as it is stored: a sum, then an activation
+    epilogue    what a layer does to a result as it is stored: a norm, a sum, an activation
     frozen      weights that never change, so that their transform is made only once
 
 Read in this order:
@@ -72,13 +72,16 @@ def prefers(task: Task) -> bool:
     return tiling.panels.columns > tiling.lanes // 2 and _cost(tiling, task) < 0.9 * gemm_cost
 
 
+def stand_in(task: Task) -> str | None:
+    """A tile's later inputs change the last bits of its earlier outputs."""
+    return "gemm" if must_be_causal(task) else None
+
+
 def planner(fallback: Planner) -> Planner:
-    """`fallback` takes the calls that Winograd cannot make exact, or causal, or fast."""
+    """`fallback` takes the calls whose values Winograd cannot make exact, or causal, or fast."""
 
     def plan(task: Task, threads: int) -> Plan:
         plain = fallback(task, threads)
-        if must_be_causal(task):
-            return plain
         kernel = weight_gradient if task.pass_ is Pass.CONV_WEIGHT else correlate
         return with_fallback(task, kernel.plan(task, _best_tiling(task), threads, plain), plain)
 

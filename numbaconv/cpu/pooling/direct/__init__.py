@@ -10,6 +10,7 @@ from numbaconv.core.problem import PoolProblem
 from numbaconv.core.task import Extras, Pass, Plan, Planner, Task
 from numbaconv.cpu.common.blocking import BlockGrid, largest_box
 from numbaconv.cpu.pooling.direct import backward, forward
+from numbaconv.cpu.pooling.direct.stretching import with_stretching
 from numbaconv.cpu.pooling.strays import StrayCheck
 from numbaconv.cpu.runtime import limits
 from numbaconv.cpu.runtime.launch import Launch, flat_operand, flat_result, table
@@ -92,9 +93,9 @@ def searching_again(plan_search: Planner) -> Planner:
 
 
 PLANNERS: dict[Pass, Planner] = {
-    Pass.MAX: plan_forward,
+    Pass.MAX: with_stretching(plan_forward),
     Pass.MAX_INPUT: searching_again(plan_forward),
     Pass.MAX_ROUTE: plan_backward,
-    Pass.AVERAGE: plan_forward,
+    Pass.AVERAGE: with_stretching(plan_forward),
     Pass.AVERAGE_INPUT: plan_backward,
 }

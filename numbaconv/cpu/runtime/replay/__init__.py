@@ -10,7 +10,7 @@ may take one. What is launched depends only on the options and on the arrays' la
 """
 
 from numbaconv.cpu.runtime.replay.placeholder import Placeholder, Unrecordable
-from numbaconv.cpu.runtime.replay.program import UNALIGNED, Program
+from numbaconv.cpu.runtime.replay.program import Program
 from numbaconv.cpu.runtime.replay.recording import record
 
-__all__ = ["UNALIGNED", "Placeholder", "Program", "Unrecordable", "record"]
+__all__ = ["Placeholder", "Program", "Unrecordable", "record"]

@@ -67,7 +67,7 @@ class Code(NamedTuple):
 
 @entry_point
 def run_entries(
-    side_by_side: bool,
+    runner: int,
     entries: Sequence[Entry],
     words: Table,
     patches: Sequence[Patch],
@@ -114,7 +114,7 @@ def run_entries(
             jobs_taken[part * COUNTER_PITCH] = 0
         arguments[0] = simd.address_of(jobs_taken)
         closure = entry.function, simd.address_of(arguments), simd.address_of(has_raised)
-        run_closure(closure, entry.parts, side_by_side)
+        run_closure(closure, entry.parts, runner)
         if has_raised[0]:
             return OUT_OF_BOUNDS
     return FINISHED
@@ -125,7 +125,7 @@ def _compiled_loop() -> Callable[..., int]:
     """Called this way, Numba does not look up the arguments' types."""
     entries, patches = (from_dtype(row_dtype(row))[::1] for row in (Entry, Patch))
     table, number = types.int64[::1], types.int64
-    signature = types.boolean, entries, table, patches, table, number, number, number, number
+    signature = number, entries, table, patches, table, number, number, number, number
     run_entries.compile(signature)
     return run_entries.get_overload(signature)
 
@@ -144,19 +144,17 @@ class Program:
         self.code, self.exits, self._places, self._constants = code, exits, places, constants
         self._parts = int(np.asarray(code.entries)["parts"].max(initial=1))
         self.arena_bytes, self._loop = arena_bytes, _compiled_loop()
-        self._allocators: list[Callable[[], np.ndarray]] = [
-            *map(_allocator, results),
-            partial(np.empty, arena_bytes + CACHE_LINE, np.uint8),
-        ]
+        self._allocators = [*map(_allocator, results)]
+        self._allocators.append(partial(np.empty, arena_bytes + CACHE_LINE, np.uint8))
         self._returned, self._pack = returned, Struct(f"{len(code.alignments)}Q").pack
         self._returns_one = len(results) == 1 and _is_whole(returned, results[0])
 
     def __call__(self, given: Sequence[np.ndarray]) -> Any:
-        """What the recorded function would return. `UNALIGNED` if a given array is."""
+        """What the recorded function would return. `NotImplemented` for an unaligned array."""
         bases = (*given, *[allocate() for allocate in self._allocators])
         stop = threads.run(self._loop, self._parts, *self.code, 0, 0, id(bases), 0)
         if stop != FINISHED and self._resume(stop, bases) == UNALIGNED:
-            return UNALIGNED
+            return NotImplemented
         return bases[-2] if self._returns_one else self._filled(self._returned, bases)
 
     def run_at(self, *addresses: int) -> bool:

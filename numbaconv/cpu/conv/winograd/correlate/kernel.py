@@ -24,10 +24,10 @@ import numpy as np
 
 from numbaconv.cpu import simd
 from numbaconv.cpu.common.epilogue import (
-    NO_ACTIVATION,
     FlatEpilogue,
     epilogue_from,
     finished,
+    no_epilogue,
     scatter_finished,
 )
 from numbaconv.cpu.common.indirection import clear_padding, list_pixels, pack_block
@@ -129,7 +129,7 @@ def kernel_for(scheme: Scheme) -> Kernel:
                             simd.prefetch(other, place + to_next_tile + n)
                         vector = simd.load(results, results, slot + n, lanes)
                         vector += simd.load(results, panel.bias, n, lanes)
-                        vector = finished(vector, epilogue, place + n, lanes)
+                        vector = finished(vector, epilogue, place, n, lanes)
                         simd.store(vector, target, place + n, lanes)
         return progress
 
@@ -168,10 +168,10 @@ def kernel_for(scheme: Scheme) -> Kernel:
                 multiply_points(geometry, buffers, len(tiles), panel, own_filters)
                 if layout.target.in_place:
                     outputs = simd.same_type_or(target[corner + column :], buffers.target)
-                    fused = epilogue_from(epilogue, corner + column)
+                    fused = epilogue_from(epilogue, corner, column)
                 else:  # the epilogue waits for the copy to the target
                     outputs = buffers.target
-                    fused = FlatEpilogue(epilogue.addend[:0], NO_ACTIVATION, epilogue.gate[:0])
+                    fused = no_epilogue(epilogue)
                 arguments = geometry, buffers, tiles, panel, outputs, fused
                 progress = transform_outputs(*arguments, np.int64(0))
                 if progress.spoiled:  # go through all tiles again, with those columns as suspects
@@ -190,7 +190,7 @@ def kernel_for(scheme: Scheme) -> Kernel:
                         target[column * step :], offsets[:pixels], step, outputs, slots, columns
                     )
                 elif not layout.target.in_place:
-                    own = epilogue_from(epilogue, column)
+                    own = epilogue_from(epilogue, 0, column)
                     scatter_finished(
                         target[column:], offsets[:pixels], outputs, slots, columns, own
                     )
