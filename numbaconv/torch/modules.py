@@ -13,7 +13,7 @@ from numbaconv.torch import choice, internals
 from numbaconv.torch.convolution import conv, conv_transpose
 from numbaconv.torch.operators import Operator, Results, are_plain, is_transformed, sides
 from numbaconv.torch.pooling import adaptive_avg_pool, adaptive_max_pool, avg_pool, max_pool
-from numbaconv.torch.tensors import DTYPES, PLAIN_TYPES, unsupported
+from numbaconv.torch.tensors import DTYPES, PLAIN_TYPES, is_light_subclass, unsupported
 
 KNOWN_TYPES = *PLAIN_TYPES, *internals.TRACING_TENSORS
 
@@ -243,8 +243,7 @@ def _obstacle(x: Any, *weights: Any) -> str | None:
     for each in weights:
         if each is not None and type(each) not in KNOWN_TYPES:
             return f"a {type(each).__name__} as a weight"
-    is_subclass = isinstance(x, Tensor) and type(x) not in KNOWN_TYPES
-    if is_subclass and type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+    if isinstance(x, Tensor) and type(x) not in KNOWN_TYPES and not is_light_subclass(x):
         return f"a {type(x).__name__}"
     return unsupported(x)
 

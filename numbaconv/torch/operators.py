@@ -17,7 +17,13 @@ from numbaconv.core.window import Window
 from numbaconv.functional.call import Call
 from numbaconv.torch import internals
 from numbaconv.torch.calls import Fill, Outputs, TensorCall, Tensors
-from numbaconv.torch.tensors import DTYPES, PLAIN_TYPES, as_dense, prefers_channels_last
+from numbaconv.torch.tensors import (
+    DTYPES,
+    PLAIN_TYPES,
+    as_dense,
+    prefers_channels_last,
+    without_subclass,
+)
 
 Context: TypeAlias = Any  # autograd's `ctx`, which takes any attribute
 Results: TypeAlias = Any  # of an operator: a tensor, or a tuple of them
@@ -118,7 +124,7 @@ class Operator:
     def kernel(self, *arguments: Any) -> Results:
         if internals.in_forward_mode():
             raise NotImplementedError(f"{self.name} has no forward-mode derivative")
-        tensors = map(_without_subclass, arguments[: self.tensor_count])
+        tensors = map(without_subclass, arguments[: self.tensor_count])
         results = self.run(*tensors, *arguments[self.tensor_count :])
         return results if self.has_one_result else self._all_present(results, arguments[0])
 
@@ -210,12 +216,6 @@ def are_plain(tensors: Sequence[Tensor | None]) -> bool:
 
 def is_transformed() -> bool:
     return internals.in_torch_func() or internals.in_forward_mode()
-
-
-def _without_subclass(tensor: Tensor | None) -> Tensor | None:
-    """A subclass may give a tensor's methods other arguments, or other meanings."""
-    is_plain = tensor is None or type(tensor) in PLAIN_TYPES
-    return tensor if is_plain else Tensor.as_subclass(tensor, Tensor)
 
 
 def _check(name: str, tensors: Tensors) -> None:

@@ -41,6 +41,17 @@ def unsupported(tensor: Any) -> str | None:
     return None
 
 
+def is_light_subclass(value: Any) -> bool:
+    """Whether it only wraps an ordinary tensor's functions, as MONAI's `MetaTensor` does."""
+    is_subclass = isinstance(value, Tensor) and type(value) not in PLAIN_TYPES
+    return is_subclass and type(value).__torch_dispatch__ is Tensor.__torch_dispatch__
+
+
+def without_subclass(value: Any) -> Any:
+    """A subclass may give a tensor's methods other arguments, or other meanings."""
+    return Tensor.as_subclass(value, Tensor) if is_light_subclass(value) else value
+
+
 def as_array(tensor: Tensor) -> Array:
     """A NumPy or CuPy array on the same memory. Call this inside `run_on`, and keep the tensor.
 

@@ -312,7 +312,7 @@ def test_freezing_folds_and_packs_once_for_each_model(switch, inductor, monkeypa
             model.conv.weight.data.zero_()
             assert_infers_as(ours, before, x)
     assert len(packings) == 2
-    assert [len(each.segment.constants) for each in freezing._by_id.values()][-2:] == [2, 2]
+    assert [len(each.segment.constants) for each in freezing._by_number.values()][-2:] == [2, 2]
 
 
 def test_freezing_leaves_a_filter_that_is_an_argument(inductor):

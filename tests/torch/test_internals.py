@@ -126,7 +126,7 @@ def test_memory_orders():
 
 def test_modules():
     conv, x = nn.Conv2d(2, 2, 3, padding=(1, 2), padding_mode="reflect"), torch.ones(1, 2, 4, 4)
-    assert internals.padding_for_modes(conv) == [2, 2, 1, 1]
+    assert [*internals.padding_for_modes(conv)] == [2, 2, 1, 1]
     assert torch.equal(getattr(conv, internals.CONV_FORWARD)(x, conv.weight, conv.bias), conv(x))
     assert getattr(conv, internals.GET_NAME)() == "Conv2d"
     assert getattr(conv, internals.REPLICATE)().padding == (1, 2)

@@ -25,6 +25,7 @@ from numbaconv.torch import internals, translation
 from numbaconv.torch.compiler import freezing, fusion, layout, replacement
 from numbaconv.torch.compiler.group_norm import with_group_norm
 from numbaconv.torch.internals import Decompositions
+from numbaconv.torch.tensors import is_light_subclass, without_subclass
 
 KEPT_WHOLE = {*translation.RULES, *fusion.FUSIBLE}  # until `rewrite` has seen them
 SOURCES = digest_of_sources(Path(__file__).parents[1])  # for the key of Inductor's caches
@@ -37,13 +38,22 @@ def backend(
     options: dict[str, Any] | None = None,
 ) -> Callable[..., Any]:
     """`mode` and `options` are Inductor's."""
-    if not internals.has_cpp_compiler():
-        return internals.compile_without_inductor(
-            module, inputs, partial(rewrite, decompositions={})
-        )
+    compiled = _compile(module, inputs, internals.inductor_settings(mode, options))
+    if not any(map(is_light_subclass, inputs)):
+        return compiled
+    # Dynamo has traced what the subclass does, and PyTorch's check of custom operators refuses one.
+    return lambda *given: compiled(*map(without_subclass, given))
+
+
+def _compile(module: GraphModule, inputs: Sequence, settings: dict[str, Any]) -> Callable[..., Any]:
+    # Inductor would ignore the flag by which a view is negated, as `z.conj().imag` is.
+    has_negation = any(isinstance(x, Tensor) and x.is_neg() for x in inputs)
+    if has_negation or not internals.has_cpp_compiler():
+        edit = partial(rewrite, decompositions={})
+        return internals.compile_without_inductor(module, inputs, edit)
     table = internals.inductor_decompositions()
     first_pass = internals.cacheable_pass(partial(rewrite, decompositions=table), SOURCES)
-    settings = internals.inductor_settings(mode, options) | {"joint_custom_pre_pass": first_pass}
+    settings = settings | {"joint_custom_pre_pass": first_pass}
     early = {op: rule for op, rule in with_group_norm(table).items() if op not in KEPT_WHOLE}
     compile_ = partial(internals.compile_with_inductor, decompositions=early)
     if settings["freezing"] and not torch.is_grad_enabled():

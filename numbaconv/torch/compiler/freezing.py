@@ -5,6 +5,7 @@ freeze_segments   after Inductor has folded its constants: each segment takes it
 """
 
 from collections.abc import Callable, Sequence
+from itertools import count
 from operator import attrgetter
 from typing import Any
 from weakref import WeakValueDictionary
@@ -30,10 +31,14 @@ class Frozen:
 
     def __init__(self, segment: Segment) -> None:
         self.segment, self.histories = segment, repeats.new_histories()
-        _by_id[id(self)] = self
+        self.number = next(_numbers)
+        _by_number[self.number] = self
 
 
-_by_id: WeakValueDictionary[int, Frozen] = WeakValueDictionary()  # a graph can hold only a number
+_numbers = count()
+_by_number: WeakValueDictionary[int, Frozen] = (
+    WeakValueDictionary()
+)  # a graph can hold only a number
 
 
 def compile_frozen(
@@ -43,8 +48,11 @@ def compile_frozen(
     owned: list[Frozen] = []
     last_pass = {"post_grad_custom_pre_pass": lambda graph: owned.extend(freeze_segments(graph))}
     compiled = compile_(module, bind_weights(module, inputs), settings | last_pass)
-    vars(compiled)["frozen_segments"] = owned
-    return compiled
+
+    def run(*given: Any, owned: list[Frozen] = owned) -> Any:
+        return compiled(*given)
+
+    return run
 
 
 def bind_weights(module: GraphModule, inputs: Sequence) -> list:
@@ -77,7 +85,7 @@ def freeze_segments(graph: Graph) -> list[Frozen]:
             made.append(frozen := Frozen(_with_constants(segment, constants)))
         with internals.fake_mode_of(graph):
             remaining = [inputs[name] for name in frozen.segment.inputs]
-            node.replace_all_uses_with(add_call(node, FROZEN_SEGMENT, id(frozen), remaining))
+            node.replace_all_uses_with(add_call(node, FROZEN_SEGMENT, frozen.number, remaining))
         graph.erase_node(node)
     graph.eliminate_dead_code()
     return made
@@ -120,15 +128,15 @@ def _copy_of(tensor: Tensor) -> Array:
 class FrozenCall(SegmentCall):
     @staticmethod
     def find_segment(number: int) -> Segment:
-        return _by_id[number].segment
+        return _by_number[number].segment
 
 
 def _run(number: int, inputs: Tensors) -> Outputs:
-    return FrozenCall.run(number, inputs, _by_id[number].histories)
+    return FrozenCall.run(number, inputs, _by_number[number].histories)
 
 
 def _fake(number: int, inputs: Tensors) -> list[Tensor]:
-    return _by_id[number].segment.allocate(inputs)
+    return _by_number[number].segment.allocate(inputs)
 
 
 LIBRARY.define("frozen_segment(int number, Tensor[] inputs) -> Tensor[]")

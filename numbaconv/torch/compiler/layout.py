@@ -26,6 +26,11 @@ VIEWS = {
     *(aten.alias, aten.detach, aten.expand, aten.permute, aten.select, aten.slice, aten.split),
     *(aten.split_with_sizes, aten.squeeze, aten.t, aten.transpose, aten.unsqueeze, aten.view),
 }
+MEMORY_FORMATS = {  # by their orders of axes
+    **{tuple(range(ndim)): torch.contiguous_format for ndim in (3, 4, 5)},
+    (0, 2, 3, 1): torch.channels_last,
+    (0, 2, 3, 4, 1): torch.channels_last_3d,
+}
 # Beside the views and the pointwise operators, these give the same values for any strides.
 TAKE_ANY_ORDER = {
     *(aten.amax, aten.amin, aten.mean, aten.sum, aten.var, aten.var_mean),
@@ -118,11 +123,18 @@ class Orders:
 
 
 def _copy(node: Node, order: Sequence[int], user: Node) -> Node:
-    """A dense copy with this order of axes in memory."""
+    """A dense copy with this order of axes in memory.
+
+    It is no view, since PyTorch 2.13 can fail to compare the symbolic strides of one.
+    """
+    if memory_format := MEMORY_FORMATS.get(tuple(order)):
+        return add_call(user, aten.clone.default, node, memory_format=memory_format)
     permuted = add_call(user, aten.permute.default, node, [*order])
     dense = add_call(user, aten.clone.default, permuted, memory_format=torch.contiguous_format)
     inverse = [order.index(axis) for axis in range(len(order))]
-    return add_call(user, aten.permute.default, dense, inverse)
+    return add_call(
+        user, aten.copy.default, add_call(user, aten.permute.default, dense, inverse), node
+    )
 
 
 def _have_same_strides(one: Any, other: Any) -> bool:
