@@ -33,14 +33,13 @@ NEEDS_VALUES = fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutp
 # A call goes round the dispatcher only if nobody could tell.
 
 
-def has_storage(tensor: Tensor) -> bool:
-    """The public way to find out is to catch an exception."""
-    return torch._C._has_storage(tensor)
+has_storage = torch._C._has_storage  # the public way to find out is to catch an exception
 
 
 def is_watched() -> bool:
-    """Whether a mode, such as `FlopCounterMode`, expects to see each operator."""
-    return torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_torch_function_mode_enabled()
+    """Whether a mode, such as `FlopCounterMode`, a transform or a tracer must see each operator."""
+    has_mode = torch._C._len_torch_dispatch_stack() or torch._C._is_torch_function_mode_enabled()
+    return bool(has_mode) or in_torch_func() or in_forward_mode() or in_jit_trace()
 
 
 def in_torch_func() -> bool:

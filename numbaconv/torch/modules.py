@@ -3,6 +3,7 @@
 import warnings
 import weakref
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from numbaconv.functional import repeats
 from numbaconv.torch import choice, internals
 from numbaconv.torch.convolution import conv, conv_transpose
-from numbaconv.torch.operators import Operator, Results, are_plain, is_transformed, sides
+from numbaconv.torch.operators import Operator, Results, are_plain, needs_gradient, sides
 from numbaconv.torch.pooling import adaptive_avg_pool, adaptive_max_pool, avg_pool, max_pool
 from numbaconv.torch.tensors import DTYPES, PLAIN_TYPES, is_light_subclass, unsupported
 
@@ -64,43 +65,63 @@ class Forward(ABC):
     def on_kernels(self, tensors: tuple, settings: tuple) -> Results | None:
         """The operator's results, or `None` if the call is left to PyTorch."""
         is_plain = not torch.compiler.is_compiling() and are_plain(tensors)
-        if is_plain and tensors[0].dtype in DTYPES and not torch.is_autocast_enabled("cpu"):
-            return self._on_batch(tensors, settings)
-        return self._on_batch(self.cast(tensors), settings) if self._can_take(tensors) else None
+        if not is_plain or tensors[0].dtype not in DTYPES or torch.is_autocast_enabled("cpu"):
+            if not self._can_take(tensors):
+                return None
+            tensors = self.cast(tensors)
+        return self._on_batch(tensors, settings, is_plain)
 
-    def _on_batch(self, tensors: tuple, settings: tuple) -> Results | None:
+    def _on_batch(self, tensors: tuple, settings: tuple, is_plain: bool) -> Results | None:
         x = tensors[0]
-        if x.dim() == self.rank + 2:
-            return self._follow_route(tensors, settings)
+        if x.dim() != self.rank + 2:
+            return self._without_batch(tensors, settings, is_plain)
+        if not is_plain and (torch.compiler.is_compiling() or _has_symbolic_sizes(x)):
+            options = self.options(settings, tensors)  # a choice would fix the sizes
+            return self._follow(Route((*options, None), self.saves_a_copy(options)), tensors)
+        is_bare = is_plain and not needs_gradient(tensors)  # nobody needs to see the operator
+        call = is_bare, choice.switches(), settings, *tensors
+        return repeats.call(self._choose_and_follow, call, {}, self._make_repeat)
+
+    def _without_batch(self, tensors: tuple, settings: tuple, is_plain: bool) -> Results | None:
+        x = tensors[0]
         if x.dim() != self.rank + 1:
             raise ValueError(
                 f"{type(self.module).__name__} takes {self.rank + 2} axes, or {self.rank + 1} "
                 f"with no batch, got shape {tuple(x.shape)}"
             )
-        results = self._on_batch((x.unsqueeze(0), *tensors[1:]), settings)
+        results = self._on_batch((x.unsqueeze(0), *tensors[1:]), settings, is_plain)
         if isinstance(results, tuple):
             return tuple(each if each is None else each.squeeze(0) for each in results)
         return None if results is None else results.squeeze(0)
 
-    def _follow_route(self, tensors: tuple, settings: tuple) -> Results | None:
-        x, *weights = tensors
-        if torch.compiler.is_compiling() or _has_symbolic_sizes(x):
-            options = self.options(settings, tensors)  # a choice would fix the sizes
-            route = Route((*options, None), self.saves_a_copy(options))
-        else:
-            call = tensors, settings, choice.switches()
-            route = repeats.call(self._choose_route, call, {}, repeats.by_keeping_result)
-        if route is None:
-            return None
-        if route.saves_a_copy and torch.is_grad_enabled():
-            x = x.clone()
-        return self.operator(x, *weights, *route.options)
-
     @classmethod
-    def _choose_route(cls, tensors: tuple, settings: tuple, _switches: tuple) -> Route | None:
+    def _choose(cls, settings: tuple, tensors: tuple) -> Route | None:
         options = cls.options(settings, tensors)
         order = choice.order_or_none(cls.operator, (*tensors, *options))
         return None if order is None else Route((*options, order), cls.saves_a_copy(options))
+
+    @classmethod
+    def _follow(cls, route: Route | None, tensors: Sequence) -> Results | None:
+        if route is None:
+            return None
+        x, *weights = tensors
+        if route.saves_a_copy and torch.is_grad_enabled():
+            x = x.clone()
+        return cls.operator(x, *weights, *route.options)
+
+    @classmethod
+    def _choose_and_follow(
+        cls, is_bare: bool, switches: tuple, settings: tuple, *tensors: Tensor | None
+    ) -> Results | None:
+        return cls._follow(cls._choose(settings, tensors), tensors)
+
+    @classmethod
+    def _make_repeat(cls, _: object, args: tuple, __: dict, given: list[Tensor]) -> repeats.Repeat:
+        is_bare, _, settings, *tensors = args
+        route = cls._choose(settings, tuple(tensors))
+        if route is not None and is_bare:
+            return cls.operator.record(given, route.options)
+        return lambda given: cls._follow(route, cls.operator.with_absent_bias(given))
 
     def _can_take(self, tensors: tuple) -> bool:
         """If not, the caller is told that PyTorch takes the call."""
@@ -237,7 +258,7 @@ def _has_symbolic_sizes(x: Tensor) -> bool:
 
 
 def _obstacle(x: Any, *weights: Any) -> str | None:
-    if is_transformed():
+    if internals.in_torch_func() or internals.in_forward_mode():
         return "torch.func or forward-mode derivatives"
     # Such subclasses have rules for PyTorch's operators, and none for these.
     for each in weights:

@@ -15,13 +15,16 @@ from numbaconv.core.arrays import Array
 from numbaconv.core.options import per_axis
 from numbaconv.core.window import Window
 from numbaconv.functional.call import Call
+from numbaconv.functional.repeats import Repeat
 from numbaconv.torch import internals
 from numbaconv.torch.calls import Fill, Outputs, TensorCall, Tensors
 from numbaconv.torch.tensors import (
+    CPU,
     DTYPES,
     PLAIN_TYPES,
     as_dense,
     prefers_channels_last,
+    run_on,
     without_subclass,
 )
 
@@ -114,11 +117,21 @@ class Operator:
     def run(self, *arguments: Any) -> Results:
         """With no autograd. A result that was not asked for is `None`."""
         tensors = [each for each in arguments[: self.tensor_count] if each is not None]
-        return self.results_of(
+        return self._results_of(
             OperatorCall.run((self.name, *arguments[self.tensor_count :]), tensors)
         )
 
-    def results_of(self, outputs: Outputs) -> Results:
+    def record(self, tensors: Tensors, options: tuple) -> Repeat:
+        """`run`, for any tensors that have the layouts of these."""
+        replay = run_on(CPU, OperatorCall((self.name, *options), tensors).record)
+
+        def repeat(tensors: Tensors) -> Results:
+            outputs = run_on(CPU, replay, tensors)
+            return outputs if outputs is NotImplemented else self._results_of(outputs)
+
+        return repeat
+
+    def _results_of(self, outputs: Outputs) -> Results:
         return outputs[0] if self.has_one_result else tuple(outputs)
 
     def kernel(self, *arguments: Any) -> Results:
@@ -211,11 +224,7 @@ def are_plain(tensors: Sequence[Tensor | None]) -> bool:
         is_ordinary = type(each) in PLAIN_TYPES and internals.has_storage(each)
         if not is_ordinary or not each.is_cpu or each.is_nested:
             return False
-    return not (internals.is_watched() or is_transformed() or internals.in_jit_trace())
-
-
-def is_transformed() -> bool:
-    return internals.in_torch_func() or internals.in_forward_mode()
+    return not internals.is_watched()
 
 
 def _check(name: str, tensors: Tensors) -> None:

@@ -98,7 +98,7 @@ def as_dense(tensor: Tensor, channels_last: bool | None = None) -> Tensor:
 
 def run_on(device: torch.device, work: Callable[..., Result], *arguments: Any) -> Result:
     """`work(*arguments)`, with its kernels on PyTorch's threads or on its stream."""
-    if device == CPU or device.type != "cuda":
+    if device == CPU or device.type != "cuda":  # the first test is much quicker
         return on_team(_pytorchs_team(torch.get_num_threads()), work, *arguments)
     with _pytorchs_stream(device):
         return work(*arguments)

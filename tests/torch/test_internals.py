@@ -81,9 +81,9 @@ def test_who_is_watching():
         ([], True),
         (["is_watched"], True),
         (["is_watched"], True),
-        (["in_forward_mode"], True),
-        (["in_torch_func"], False),
-        (["in_jit_trace"], True),
+        (["is_watched", "in_forward_mode"], True),
+        (["is_watched", "in_torch_func"], False),
+        (["is_watched", "in_jit_trace"], True),
     ]
 
 
