@@ -18,6 +18,7 @@ INSIDE = [
     "PyTorch model (worst case)",
     "`accelerate`, against eager",
     "Backend, against Inductor or eager",
+    "Both with freezing",
 ]
 IMAGE_PEERS, ONNX = "OpenCV and SciPy", "ONNX Runtime"
 LINES = [  # the work, its peer, and its groups in the report
@@ -50,9 +51,18 @@ def inside_pytorch() -> Iterator[list[str]]:
     rows = json.loads((ROOT / "perf/results/pytorch.json").read_text())["rows"]
     for network in dict.fromkeys(row["network"] for row in rows):
         own = [row for row in rows if row["network"] == network]
-        eager = [row["eager"] / row["accelerate"] for row in own]
-        compiled = [min(row["eager"], row["Inductor"]) / row["backend"] for row in own]
-        yield [network, *(f"{median(each):.1f}x ({min(each):.2f}x)" for each in (eager, compiled))]
+        usual = [row for row in own if row["pass"] != "frozen"]
+        frozen = [row for row in own if row["pass"] == "frozen"]
+        columns = [
+            [row["eager"] / row["accelerate"] for row in usual],
+            [*map(_backends_ratio, usual)],
+            [*map(_backends_ratio, frozen)],
+        ]
+        yield [network, *(f"{median(each):.1f}x ({min(each):.2f}x)" for each in columns)]
+
+
+def _backends_ratio(row: Row) -> float:
+    return min(row["eager"], row["Inductor"]) / row["backend"]
 
 
 def figures() -> str:

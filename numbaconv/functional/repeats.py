@@ -114,11 +114,11 @@ def _describe(values: Iterable[Any], key: list[object], given: list[Array]) -> b
     """
     for value in values:
         kind = type(value)
-        if kind is np.ndarray:
+        if kind in PLAIN:
+            key += kind, value  # the type tells 1 from True
+        elif kind is np.ndarray:
             key += value.shape, value.strides, value.dtype
             given.append(value)
-        elif kind in PLAIN:
-            key += kind, value  # the type tells 1 from True
         elif kind in LAYOUTS:
             key.append(LAYOUTS[kind](value))
             given.append(value)

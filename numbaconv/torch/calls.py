@@ -48,8 +48,8 @@ class TensorCall(ABC):
 
     @classmethod
     def run(cls, options: Any, inputs: Tensors, own: repeats.Histories | None = None) -> Outputs:
-        call = cls._run_afresh, (options, *inputs), {}, cls._make_repeat, own
-        return run_on(inputs[0].device, repeats.call, *call)
+        device, args = inputs[0].device, (options, *inputs)
+        return run_on(device, repeats.call, cls._run_afresh, args, {}, cls._make_repeat, own)
 
     @classmethod
     def _run_afresh(cls, options: Any, *inputs: Tensor) -> Outputs:

@@ -110,7 +110,7 @@ def _pytorchs_team(threads: int) -> Team:
 
     `torchrun` and `DataLoader` share out the cores by lowering their count, so obey that too.
     """
-    if sys.platform != "linux" or not torch.backends.openmp.is_available():
+    if sys.platform != "linux":
         return Team(NUMBAS_POOL, threads)
     return Team(openmp_runner(internals.extension_module()), threads)
 

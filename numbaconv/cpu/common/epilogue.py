@@ -119,19 +119,39 @@ def finished(
     return vector
 
 
+@inlined
+def is_light(epilogue: FlatEpilogue, channels: int, lanes: int) -> bool:
+    """Whether it has whole vectors, reads no other result, and takes a few instructions."""
+    has_others = len(epilogue.addend) + len(epilogue.gate) > 0
+    return not has_others and epilogue.activation <= HARDSWISH and channels % lanes == 0
+
+
+@inlined
+def finish_light(
+    array: Flat, offset: int, buffer: Flat, slot: int, channels: int, epilogue: FlatEpilogue
+) -> None:
+    """One pixel, with no mask or prefetch. Beside a 1x1 or a depthwise filter, those would show."""
+    like, activation = epilogue.scale, epilogue.activation
+    lanes = simd.lanes_of(like)
+    high = 6.0 if activation == RELU6 else np.inf
+    for channel in range(0, channels, lanes):
+        vector = simd.load(like, buffer, slot + channel, lanes)
+        vector = normalised(vector, epilogue, channel, lanes)
+        if activation == HARDSWISH:
+            (vector,) = hardswish(vector)
+        elif activation != NO_ACTIVATION:
+            vector = clamp(vector, 0, high)
+        simd.store(vector, array, offset + channel, lanes)
+
+
 @compiled
-def scatter_clamped(
+def scatter_light(
     array: Flat, offsets: Table, buffer: Flat, slots: Table, channels: int, epilogue: FlatEpilogue
 ) -> None:
-    """The commonest epilogues, with no mask. Beside a 1x1 product, that would show."""
     simd.keep_small()
-    lanes, high = simd.lanes_of(buffer), 6.0 if epilogue.activation == RELU6 else np.inf
     for pixel in range(len(offsets)):
         offset, slot = simd.read(offsets, pixel), simd.read(slots, pixel)
-        for channel in range(0, channels, lanes):
-            vector = simd.load(buffer, buffer, slot + channel, lanes)
-            vector = normalised(vector, epilogue, channel, lanes)
-            simd.store(clamp(vector, 0, high), array, offset + channel, lanes)
+        finish_light(array, offset, buffer, slot, channels, epilogue)
 
 
 @compiled
@@ -142,8 +162,8 @@ def scatter_finished(
     simd.keep_small()
     lanes = simd.lanes_of(buffer)
     other = epilogue.addend if len(epilogue.addend) else epilogue.gate
-    if epilogue.activation in (RELU, RELU6) and not len(other) and not channels % lanes:
-        scatter_clamped(array, offsets, buffer, slots, channels, epilogue)
+    if is_light(epilogue, channels, lanes):
+        scatter_light(array, offsets, buffer, slots, channels, epilogue)
         return
     for pixel in range(len(offsets)):
         offset, slot = simd.read(offsets, pixel), simd.read(slots, pixel)
@@ -160,11 +180,14 @@ def scatter_finished(
 @compiled
 def finish_in_place(values: Flat, epilogue: FlatEpilogue, start: int) -> None:
     """Apply the epilogue to `values`, which are the results of whole pixels from `start` on."""
-    simd.keep_small()
     if not (is_active(epilogue) and len(values)):
         return
     lanes = simd.lanes_of(epilogue.addend)
     channels = len(epilogue.scale) or len(values)  # with no norm, all can pass for one pixel
+    if is_light(epilogue, channels, lanes):
+        for offset in range(0, len(values), channels):
+            finish_light(values, offset, values, offset, channels, epilogue)
+        return
     for offset in range(0, len(values), channels):
         for channel in range(0, channels, lanes):
             count = min(lanes, channels - channel)

@@ -78,8 +78,12 @@ def on_team(team: Team, work: Callable[..., Result], *arguments: object) -> Resu
 
 
 def openmp_runner(library: Path) -> int:
-    """The OpenMP runtime that a shared library is linked to."""
-    linked = ctypes.CDLL(str(library))
+    """The OpenMP runtime that a shared library calls or, if it has none, Numba's pool."""
+    # As for the linker, one that was preloaded comes before the library's own.
+    scopes = ctypes.CDLL(None), ctypes.CDLL(str(library))
+    linked = next((each for each in scopes if hasattr(each, "GOMP_parallel")), None)
+    if linked is None:
+        return NUMBAS_POOL
     addresses = [ctypes.cast(linked[name], ctypes.c_void_p) for name in simd.OPENMP_FUNCTIONS]
     _openmp_tables.append(table := (ctypes.c_void_p * len(addresses))(*addresses))
     return ctypes.addressof(table)

@@ -49,7 +49,7 @@ def compile_frozen(
     last_pass = {"post_grad_custom_pre_pass": lambda graph: owned.extend(freeze_segments(graph))}
     compiled = compile_(module, bind_weights(module, inputs), settings | last_pass)
 
-    def run(*given: Any, owned: list[Frozen] = owned) -> Any:
+    def run(*given: Any, owned: list[Frozen] = owned) -> Any:  # this keeps them alive
         return compiled(*given)
 
     return run
@@ -110,14 +110,13 @@ def _with_constants(segment: Segment, known: dict[str, Tensor]) -> Segment:
 
 def _folded(step: Step, known: dict[str, Tensor]) -> list[Array]:
     """The weight and any bias, with the norm in them, in memory of their own."""
-    weights, norm = (
-        [_copy_of(known[name]) for name in names] for names in (step.weights, step.norm)
-    )
-    if not norm:
+    weights = [_copy_of(known[name]) for name in step.weights]
+    if not step.norm:
         return weights
-    weight, bias = [*weights, None][:2]
+    weight, bias = weights[0], weights[1] if len(weights) > 1 else None
+    scale, shift = (_copy_of(known[name]) for name in step.norm)
     groups, is_transposed = step.named_options["groups"], step.name == "conv_transpose"
-    return [*map(arrays.copy_of, fold(weight, bias, *norm, groups, is_transposed))]
+    return [*map(arrays.copy_of, fold(weight, bias, scale, shift, groups, is_transposed))]
 
 
 def _copy_of(tensor: Tensor) -> Array:

@@ -99,7 +99,7 @@ def _run_step(step: Step, values: dict[str, Array], out: Array, cache: dict | No
     kernel.out = [] if out is None else [out]
     if cache is not None:
         kernel.keep_weights_in(cache)
-    norm = tuple(map(values.get, step.norm)) or None
+    norm: Any = tuple(map(values.get, step.norm)) or None
     addend = None if step.addend is None else values[step.addend]
     activation = getattr(activations, step.activation) if step.activation else None
     epilogue = Epilogue(addend, activation, norm=norm)
@@ -120,7 +120,9 @@ class SegmentCall(TensorCall):
         super().__init__(options, inputs)
         self.segment = self.find_segment(options)
 
-    find_segment = staticmethod(Segment.decode)
+    @staticmethod
+    def find_segment(text: Any) -> Segment:
+        return Segment.decode(text)
 
     def dense(self) -> Tensors:
         pairs = zip(self.inputs, self.segment.are_images, strict=True)
