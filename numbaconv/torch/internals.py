@@ -53,7 +53,7 @@ def in_forward_mode() -> bool:
 
 
 def in_jit_trace() -> bool:
-    """Unlike `torch.jit.is_tracing`, this is not deprecated, and runs no Python."""
+    """Unlike `torch.jit.is_tracing`, this runs no Python, and it is asked on every call."""
     return torch._C._get_tracing_state() is not None
 
 

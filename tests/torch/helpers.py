@@ -3,6 +3,7 @@
 import copy
 from functools import partial
 
+import pytest
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -11,6 +12,7 @@ from numbaconv.torch import accelerate
 from perf.common.architectures import ARCHITECTURES
 
 assert_close = partial(torch.testing.assert_close, rtol=1e-4, atol=1e-5)
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="it is gone")
 
 
 def assert_alike(results, expected):

@@ -25,6 +25,7 @@ from tests.torch.helpers import (  # noqa: E402
     assert_alike,
     assert_close,
     miniature,
+    needs_torchscript,
     network,
     ours_and_theirs,
     outcome,
@@ -295,11 +296,16 @@ def test_other_calls_go_to_pytorch_with_a_warning(x, use):
 def test_tracers(x):
     ours, theirs = ours_and_theirs(network())
     assert_close(outcome_on_kernels(torch.fx.symbolic_trace(ours), x), outcome(theirs, x))
-    assert "numbaconv::" not in str(torch.jit.trace(ours, x).inlined_graph)
     for strict in False, True:
         exported = torch.export.export(ours, (x,), strict=strict).module()
         assert_close(outcome_on_kernels(exported, x)[0], theirs(x))
     assert_close(torch.compile(ours[0], backend="eager", fullgraph=True)(x), theirs[0](x))
+
+
+@needs_torchscript
+@pytest.mark.filterwarnings("ignore:.*torch.jit.* is deprecated")
+def test_a_torchscript_trace_has_pytorchs_operators(x):
+    assert "numbaconv::" not in str(torch.jit.trace(accelerate(network()), x).inlined_graph)
 
 
 class Functional(nn.Module):
@@ -313,7 +319,11 @@ class Functional(nn.Module):
     [
         (lambda x: Functional(), r"nothing is accelerated.*backend="),
         (lambda x: torch.export.export(network(), (x,)).module(), r"graph of calls.*backend="),
-        (lambda x: torch.jit.script(network()), r"0 \(RecursiveScriptModule\): it is TorchScript"),
+        pytest.param(
+            lambda x: torch.jit.script(network()),
+            r"0 \(RecursiveScriptModule\): it is TorchScript",
+            marks=needs_torchscript,
+        ),
     ],
 )
 def test_a_model_with_nothing_to_accelerate_is_told_so(x, build, message):

@@ -16,7 +16,7 @@ from torch import nn  # noqa: E402
 from torch.autograd import forward_ad  # noqa: E402
 
 from numbaconv.torch import internals  # noqa: E402
-from tests.torch.helpers import Operators  # noqa: E402
+from tests.torch.helpers import Operators, needs_torchscript  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.* is deprecated")
 PACKAGE = Path(nc.__file__).parent
@@ -76,14 +76,12 @@ def test_who_is_watching():
         with mode:
             look(x)
     torch.func.vmap(look)(x)
-    torch.jit.trace(look, x, check_trace=False)
     assert seen == [
         ([], True),
         (["is_watched"], True),
         (["is_watched"], True),
         (["is_watched", "in_forward_mode"], True),
         (["is_watched", "in_torch_func"], False),
-        (["is_watched", "in_jit_trace"], True),
     ]
 
 
@@ -134,6 +132,13 @@ def test_modules():
     assert internals.output_padding(nn.ConvTranspose2d(2, 2, 3, 2), x, (10, 9), *window) == [1, 0]
     assert issubclass(nn.SyncBatchNorm, internals.BatchNorm)
     assert internals.uncompiled(torch.compile(conv)) is conv
+
+
+@needs_torchscript
+def test_torchscript():
+    seen = []
+    torch.jit.trace(lambda x: seen.append(watchers()) or x + 1, torch.ones(2), check_trace=False)
+    assert seen == [["is_watched", "in_jit_trace"]]
     parameters, buffers = internals.tables_of(torch.jit.script(nn.BatchNorm1d(2)))
     assert ("weight" in parameters, "running_mean" in buffers) == (True, True)
 

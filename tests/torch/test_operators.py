@@ -53,6 +53,7 @@ def test_first_and_second_derivatives(name):
 
 
 @each_operator
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # from inside `opcheck`, in PyTorch 2.16
 def test_opcheck(name):
     shapes, options = CALLS[name]
     x, *rest = leaves(shapes)

@@ -19,7 +19,7 @@ from torch.utils.flop_counter import FlopCounterMode  # noqa: E402
 
 from numbaconv.torch import accelerate  # noqa: E402
 from perf.common.mirror import mirror  # noqa: E402
-from tests.torch.helpers import ARCHITECTURES, assert_close, miniature, network  # noqa: E402
+from tests.torch.helpers import ARCHITECTURES, assert_close, miniature, needs_torchscript, network  # noqa: E402
 
 
 def count(model, x):
@@ -52,8 +52,14 @@ def test_a_twin_has_the_same_counts(name):
     working = [[row for row in column(each, *keys) if row[2]] for each in (ours, theirs)]
     assert sorted(working[0], key=str) == sorted(working[1], key=str)  # shortcuts may come first
     # PyTorch adds the gradient of a crop to the whole image.
-    backward = pytest.approx(theirs["total"]["backward_flops"], rel=1e-4 * (name == "unet"))
-    assert ours["total"]["backward_flops"] == backward
+    backward = pytest.approx(backward_flops(theirs), rel=1e-4 * (name == "unet"))
+    assert backward_flops(ours) == backward
+
+
+def backward_flops(figures):
+    """Newer releases divide a global average's gradient before they spread it: less work."""
+    left_out = "avg_pool" if torch.__version__ >= "2.14" else None
+    return sum(row["backward_flops"] for row in figures["layers"] if row["kind"] != left_out)
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
@@ -231,8 +237,10 @@ def test_a_measured_profile_changes_nothing(prepare, tmp_path, always_on_kernels
 @pytest.mark.parametrize(
     "convert",
     [
-        torch.jit.script,
-        lambda model: torch.jit.trace(model, torch.ones(2, 4, 9, 8)),
+        pytest.param(lambda model: torch.jit.script(model), marks=needs_torchscript),
+        pytest.param(
+            lambda model: torch.jit.trace(model, torch.ones(2, 4, 9, 8)), marks=needs_torchscript
+        ),
         lambda model: torch.export.export(model, (torch.ones(2, 4, 9, 8),)).module(),
         lambda model: torch.compile(model, backend="eager"),
         lambda model: nn.Sequential(nn.LazyConv2d(6, 3, padding=1), model[1:]),
