@@ -139,8 +139,14 @@ class Generator:
         geometry = channels, channels, size, stride, size // 2
         kind = choose(["module", "module", "transposed", "view", "view"])
         if kind == "module":
-            options["padding_mode"] = choose(["zeros"] * 4 + ["reflect", "circular"])
+            # PyTorch's tracing gives a reflected volume other strides than its kernel does.
+            mirrored = "reflect" if self.rank < 3 else "zeros"
+            options["padding_mode"] = choose(["zeros"] * 4 + [mirrored, "circular"])
         conv = self.layer("ConvTranspose" if kind == "transposed" else "Conv", *geometry, **options)
+        if (
+            conv.weight[0].numel() == 1
+        ):  # behind a norm, a tiny one's gradient is all rounding errors
+            conv.weight.data += conv.weight.data.sign()
         order = self.random.sample(range(self.rank + 2), self.rank + 2)
         if kind == "view":
             return ViewedConv(

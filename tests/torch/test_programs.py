@@ -67,9 +67,9 @@ def check(seed, prepare, weights_change=True):
             twins.append(case.input(shape))
         try:
             expected = outcome(eager, eager, twins[0], case, case.autocast)
+            right = outcome(precise, precise, twins[1].double(), case, None)
         except (RuntimeError, ValueError):
             return False
-        right = outcome(precise, precise, twins[1].double(), case, None)
         try:
             assert_agree(outcome(run, own, twins[2], case, case.autocast), expected, right, case)
         except Exception as error:
@@ -139,9 +139,7 @@ def test_accelerated_with_calls_left_to_pytorch(request, guards):
 
 
 def test_compiled_without_inductor(request, guards, no_inductor):
-    check_all(
-        seeds(request, range(12)), guards, backend, partial(torch.compile, backend="aot_eager")
-    )
+    check_all(seeds(request, range(12)), guards, backend, torch.compile)
 
 
 def test_compiled(request, guards, inductor):
