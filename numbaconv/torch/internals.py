@@ -150,9 +150,36 @@ def inductor_decompositions() -> Decompositions:
 def compile_with_inductor(
     module: GraphModule, inputs: Sequence, settings: dict[str, Any], decompositions: Decompositions
 ) -> Callable[..., Any]:
-    from torch._inductor.compile_fx import compile_fx
+    from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 
-    return compile_fx(module, inputs, config_patches=settings, decompositions=decompositions)
+    each_graph = _comparing_strides_plainly()(compile_fx_inner)  # the backward pass comes later
+    return compile_fx(module, inputs, each_graph, settings, decompositions)
+
+
+@contextmanager
+def _comparing_strides_plainly() -> Iterator[None]:
+    """PyTorch 2.13 fails on the remainder of two strides such as `w - 2` and `(h - 2) * (w - 2)`,
+    which any view of a convolution's result may have. While it compiles for us, it takes none.
+    """
+    from torch._inductor.ir import Layout
+    from torch._inductor.virtualized import V
+    from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+    original = vars(Layout).get("_stride_expr_ge_or_false")
+    if original is None or torch.__version__ >= "2.16":
+        yield
+        return
+
+    def is_at_least(left: Any, right: Any) -> bool:
+        if free_unbacked_symbols([left, right]):  # only these, which have no example, need it
+            return original(left, right)
+        return V.graph.sizevars.guard_or_false(left >= right)
+
+    Layout._stride_expr_ge_or_false = staticmethod(is_at_least)
+    try:
+        yield
+    finally:
+        Layout._stride_expr_ge_or_false = original
 
 
 def cacheable_pass(edit: Callable[[Graph], None], version: bytes) -> Callable[[Graph], None]:

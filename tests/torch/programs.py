@@ -56,7 +56,7 @@ class ViewedConv(nn.Module):
         elif self.view == "mT" and weight.dim() > 3:
             weight = weight.mT
         elif self.view == "computed":
-            weight = weight - weight.mean()
+            weight = weight.tanh()
         return getattr(functional, f"conv{weight.dim() - 2}d")(x, weight, self.bias, *self.options)
 
 

@@ -277,6 +277,20 @@ def test_sizes_that_change(is_frozen, inductor):
         assert_infers_as(ours, model, torch.randn(2, 16, *size))
 
 
+def test_views_of_results_whose_sizes_change(inductor):
+    conv = nn.Conv2d(4, 4, 3)
+
+    def transposed(x):
+        return conv(conv(x).sin()).mT
+
+    ours = compiled(transposed, dynamic=True)
+    for size in (12, 13), (21, 18):
+        x = torch.randn(4, *size, requires_grad=True)
+        results = ours(x), transposed(x)
+        assert_close(*results, check_stride=True)
+        assert_close(*(torch.autograd.grad(y.sin().sum(), x) for y in results))
+
+
 def test_a_filter_whose_size_changes(inductor):
     ours = compiled(lambda x, weight: functional.conv2d(x, weight))
     for shape in (4, 3, 3, 3), (4, 3, 5, 5), (6, 3, 2, 4):
@@ -383,6 +397,13 @@ def test_code_that_depends_on_strides(no_inductor):
 
     x, weight = torch.randint(9, (2, 4, 6, 6)).float(), torch.ones(4, 4, 3, 3)
     assert_infers_as(compiled(strided), strided, x, weight)
+
+
+def test_a_kernel_that_assumes_its_inputs_order(no_inductor):
+    """Group norm's backward pass does, and ReLU6's gives other strides than were traced."""
+    model = nn.Sequential(nn.Conv2d(4, 4, 1), nn.GroupNorm(1, 4), nn.ReLU6(), nn.Conv2d(4, 4, 3))
+    x = torch.randn(3, 4, 12, 8)
+    assert_alike(outcome(compiled(model), x), outcome(model, x))
 
 
 def test_autocast_and_other_types(no_inductor):

@@ -49,8 +49,9 @@ def _compile(module: GraphModule, inputs: Sequence, settings: dict[str, Any]) ->
     # Inductor would ignore the flag by which a view is negated, as `z.conj().imag` is.
     has_negation = any(isinstance(x, Tensor) and x.is_neg() for x in inputs)
     if has_negation or not internals.has_cpp_compiler():
-        edit = partial(rewrite, decompositions={})
-        return internals.compile_without_inductor(module, inputs, edit)
+        return internals.compile_without_inductor(
+            module, inputs, partial(rewrite, decompositions={})
+        )
     table = internals.inductor_decompositions()
     first_pass = internals.cacheable_pass(partial(rewrite, decompositions=table), SOURCES)
     settings = settings | {"joint_custom_pre_pass": first_pass}
@@ -62,10 +63,13 @@ def _compile(module: GraphModule, inputs: Sequence, settings: dict[str, Any]) ->
 
 
 def rewrite(graph: Graph, decompositions: Decompositions) -> None:
+    """With no `decompositions`, the graph is to run eagerly."""
     with internals.fake_mode_of(graph):
         replacement.use_kernels(graph)
         if not any(node.name.startswith("tangents") for node in graph.find_nodes(op="placeholder")):
             fusion.make_segments(graph)
         replacement.decompose(graph, KEPT_WHOLE & decompositions.keys(), decompositions)
-        layout.keep_channels_last(graph)
+        followers = layout.keep_channels_last(graph)
+        if not decompositions:
+            layout.enforce_orders(followers)
     graph.eliminate_dead_code()

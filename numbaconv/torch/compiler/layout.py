@@ -42,8 +42,9 @@ TAKE_ANY_ORDER = {
 }
 
 
-def keep_channels_last(graph: Graph) -> None:
-    orders = Orders(graph)
+def keep_channels_last(graph: Graph) -> list[Node]:
+    """Return PyTorch's nodes that now take their inputs in another order."""
+    orders, followers = Orders(graph), []
     for node in [*graph.nodes]:
         if node.target is SEGMENT:
             pairs = zip(node.args[1], Segment.decode(node.args[0]).are_images, strict=True)
@@ -56,8 +57,32 @@ def keep_channels_last(graph: Graph) -> None:
             evaluate(node)
         elif node.target is getitem and node.args[0].target in (SEGMENT, *OPERATORS):
             evaluate(node)
-        elif any(map(orders.has_changed, node.all_input_nodes)) and not _follows(node):
-            orders.restore_inputs(node)
+        elif any(map(orders.has_changed, node.all_input_nodes)):
+            if _follows(node):
+                followers.append(node)
+            else:
+                orders.restore_inputs(node)
+    return followers
+
+
+def enforce_orders(followers: list[Node]) -> None:
+    """An eager kernel may give other strides than were traced, which the next could misread."""
+    for follower in (each for each in followers if not _is_view(each)):
+        has_several = isinstance(value_of(follower), tuple | list)
+        for node in [*follower.users] if has_several else [follower]:
+            if isinstance(x := value_of(node), Tensor) and x.dim() > 2:
+                with node.graph.inserting_after(node):
+                    ordered = node.graph.call_function(
+                        _in_order, (node, [*internals.axes_by_stride(x)])
+                    )
+                ordered.meta = dict(node.meta)
+                node.replace_all_uses_with(ordered, lambda user: user.target is not _in_order)
+
+
+def _in_order(x: Tensor, order: Sequence[int]) -> Tensor:
+    if x.permute(order).is_contiguous():
+        return x
+    return torch.empty_permuted(x.shape, order, dtype=x.dtype, device=x.device).copy_(x)
 
 
 def _follows(node: Node) -> bool:
@@ -123,18 +148,14 @@ class Orders:
 
 
 def _copy(node: Node, order: Sequence[int], user: Node) -> Node:
-    """A dense copy with this order of axes in memory.
-
-    It is no view, since PyTorch 2.13 can fail to compare the symbolic strides of one.
-    """
+    """A dense copy with this order of axes in memory. Like an eager result, it is no view."""
     if memory_format := MEMORY_FORMATS.get(tuple(order)):
         return add_call(user, aten.clone.default, node, memory_format=memory_format)
     permuted = add_call(user, aten.permute.default, node, [*order])
     dense = add_call(user, aten.clone.default, permuted, memory_format=torch.contiguous_format)
     inverse = [order.index(axis) for axis in range(len(order))]
-    return add_call(
-        user, aten.copy.default, add_call(user, aten.permute.default, dense, inverse), node
-    )
+    ordered = add_call(user, aten.permute.default, dense, inverse)
+    return add_call(user, aten.copy.default, ordered, node)
 
 
 def _have_same_strides(one: Any, other: Any) -> bool:
