@@ -143,10 +143,6 @@ class Generator:
             mirrored = "reflect" if self.rank < 3 else "zeros"
             options["padding_mode"] = choose(["zeros"] * 4 + [mirrored, "circular"])
         conv = self.layer("ConvTranspose" if kind == "transposed" else "Conv", *geometry, **options)
-        if (
-            conv.weight[0].numel() == 1
-        ):  # behind a norm, a tiny one's gradient is all rounding errors
-            conv.weight.data += conv.weight.data.sign()
         order = self.random.sample(range(self.rank + 2), self.rank + 2)
         if kind == "view":
             return ViewedConv(
@@ -164,9 +160,10 @@ class Generator:
     def norm(self):
         if not self.is_batched:
             return nn.Identity()
+        eps = 0.1  # a small one would magnify the rounding errors of a few similar values
         if self.choose([False] * 4 + [True]):
-            return nn.GroupNorm(1, self.channels)
-        norm = self.layer("BatchNorm", self.channels, affine=self.choose([True, True, False]))
+            return nn.GroupNorm(1, self.channels, eps)
+        norm = self.layer("BatchNorm", self.channels, eps, affine=self.choose([True, True, False]))
         for tensor in *norm.parameters(), norm.running_mean, norm.running_var:
             tensor.data.uniform_(0.5, 1.5)
         return norm
