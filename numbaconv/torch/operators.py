@@ -117,9 +117,8 @@ class Operator:
     def run(self, *arguments: Any) -> Results:
         """With no autograd. A result that was not asked for is `None`."""
         tensors = [each for each in arguments[: self.tensor_count] if each is not None]
-        return self._results_of(
-            OperatorCall.run((self.name, *arguments[self.tensor_count :]), tensors)
-        )
+        options = self.name, *arguments[self.tensor_count :]
+        return self._results_of(OperatorCall.run(options, tensors))
 
     def record(self, tensors: Tensors, options: tuple) -> Repeat:
         """`run`, for any tensors that have the layouts of these."""

@@ -49,9 +49,8 @@ def _compile(module: GraphModule, inputs: Sequence, settings: dict[str, Any]) ->
     # Inductor would ignore the flag by which a view is negated, as `z.conj().imag` is.
     has_negation = any(isinstance(x, Tensor) and x.is_neg() for x in inputs)
     if has_negation or not internals.has_cpp_compiler():
-        return internals.compile_without_inductor(
-            module, inputs, partial(rewrite, decompositions={})
-        )
+        edit = partial(rewrite, decompositions={})
+        return internals.compile_without_inductor(module, inputs, edit)
     table = internals.inductor_decompositions()
     first_pass = internals.cacheable_pass(partial(rewrite, decompositions=table), SOURCES)
     settings = settings | {"joint_custom_pre_pass": first_pass}

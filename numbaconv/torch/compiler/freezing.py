@@ -36,9 +36,8 @@ class Frozen:
 
 
 _numbers = count()
-_by_number: WeakValueDictionary[int, Frozen] = (
-    WeakValueDictionary()
-)  # a graph can hold only a number
+# A graph can hold only a number.
+_by_number: WeakValueDictionary[int, Frozen] = WeakValueDictionary()
 
 
 def compile_frozen(

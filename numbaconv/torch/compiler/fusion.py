@@ -95,12 +95,8 @@ def _convolution(chain: list[Node], taken: set[Node]) -> Step | None:
     step = Step(OPERATORS[node.target].name, node.args[3:], x, weights)
 
     user = _only_user(node)
-    if (
-        user
-        and _is_fusible_norm(user, node)
-        and (result := _only_user(user))
-        and result.args[1] == 0
-    ):
+    result = user and _is_fusible_norm(user, node) and _only_user(user)
+    if user and result and result.args[1] == 0:
         step = step._replace(norm=_scale_and_shift(user))
         chain += user, result
 
