@@ -60,10 +60,10 @@ def pytorchs_convolution(x: Tensor, weight: Tensor, options: Options) -> tuple[C
         value = torch.empty((), dtype=x.dtype, device=x.device if x.is_cuda else "cpu")
         padded, filters = value.expand(shape), value.expand(weight.shape)
         backend = internals.conv_backend(padded, filters, None, *geometry, options["groups"])
-        # Circular padding drops the order of `x`. So does a signal, which goes as a flat image.
-        ordered = padded if mode == "circular" or x.dim() == 3 else x
-        if x.dim() == 3:
-            ordered, weight = ordered.unsqueeze(2), weight.detach().unsqueeze(2)
+        ordered = padded if mode == "circular" else x  # that padding drops the order
+        if x.dim() == 3:  # a signal is made contiguous, and goes as an image of one row
+            ordered = (ordered if x.is_contiguous() else padded).detach().unsqueeze(2)
+            weight = weight.detach().unsqueeze(2)
         return backend, internals.convolves_channels_last(backend, ordered, weight)
 
 

@@ -77,3 +77,12 @@ def test_results_have_pytorchs_memory_order(always_on_kernels):
         assert_close(ours.squeeze(), theirs.squeeze(), check_stride=True)
 
     check()
+
+
+@pytest.mark.parametrize("length", [1, 5])
+def test_a_signal_can_get_the_order_of_an_image(length, always_on_kernels):
+    conv = nn.Conv1d(16, 16, 2, padding=1)
+    x = torch.randn(2, length, 16).mT
+    for weight in conv.weight.data, conv.weight.data.mT.contiguous().mT:
+        conv.weight.data = weight
+        assert_close(*(each(x) for each in ours_and_theirs(conv)), check_stride=True)
