@@ -1,7 +1,9 @@
 """Dask arrays give lazy results that equal those in memory, however they are chunked."""
 
+import os
 import pickle
 from itertools import pairwise
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -307,6 +309,7 @@ def test_on_a_cluster(random):
     local = {"host": "127.0.0.1", "dashboard_address": None, "threads_per_worker": 1}
     local["scheduler_kwargs"] = {"dashboard_address": "127.0.0.1:0"}  # or it needs port 8787 free
     with (
+        mock.patch.dict(os.environ),  # the cluster sets thread counts there, and leaves them
         distributed.LocalCluster(n_workers=2, **local) as cluster,
         distributed.Client(cluster),
     ):

@@ -208,7 +208,8 @@ print(len(pytorchs), busy_threads(lambda: conv(x)) == pytorchs, numba.threading_
 def test_kernels_run_on_pytorchs_threads_whatever_numbas_layer(layer):
     if torch.get_num_threads() < 2:
         pytest.skip("there is one core")
-    counts = {"NUMBA_NUM_THREADS": 2, "OMP_NUM_THREADS": 2, "OMP_WAIT_POLICY": "passive"}
+    counts = dict.fromkeys(("NUMBA_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS"), 2)
+    counts["OMP_WAIT_POLICY"] = "passive"
     settings = (
         {"LD_LIBRARY_PATH": TBB.parent} if layer == "tbb" else {"NUMBA_THREADING_LAYER": layer}
     )
