@@ -76,6 +76,8 @@ def choose(device: Device, task: Task, algorithm: str) -> Choice:
 def _choose(device: Device, task: Task, wanted: str, workers: int) -> Choice:
     rejections = {algorithm.name: algorithm.rejection(task) for algorithm in device.algorithms}
     able = [algorithm for algorithm in device.algorithms if rejections[algorithm.name] is None]
+    if not able:
+        raise ValueError(f"{task.pass_} runs only on the CPU, not on {device.name!r}")
     # The bias gradient is a plain sum, whichever algorithm convolves.
     if wanted == "auto" or (task.pass_ is Pass.CHANNEL_SUM and wanted in rejections):
         chosen = next((algorithm for algorithm in able if algorithm.prefers(task)), able[-1])

@@ -49,10 +49,14 @@ def integer(name: str, value: Any, minimum: int) -> int:
     return int(value)
 
 
-def number(name: str, value: Any, most: float = sys.float_info.max) -> float:
+def real(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, int | float | np.integer | np.floating):
         raise TypeError(f"{name} takes a number, got {value!r}")
-    if not 0 <= float(value) <= most:
+    return float(value)
+
+
+def number(name: str, value: Any, most: float = sys.float_info.max) -> float:
+    if not 0 <= real(name, value) <= most:
         bounds = f"between 0 and {most}" if most < LARGEST else "finite and not negative"
         raise ValueError(f"{name} must be {bounds}, got {value}")
     return float(value)

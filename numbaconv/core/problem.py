@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from numbaconv.core.sampling import Sampling
 from numbaconv.core.window import AdaptiveWindow, Window
 
 Shape = tuple[int, ...]
@@ -166,6 +167,8 @@ class ElementwiseProblem(NamedTuple):
 
 
 class LossProblem(NamedTuple):
+    """A softmax, alone or inside a cross-entropy."""
+
     shape: Shape  # of the logits
 
     @property
@@ -173,7 +176,30 @@ class LossProblem(NamedTuple):
         return self.shape[0]
 
 
-Problem = ConvProblem | PoolProblem | ElementwiseProblem | LossProblem
+class ResizeProblem(NamedTuple):
+    """One axis of an array is resampled. Going backward, the source has the resampled length."""
+
+    shape: Shape  # of the source
+    axis: int
+    sampling: Sampling
+    is_backward: bool = False
+
+    @property
+    def batch(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def output_shape(self) -> Shape:
+        length = self.sampling.length if self.is_backward else self.sampling.outputs
+        return (*self.shape[: self.axis], length, *self.shape[self.axis + 1 :])
+
+    @property
+    def reads(self) -> int:
+        outputs = self.shape if self.is_backward else self.output_shape
+        return prod(outputs) * self.sampling.taps
+
+
+Problem = ConvProblem | PoolProblem | ElementwiseProblem | LossProblem | ResizeProblem
 
 
 def _output_lengths(problem: ConvProblem | PoolProblem) -> Shape:

@@ -25,6 +25,8 @@ class Pass(StrEnum):
     APPLY = "formula"  # operands, coefficients -> the formula's results
     FORMULA_SUM = "sum of a formula"  # the same -> each result's sum by channel
     CROSS_ENTROPY = "cross-entropy"  # logits, labels -> dlogits, each label's loss
+    SOFTMAX = "softmax"  # x -> y, along the last axis
+    RESIZE = "resizing"  # x -> y, along one axis; or dy -> dx
 
 
 class Task(NamedTuple):
@@ -36,8 +38,21 @@ class Task(NamedTuple):
     results: tuple[Format, ...]
     precision: str = "full"
     is_frozen: bool = False  # whether the weights are packed only once
+    has_prologue: bool = False  # whether the source will come with one
     is_literal: bool = False  # whether the edges must have just the definition's terms
     holds_pairs: bool = False  # whether each float32 of the operands stands for two bfloat16 values
+
+
+class Prologue(NamedTuple):
+    """What happens to the source of a convolution, before it is padded. It is one of:
+
+    activation((x - mean) * scale + shift)
+    x * gate
+    """
+
+    norm: tuple[Array, Array, Array] | None = None  # each channel's mean, scale and shift
+    activation: Formula | None = None  # only ReLU
+    gate: Array | None = None  # a value for each channel of each image
 
 
 class Epilogue(NamedTuple):
@@ -64,6 +79,7 @@ class Extras(NamedTuple):
     epilogue: Epilogue = NO_EPILOGUE  # only for a plan that `fuses_epilogue`
     dbias: Array | None = None  # receives the bias gradient; only for a plan that `sums_bias`
     weight_cache: dict | None = None  # given by a layer whose weights never change
+    prologue: Prologue = Prologue()  # only for a task that `has_prologue`
 
     def cached(self, key: Hashable, derive: Callable[[], Derived]) -> Derived:
         """Something derived from the weights, such as their packing. A cache makes it once."""
@@ -80,8 +96,9 @@ NO_EXTRAS = Extras()
 class Plan(NamedTuple):
     """A task made ready to run. It holds tables and launch geometry, never weights.
 
-    Call `run(*operands, *results, extras=...)`, with arrays that are dense and not empty. `extras`
-    has no default, so that a plan that wraps another cannot forget to pass it on.
+    Call `run(*operands, *results, extras=...)`, with arrays that are dense and not empty. One
+    with a pitch comes as its `span`. `extras` has no default, so that a plan that wraps another
+    cannot forget to pass it on.
     """
 
     run: Callable[..., object]
@@ -89,10 +106,13 @@ class Plan(NamedTuple):
     macs: int | None = None  # the multiply-adds executed, if not those of the definition
     fuses_epilogue: bool = False  # whether it can apply an epilogue as it stores its result
     sums_bias: bool = False  # whether this weight gradient can sum the bias gradient on its way
+    fuses_prologue: bool = False  # whether it can apply one as it packs a source of any pitch
+    takes_pitch: bool = False  # whether its result may have one
 
     def wrapped(self, run: Callable[..., None], more_bytes: int = 0) -> "Plan":
-        """A plan whose `run` calls this one's, and so can do all that this one can."""
-        return self._replace(run=run, workspace_bytes=self.workspace_bytes + more_bytes)
+        """A plan whose `run` calls this one's on dense arrays, and so can do what this one can."""
+        size = self.workspace_bytes + more_bytes
+        return Plan(run, size, self.macs, self.fuses_epilogue, self.sums_bias)
 
 
 Planner = Callable[[Task, int], Plan]  # takes the device's threads or multiprocessors

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from numbaconv.core.device import Algorithm, Device
 from numbaconv.core.task import Pass, Plan, Planner, Task
-from numbaconv.cpu import cross_entropy, elementwise
+from numbaconv.cpu import cross_entropy, elementwise, resize, softmax
 from numbaconv.cpu.common import non_finite, padding
 from numbaconv.cpu.conv import bias_gradient, depthwise, direct, fft, gemm, stencil, winograd
 from numbaconv.cpu.pooling import direct as direct_pooling
@@ -88,7 +88,8 @@ ALGORITHMS = (
         _by_pass(direct.plan, direct.plan, direct.plan)
         | direct_pooling.PLANNERS
         | elementwise.PLANNERS
-        | {Pass.CHANNEL_SUM: bias_gradient.plan, Pass.CROSS_ENTROPY: cross_entropy.plan},
+        | {Pass.CHANNEL_SUM: bias_gradient.plan, Pass.CROSS_ENTROPY: cross_entropy.plan}
+        | {Pass.RESIZE: resize.plan, Pass.SOFTMAX: softmax.plan},
     ),
 )
 CPU = Device("cpu", f"{TARGET.name} vectors", algorithms=ALGORITHMS, workers=thread_count)

@@ -13,9 +13,11 @@ from numbaconv.core.arrays import AbstractArray, Array, Format, Layout
 from numbaconv.core.device import Device
 from numbaconv.core.problem import ConvProblem, Problem, Shape
 from numbaconv.core.ranks import RANKS, Arguments, Result, for_rank, named_for_rank
-from numbaconv.core.task import NO_EXTRAS, Epilogue, Pass, Task
+from numbaconv.core.task import NO_EXTRAS, RELU, Epilogue, Pass, Plan, Prologue, Task
 from numbaconv.cpu.runtime.replay import Placeholder, Unrecordable
 from numbaconv.functional import from_numba, repeats
+
+ON_CUDA = None, RELU.activation  # the activations that its epilogues have
 
 
 class Step:
@@ -36,42 +38,76 @@ class Step:
         self.device, self.operands, self.shape, self.out = device, operands, shape, out
         layouts = tuple([(array.shape, array.strides, array.dtype) for array in operands])
         self.task, self.is_dense = _task_for(pass_, problem, layouts, results, precision)
-        self.choice = dispatch.choose(device, self.task, algorithm)
         self.algorithm = algorithm
         self.extras = NO_EXTRAS
+
+    @property
+    def choice(self) -> dispatch.Choice:
+        """Planned on first use, so that a task which is still to be changed costs nothing."""
+        return dispatch.choose(self.device, self.task, self.algorithm)
 
     def keep_weights_in(self, cache: dict) -> None:
         """Plan for weights that never change. Call this first: another algorithm may then win."""
         self.task = self.task._replace(is_frozen=True)
-        self.choice = dispatch.choose(self.device, self.task, self.algorithm)
         self.extras = self.extras._replace(weight_cache=cache)
 
     def with_operands(self, operands: Sequence[Array]) -> "Step":
         """The same step for other operands, which must have the same layouts."""
         step = object.__new__(Step)
         vars(step).update(vars(self), operands=operands)
-        step.choice = dispatch.choose(self.device, self.task, self.algorithm)  # for today's threads
-        return step
-
-    def without_operands(self) -> "Step":
-        """One that may be kept, since it holds no array and no plan."""
-        step = self.with_operands(())
-        del step.choice
         return step
 
     def repeat(self, operands: Sequence[Array]) -> Array:
         """The one result for other operands of the same layouts."""
         return self.with_operands(operands).run()[0]
 
+    def fuse_prologue(self, prologue: Prologue) -> bool:
+        """Have the kernel apply `prologue` as it packs its source. Return whether it can."""
+        source, gate = self.operands[0], prologue.gate
+        form = arrays.pitched_format(source)
+        if form is None or not self._are_rows(prologue.norm or (), source.shape[1:2]):
+            return False
+        if gate is not None and not self._are_rows([gate], source.shape[:2]):
+            return False
+        task = self.task._replace(operands=(form, *self.task.operands[1:]), has_prologue=True)
+        if self._plan_for(task).fuses_prologue:
+            self.task, self.extras = task, self.extras._replace(prologue=prologue)
+        return self.task is task
+
+    def write_to(self, target: Array) -> bool:
+        """Have the kernel store its result there, even with a pitch. Return whether it can."""
+        dense, form = self.task.results[0], arrays.pitched_format(target)
+        if not arrays.is_usable(target, dense):
+            if form is None or form._replace(pitch=0) != dense:
+                return False
+            task = self.task._replace(results=(form,))
+            if not self._plan_for(task).takes_pitch:
+                return False
+            self.task = task
+        self.out = [target]
+        return True
+
     def fuse(self, epilogue: Epilogue) -> bool:
         """Have the kernel apply `epilogue` as it stores its result. Return whether it can."""
-        form = self.task.results[0]
-        if self.choice.plan.fuses_epilogue and all(
-            array is None or (array.shape == self.shape and arrays.is_usable(array, form))
-            for array in (epilogue.addend, epilogue.gate)
+        form, norm = self.task.results[0], epilogue.norm or ()
+        is_known = self.device is dispatch.CPU or (epilogue.activation in ON_CUDA and not norm)
+        beside = [each for each in (epilogue.addend, epilogue.gate) if each is not None]
+        if (
+            self.choice.plan.fuses_epilogue
+            and is_known
+            and all(each.shape == self.shape and arrays.is_usable(each, form) for each in beside)
+            and self._are_rows(norm, self.shape[1:2])
         ):
             self.extras = self.extras._replace(epilogue=epilogue)
         return self.extras.epilogue is epilogue
+
+    def _plan_for(self, task: Task) -> Plan:
+        return dispatch.choose(self.device, task, self.algorithm).plan
+
+    def _are_rows(self, given: Sequence[Array], shape: Shape) -> bool:
+        """Whether these have this shape, in C order and in the dtype of the result."""
+        form = Format(self.task.results[0].dtype)
+        return all(each.shape == shape and arrays.is_usable(each, form) for each in given)
 
     @property
     def macs(self) -> int:
@@ -103,10 +139,15 @@ class Step:
         ]
         if not (self.is_dense and all(map(arrays.is_aligned, operands))):
             operands = [*map(arrays.as_dense, operands, task.operands)]
+        given = results
+        if task.operands[0].pitch:
+            operands = [arrays.span(operands[0]), *operands[1:]]
+        if task.results[0].pitch:
+            given = [arrays.span(results[0])]
         if isinstance(operands[0], AbstractArray):
-            operands[0].dry_run(self, operands, results)
+            operands[0].dry_run(self, operands, given)
         else:
-            self.choice.plan.run(*operands, *results, extras=self.extras)
+            self.choice.plan.run(*operands, *given, extras=self.extras)
         for target, result in zip(out, results, strict=False):
             if target is not result:
                 target[...] = result
@@ -169,7 +210,7 @@ def _kernel(
             and kwargs.get("device") != "cuda"
             and _are_same(call.steps[0].operands, given)
         ):
-            return call.steps[0].without_operands().repeat
+            return call.steps[0].with_operands(()).repeat  # it is kept, so it holds no array
         raise Unrecordable("another device")
 
     def function(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:

@@ -6,14 +6,15 @@ import numpy as np
 
 from numbaconv.core import arrays
 from numbaconv.core.arrays import Array, Format
-from numbaconv.core.formulas import Formula, activations, arithmetic
+from numbaconv.core.formulas import Formula
 from numbaconv.core.problem import ElementwiseProblem
-from numbaconv.core.task import Epilogue, Pass
+from numbaconv.core.task import Pass
 from numbaconv.dispatch import find_device
 from numbaconv.functional.call import Step
 from numbaconv.functional.repeats import recorded
 
 Arrays = Sequence[Array]
+SETTING_LENGTH = 256  # kernels read a setting as a row of equal values
 
 
 @recorded
@@ -34,11 +35,25 @@ def apply(
     return Step(place, "auto", Pass.APPLY, problem, inputs, first.shape, (result,), out).run()[0]
 
 
+def apply_with(
+    formula: Formula, operands: Arrays, settings: Sequence[float], device: str | None = None
+) -> Array:
+    """The formula on each element of the operands, and then on some numbers, such as a slope."""
+    first, dtype = operands[0], _result_dtype(operands, ())
+    out = [arrays.empty_like(first, dtype)]
+    rows = [
+        arrays.full_beside(first, SETTING_LENGTH, each, arrays.sum_dtype(dtype))
+        for each in settings
+    ]
+    update(formula, operands, rows, out, device)
+    return out[0]
+
+
 @recorded
 def update(
     formula: Formula, operands: Arrays, settings: Arrays, out: Arrays, device: str | None = None
 ) -> None:
-    """Write the formula's results over some of its operands. A setting is a row of equal values."""
+    """Write the formula's results to `out`, which may be some of its operands."""
     problem = _problem(formula, operands, settings, len(settings[0]))
     order = arrays.format_of(out[0]).channels_last
     results = tuple(Format(arrays.result_dtype(array.dtype), order) for array in out)
@@ -63,21 +78,6 @@ def channel_sums(
     inputs = [*operands, *coefficients]
     place = find_device(device, *inputs)
     return Step(place, "auto", Pass.FORMULA_SUM, problem, inputs, (channels,), results).run()
-
-
-def formula_of(epilogue: Epilogue) -> tuple[Formula, list[Array]]:
-    """The epilogue as a pass of its own: a formula, and its operands after the first.
-
-    Of the activations, only ReLU can follow a sum in one pass. A norm needs another pass.
-    """
-    addend, activation, gate, _ = epilogue
-    addends = [] if addend is None else [addend]
-    if gate is not None:
-        formula = activations.add_relu_gradient if addends else activations.relu_gradient
-        return formula, [*addends, gate]
-    if activation is not None and not addends:
-        return activation, []
-    return {None: arithmetic.add, activations.relu: activations.add_relu}[activation], addends
 
 
 def _result_dtype(operands: Arrays, coefficients: Arrays) -> np.dtype:

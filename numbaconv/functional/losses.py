@@ -1,4 +1,4 @@
-"""The kernel behind `nn.cross_entropy`. It is not public."""
+"""The kernels behind `nn.cross_entropy` and a graph's softmax. They are not public."""
 
 from numbaconv.core import arrays
 from numbaconv.core.arrays import Array, Format
@@ -21,3 +21,12 @@ def cross_entropy(logits: Array, labels: Array, device: str | None = None) -> li
     return Step(
         place, "auto", Pass.CROSS_ENTROPY, problem, [logits, labels], logits.shape, forms, out
     ).run()
+
+
+def softmax(x: Array, axis: int, device: str | None = None) -> Array:
+    order = [*(other for other in range(x.ndim) if other != axis % x.ndim), axis % x.ndim]
+    rows, form = x.transpose(order), Format(arrays.result_dtype(x.dtype))
+    problem = LossProblem((rows.size // max(x.shape[axis], 1), x.shape[axis]))
+    place = find_device(device, x)
+    (y,) = Step(place, "auto", Pass.SOFTMAX, problem, [rows], rows.shape, (form,)).run()
+    return y.transpose([*map(order.index, range(x.ndim))])

@@ -97,12 +97,6 @@ def by_recording(function: Function, args: tuple, kwargs: dict, given: list[Arra
     return record(on_placeholders, given)
 
 
-def by_keeping_result(function: Function, args: tuple, kwargs: dict, _: list[Array]) -> Repeat:
-    """For a function that only plans, and so neither reads nor keeps the arrays' values."""
-    result = function(*args, **kwargs)
-    return lambda given: result
-
-
 def _never(given: Sequence[Array]) -> Any:
     return NotImplemented
 

@@ -1,6 +1,19 @@
 """Layers with an explicit backward pass, losses, optimizers and weight files."""
 
-from numbaconv.nn.activation import Dropout, Flatten, Identity, ReLU, Tanh
+from numbaconv.nn.activation import (
+    GELU,
+    Dropout,
+    Flatten,
+    Hardsigmoid,
+    Hardswish,
+    Identity,
+    LeakyReLU,
+    ReLU,
+    ReLU6,
+    Sigmoid,
+    SiLU,
+    Tanh,
+)
 from numbaconv.nn.containers import Residual, Sequential, SkipConcat
 from numbaconv.nn.convolution import (
     Conv1d,
@@ -15,8 +28,8 @@ from numbaconv.nn.files import load, save
 from numbaconv.nn.gradient_check import check_gradients
 from numbaconv.nn.layer import Layer
 from numbaconv.nn.losses import cross_entropy, mse_loss
-from numbaconv.nn.normalization import BatchNorm1d, BatchNorm2d, BatchNorm3d
-from numbaconv.nn.optimizers import SGD, Adam
+from numbaconv.nn.normalization import BatchNorm1d, BatchNorm2d, BatchNorm3d, GroupNorm
+from numbaconv.nn.optimizers import SGD, Adam, AdamW
 from numbaconv.nn.parameter import Parameter
 from numbaconv.nn.pooling import (
     AdaptiveAvgPool1d,
@@ -38,10 +51,13 @@ from numbaconv.nn.pooling import (
     MaxPool2d,
     MaxPool3d,
 )
+from numbaconv.nn.upsampling import Upsample
 
 __all__ = [
+    "GELU",
     "SGD",
     "Adam",
+    "AdamW",
     "AdaptiveAvgPool1d",
     "AdaptiveAvgPool2d",
     "AdaptiveAvgPool3d",
@@ -68,18 +84,26 @@ __all__ = [
     "GlobalMaxPool1d",
     "GlobalMaxPool2d",
     "GlobalMaxPool3d",
+    "GroupNorm",
+    "Hardsigmoid",
+    "Hardswish",
     "Identity",
     "Layer",
+    "LeakyReLU",
     "Linear",
     "MaxPool1d",
     "MaxPool2d",
     "MaxPool3d",
     "Parameter",
     "ReLU",
+    "ReLU6",
     "Residual",
     "Sequential",
+    "SiLU",
+    "Sigmoid",
     "SkipConcat",
     "Tanh",
+    "Upsample",
     "check_gradients",
     "cross_entropy",
     "load",

@@ -1,7 +1,5 @@
 """Layers with no weights that treat each element on its own."""
 
-from math import prod
-
 import numpy as np
 
 from numbaconv.core import arrays, options
@@ -9,6 +7,8 @@ from numbaconv.core.arrays import Array
 from numbaconv.core.formulas import activations, arithmetic
 from numbaconv.core.options import Seed
 from numbaconv.core.task import RELU, Epilogue
+from numbaconv.graph.nodes import Graph, Name
+from numbaconv.graph.operators.movement import flattened
 from numbaconv.nn.fusible import FusibleLayer
 from numbaconv.nn.layer import Kept
 
@@ -24,14 +24,48 @@ class Identity(FusibleLayer):
     def _backward(self, kept: Kept, dy: Array, needs_input: bool, then: Epilogue) -> Array:
         return self.kernels.finish(dy, then)
 
+    def _add_to(self, graph: Graph, x: Name) -> Name:
+        return x
 
-class ReLU(FusibleLayer):
-    """`max(x, 0)`. `inplace` is accepted and has no effect: inputs are never written."""
 
-    kind = "relu"
+class Activation(FusibleLayer):
+    """The formula that its `kind` names, and that formula's gradient."""
+
+    @property
+    def _formula(self) -> str:
+        return self.kind
+
+    @property
+    def _settings(self) -> tuple[float, ...]:
+        """The formula's arguments after `x`."""
+        return ()
+
+    def _forward(self, x: Array, then: Epilogue) -> tuple[Array, Kept]:
+        name, settings = self._formula, self._settings
+        y = self.kernels.apply_with(getattr(activations, name), [x], settings)
+        return self.kernels.finish(y, then, in_place=True), (x, name, settings)
+
+    def _backward(self, kept: Kept, dy: Array, needs_input: bool, then: Epilogue) -> Array:
+        x, name, settings = kept
+        dx = self.kernels.apply_with(getattr(activations, f"{name}_gradient"), [dy, x], settings)
+        return self.kernels.finish(dx, then, in_place=True)
+
+    def _add_to(self, graph: Graph, x: Name) -> Name:
+        settings = {"settings": self._settings} if self._settings else {}
+        return graph.add(self._formula, {"x": x}, **settings)
+
+
+class WithInplace(Activation):
+    """`inplace` is accepted and has no effect: inputs are never written."""
 
     def __init__(self, inplace: bool = False) -> None:
         pass
+
+
+class ReLU(WithInplace):
+    """`max(x, 0)`. It saves its result, which the next layer mostly saves too."""
+
+    kind = "relu"
 
     def _forward(self, x: Array, then: Epilogue) -> tuple[Array, Kept]:
         y = self.kernels.finish(x, RELU)
@@ -41,18 +75,70 @@ class ReLU(FusibleLayer):
         return self.kernels.finish(self.kernels.finish(dy, Epilogue(gate=kept)), then)
 
 
-class Tanh(FusibleLayer):
+class Tanh(Activation):
     """The hyperbolic tangent."""
 
     kind = "tanh"
 
     def _forward(self, x: Array, then: Epilogue) -> tuple[Array, Kept]:
-        y = arrays.empty_like(x, arrays.result_dtype(x.dtype))
-        np.tanh(x, out=y, dtype=y.dtype)
-        return self.kernels.finish(y, then), y
+        y = self.kernels.apply(activations.tanh, [x])
+        return self.kernels.finish(y, then), (y, self.kind, ())  # its gradient takes the result
 
-    def _backward(self, kept: Kept, dy: Array, needs_input: bool, then: Epilogue) -> Array:
-        return self.kernels.finish(self.kernels.apply(activations.tanh_gradient, [dy, kept]), then)
+
+class ReLU6(WithInplace):
+    """`min(max(x, 0), 6)`"""
+
+    kind = "relu6"
+
+
+class LeakyReLU(Activation):
+    """`x` where that is positive, and elsewhere `x * negative_slope`."""
+
+    kind = "leaky_relu"
+
+    def __init__(self, negative_slope: float = 0.01, inplace: bool = False) -> None:
+        self.negative_slope = options.real("negative_slope", negative_slope)
+
+    @property
+    def _settings(self) -> tuple[float, ...]:
+        return (self.negative_slope,)
+
+
+class Sigmoid(Activation):
+    """`1 / (1 + exp(-x))`"""
+
+    kind = "sigmoid"
+
+
+class Hardsigmoid(WithInplace):
+    """A ramp from 0 at `x = -3` to 1 at `x = 3`."""
+
+    kind, _settings = "hardsigmoid", (1 / 6, 0.5)
+
+
+class Hardswish(WithInplace):
+    """`x * hardsigmoid(x)`"""
+
+    kind = "hardswish"
+
+
+class SiLU(WithInplace):
+    """`x * sigmoid(x)`"""
+
+    kind = "silu"
+
+
+class GELU(Activation):
+    """`x` times the share of the normal distribution below it, or an approximation by `"tanh"`."""
+
+    kind = "gelu"
+
+    def __init__(self, approximate: str = "none") -> None:
+        self.approximate = options.choice("approximate", approximate, ("none", "tanh"))
+
+    @property
+    def _formula(self) -> str:
+        return {"none": "gelu", "tanh": "tanh_gelu"}[self.approximate]
 
 
 class Dropout(FusibleLayer):
@@ -91,6 +177,9 @@ class Dropout(FusibleLayer):
         dx = dy if kept is None else self.kernels.apply(arithmetic.multiply, [dy, kept])
         return self.kernels.finish(dx, then)
 
+    def _add_to(self, graph: Graph, x: Name) -> Name:
+        return x
+
 
 class Flatten(FusibleLayer):
     """Joins the axes from `start_dim` to `end_dim`, in C order whatever the memory order."""
@@ -102,13 +191,11 @@ class Flatten(FusibleLayer):
         self.end_dim = options.integer("end_dim", end_dim, -options.LARGEST)
 
     def _forward(self, x: Array, then: Epilogue) -> tuple[Array, Kept]:
-        start, end = (axis + x.ndim * (axis < 0) for axis in (self.start_dim, self.end_dim))
-        if not 0 <= start <= end < x.ndim:
-            raise ValueError(
-                f"x of shape {x.shape} has no axes {self.start_dim} to {self.end_dim} to flatten"
-            )
-        shape = (*x.shape[:start], prod(x.shape[start : end + 1]), *x.shape[end + 1 :])
+        shape = flattened(x.shape, self.start_dim, self.end_dim)
         return self.kernels.finish(x.reshape(shape), then), x.shape
 
     def _backward(self, kept: Kept, dy: Array, needs_input: bool, then: Epilogue) -> Array:
         return self.kernels.finish(dy.reshape(kept), then)
+
+    def _add_to(self, graph: Graph, x: Name) -> Name:
+        return graph.add("flatten", {"x": x}, start_dim=self.start_dim, end_dim=self.end_dim)

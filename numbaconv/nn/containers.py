@@ -1,19 +1,18 @@
 """Layers made of layers."""
 
 from collections.abc import Iterator, Mapping
-from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
 from numbaconv.core import arrays
 from numbaconv.core.arrays import Array, Format
 from numbaconv.core.task import NO_EPILOGUE, RELU, Epilogue
+from numbaconv.graph.nodes import Graph, Name, numbered
+from numbaconv.graph.operators.movement import centre_of
 from numbaconv.nn.activation import Identity, ReLU
 from numbaconv.nn.convolution import Convolution
-from numbaconv.nn.fusible import FusibleLayer, backward_then, forward_then, is_fusible, is_plain
+from numbaconv.nn.fusible import FusibleLayer, backward_then, forward_then, is_plain
 from numbaconv.nn.layer import Kept, Layer, check_member, inferring
-from numbaconv.nn.normalization import BatchNorm
 from numbaconv.nn.pooling import Pool
-from numbaconv.nn.saved import Opaque
 
 
 class Stage(NamedTuple):
@@ -41,7 +40,6 @@ class Sequential(FusibleLayer):
     """
 
     kind = "sequential"
-    _is_frozen = False
     _can_learn = True
 
     def __init__(self, *layers: Layer | Mapping[str, Layer]) -> None:
@@ -95,9 +93,6 @@ class Sequential(FusibleLayer):
     def __len__(self) -> int:
         return len(self.layers)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_frozen_stages"}
-
     @property
     def _appends(self) -> bool:
         return type(self) is Sequential
@@ -128,7 +123,7 @@ class Sequential(FusibleLayer):
         return stages
 
     def _forward(self, x: Array, then: Epilogue) -> tuple[Array, Kept]:
-        stages = self._frozen_stages.content if self._is_frozen else self._stages()
+        stages = self._stages()
         kept, keeps = [], not inferring.get()
         for number, (layer, relu) in enumerate(stages, 1):
             epilogue = RELU if relu else NO_EPILOGUE
@@ -148,37 +143,10 @@ class Sequential(FusibleLayer):
             dy = inner.backward(dy, needs_input or bool(epilogues), epilogue)
         return dy
 
-    def prepare_frozen(self) -> None:
-        super().prepare_frozen()
-        self._is_frozen = is_fusible(self)
-
-    @cached_property
-    def _frozen_stages(self) -> Opaque[list[Stage]]:
-        """Batch norms are folded only in this list, since other code may call a layer itself."""
-        stages: list[Stage] = []
-        for layer, relu in self._stages():
-            before, has_relu = stages[-1] if stages else (layer, True)
-            if is_plain(before, Convolution) and is_plain(layer, BatchNorm) and not has_relu:
-                fits = layer.num_features == before.out_channels and before.rank + 2 in layer.ndims
-                if fits and layer.buffers:
-                    stages[-1] = Stage(Folded(before, layer), relu)
-                    continue
-            stages.append(Stage(layer, relu))
-        return Opaque(stages)
-
-
-class Folded(Sequential):
-    """A frozen convolution and its batch norm, as one convolution."""
-
-    def __init__(self, conv: Convolution, norm: BatchNorm) -> None:
-        super().__init__(conv, norm)
-        self._both = conv.followed_by(*norm.as_scale_and_shift())
-        self._both.prepare_frozen()
-
-    def _forward(self, x: Array, then: Epilogue) -> tuple[Array, Kept]:
-        # Without a batch axis, the two layers disagree on which axis has the channels.
-        is_batch = x.ndim == self._both.rank + 2
-        return self._both._forward(x, then) if is_batch else super()._forward(x, then)
+    def _add_to(self, graph: Graph, x: Name) -> Name:
+        for layer in self.layers.values():
+            x = layer.add_to(graph, x)
+        return x
 
 
 class Residual(FusibleLayer):
@@ -209,6 +177,10 @@ class Residual(FusibleLayer):
         then = then._replace(addend=skip) if needs_input else NO_EPILOGUE
         return body.backward(dy, needs_input, then)
 
+    def _add_to(self, graph: Graph, x: Name) -> Name:
+        skip = x if self.shortcut is None else self.shortcut.add_to(graph, x)
+        return graph.add("add", {"x": self.body.add_to(graph, x), "y": skip}, broadcasts=False)
+
 
 class SkipConcat(FusibleLayer):
     """The channels of `x`, then those of `body(x)`. If that is smaller, `x` is cropped about its
@@ -224,18 +196,14 @@ class SkipConcat(FusibleLayer):
     def children(self) -> Iterator[tuple[str, Layer]]:
         return (("" if name == "body" else name, child) for name, child in super().children())
 
-    def _forward(self, x: Array, then: Epilogue) -> tuple[Array, Kept]:
+    @property
+    def _rank(self) -> int:
         ranks = (layer.rank for _, layer in self.walk() if isinstance(layer, Convolution | Pool))
-        if x.ndim < next(ranks, 0) + 2:
-            raise ValueError(f"SkipConcat needs a batch, (batch, channels, ...), got {x.shape}")
+        return next(ranks, 0)
+
+    def _forward(self, x: Array, then: Epilogue) -> tuple[Array, Kept]:
         inner, saved = forward_then(self.body, x, NO_EPILOGUE)
-        sizes = list(zip(x.shape[2:], inner.shape[2:], strict=False))
-        if x.ndim != inner.ndim or len(x) != len(inner) or any(a < b for a, b in sizes):
-            raise ValueError(
-                f"a batch of shape {x.shape} cannot be cropped to join the body's result, of "
-                f"shape {inner.shape}"
-            )
-        crop = (..., *(slice((whole - part) // 2, (whole + part) // 2) for whole, part in sizes))
+        crop = centre_of(x.shape, inner.shape, self._rank)
         channels = x.shape[1]
         shape = (len(x), channels + inner.shape[1], *inner.shape[2:])
         y = arrays.empty_beside(x, shape, Format(arrays.result_dtype(x.dtype, inner.dtype), True))
@@ -253,6 +221,11 @@ class SkipConcat(FusibleLayer):
         dx[...] = inner
         dx[crop] += dy[:, : shape[1]]
         return self.kernels.finish(dx, then, in_place=True)
+
+    def _add_to(self, graph: Graph, x: Name) -> Name:
+        inner = self.body.add_to(graph, x)
+        skip = graph.add("crop", {"x": x, "like": inner}, rank=self._rank)
+        return graph.add("concat", numbered([skip, inner]), axis=1)
 
 
 def _check_name(name: object) -> None:

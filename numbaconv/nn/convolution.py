@@ -1,8 +1,7 @@
 """Convolution layers. A linear layer is one too, with a 1x1 kernel on a 1x1 image."""
 
-from copy import copy
 from math import prod, sqrt
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -12,9 +11,8 @@ from numbaconv.core.options import Ints, Modes, Padding, Seed
 from numbaconv.core.problem import Shape
 from numbaconv.core.task import NO_EPILOGUE, Epilogue
 from numbaconv.core.window import ceil_div
-from numbaconv.nn.folding import fold
-from numbaconv.nn.fusible import FusibleLayer, is_plain
-from numbaconv.nn.kernels import FrozenKernels
+from numbaconv.graph.nodes import Graph, Name
+from numbaconv.nn.fusible import FusibleLayer
 from numbaconv.nn.layer import Kept, inferring
 from numbaconv.nn.parameter import Parameter
 from numbaconv.nn.saved import Opaque, copy_of_options
@@ -54,10 +52,9 @@ class Weighted(FusibleLayer):
     def _options(self) -> dict[str, Any]:
         return {**self.geometry, "precision": self.precision}
 
-    def prepare_frozen(self) -> None:
-        super().prepare_frozen()
-        if is_plain(self, Weighted):  # a subclass might make its weights anew for each call
-            self.kernels = FrozenKernels(self.kernels.device)
+    def _add_to(self, graph: Graph, x: Name) -> Name:
+        weights = self._constants_in(graph, "weight", "bias")
+        return graph.add(self.kind, {"x": x, **weights}, **self._options)
 
     def _forward(self, x: Array, then: Epilogue) -> tuple[Array, Kept]:
         x = arrays.channels_last(x) if x.ndim == self.rank + 2 else x
@@ -109,15 +106,6 @@ class Convolution(Weighted):
         biases = outputs * options.flag("bias", bias)
         super().__init__(shape, fan_in * inputs // groups, biases, seed)
         self._set_geometry(**geometry)
-
-    def followed_by(self, scale: np.ndarray, shift: np.ndarray) -> Self:
-        """A new layer that also scales and shifts each output channel."""
-        state, folded, groups = self.state_dict(), copy(self), self.geometry["groups"]
-        weight, bias = fold(
-            state["weight"], state.get("bias"), scale, shift, groups, self.kind != "conv"
-        )
-        folded.weight, folded.bias = (Parameter(self.kernels.move(each)) for each in (weight, bias))
-        return folded
 
 
 class Conv(Convolution):

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from numbaconv.nn.layer import Layer
+from numbaconv.nn.optimizers import Optimizer
 
 VERSION_KEY, VERSION = "numbaconv_format", "1"
 # Its tensors are stored alike, but a reader of format 1 would miss the scale in its metadata.
@@ -20,12 +21,14 @@ OTHER_FORMATS = {
     **dict.fromkeys((".h5", ".keras"), "a Keras file"),
     **dict.fromkeys((".npy", ".npz"), "a NumPy file"),
     **dict.fromkeys((".pkl", ".pickle"), "a pickle"),
-    ".onnx": "an ONNX model",
+    ".onnx": "an ONNX model, which `load_onnx` opens",
 }
 
 
-def save(model: Layer, path: str | os.PathLike, metadata: Mapping[str, str] | None = None) -> None:
-    """Write the model's state. The file is replaced whole, or not at all."""
+def save(
+    model: Layer | Optimizer, path: str | os.PathLike, metadata: Mapping[str, str] | None = None
+) -> None:
+    """Write a model's or an optimizer's state. The file is replaced whole, or not at all."""
     import safetensors.numpy
 
     _check_model(model)
@@ -50,14 +53,15 @@ def save(model: Layer, path: str | os.PathLike, metadata: Mapping[str, str] | No
             draft.unlink()
 
 
-def load(model: Layer, path: str | os.PathLike) -> None:
+def load(model: Layer | Optimizer, path: str | os.PathLike) -> None:
     """Read a file into the model. If it is damaged or does not fit, raise and change nothing."""
     _check_model(model)
     state = read_state(path)
     try:
         model.load_state_dict(state)
     except (ValueError, TypeError) as error:
-        raise ValueError(f"{path} does not fit this model: {error}") from None
+        owner = "model" if isinstance(model, Layer) else "optimizer"
+        raise ValueError(f"{path} does not fit this {owner}: {error}") from None
 
 
 def read_state(path: str | os.PathLike) -> dict[str, np.ndarray]:
@@ -102,5 +106,7 @@ def _opened(path: str | os.PathLike) -> Iterator[Any]:
 
 
 def _check_model(model: object) -> None:
-    if not isinstance(model, Layer):
-        raise TypeError(f"model must be a numbaconv.nn layer, got {type(model).__name__}")
+    if not isinstance(model, Layer | Optimizer):
+        raise TypeError(
+            f"model must be a numbaconv.nn layer or optimizer, got {type(model).__name__}"
+        )

@@ -16,7 +16,9 @@ from typing import Any, ClassVar, TypeGuard, TypeVar
 from numbaconv.core import arrays
 from numbaconv.core.arrays import Array
 from numbaconv.core.task import NO_EPILOGUE, Epilogue
+from numbaconv.graph.nodes import Graph, Name
 from numbaconv.nn.layer import Kept, Layer, check_member, inferring
+from numbaconv.nn.parameter import Parameter
 from numbaconv.nn.saved import Opaque, Saved, detached
 
 Kind = TypeVar("Kind")
@@ -32,6 +34,19 @@ class FusibleLayer(Layer):
 
     @abstractmethod
     def _backward(self, kept: Kept, dy: Array, needs_input: bool, then: Epilogue) -> Array: ...
+
+    @abstractmethod
+    def _add_to(self, graph: Graph, x: Name) -> Name:
+        """Add the nodes that do what `_forward` does in inference."""
+
+    def _constants_in(self, graph: Graph, *roles: str) -> dict[str, Name]:
+        """Add these parameters or buffers to the graph, unless they are `None`."""
+        stored = {role: getattr(self, role) for role in roles}
+        return {
+            role: graph.add_constant(role, each.data if isinstance(each, Parameter) else each)
+            for role, each in stored.items()
+            if each is not None
+        }
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self._members:
@@ -63,15 +78,12 @@ class FusibleLayer(Layer):
     def backward(self, saved: Kept, dy: Array, needs_input: bool = True) -> Array:
         return self.fused_backward(saved, dy, needs_input, NO_EPILOGUE)
 
-    @property
-    def only_runs_kernels(self) -> bool:
-        methods = (getattr(type(self), name) for name in ("__call__", "_forward", "fused_forward"))
+    def add_to(self, graph: Graph, x: Name) -> Name:
+        methods = type(self)._forward, type(self).fused_forward
         are_ours = all(each.__module__.startswith("numbaconv.") for each in methods)
-        return are_ours and is_plain(self, FusibleLayer)
-
-    def prepare_frozen(self) -> None:
-        for _, child in self.children() if is_fusible(self) else ():
-            child.prepare_frozen()
+        if are_ours and is_plain(self, FusibleLayer) and self.kernels.device == graph.device:
+            return self._add_to(graph, x)
+        return super().add_to(graph, x)
 
     def fused_forward(self, x: Array, then: Epilogue) -> tuple[Array, Saved | None]:
         """`forward` for another fusible layer: what is saved may share memory with `x` and `y`."""

@@ -6,15 +6,16 @@ from contextvars import ContextVar
 from copy import deepcopy
 from functools import wraps
 from types import FunctionType, UnionType
-from typing import Any, Self, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
 from numbaconv import dispatch
 from numbaconv.core import arrays, options
 from numbaconv.core.arrays import Array
+from numbaconv.graph import FrozenModel, Graph, optimise
+from numbaconv.graph.nodes import Name
 from numbaconv.nn import members, state
-from numbaconv.nn.frozen import FrozenModel
 from numbaconv.nn.kernels import Kernels
 from numbaconv.nn.parameter import Parameter, in_backward
 
@@ -167,21 +168,33 @@ class Layer(ABC):
         """Copy the values in. If any does not fit, raise and change nothing."""
         state.load(self.stored_arrays(), state_dict)
 
-    def freeze(self) -> Callable[[Array], Array]:
+    def freeze(self) -> FrozenModel:
         """A snapshot for fast inference. Later changes to the model do not reach it."""
         gradients = {id(parameter._grad): None for parameter in self.parameters()}
         snapshot = deepcopy(self, gradients)  # the memo leaves the gradients out
-        snapshot.prepare_frozen()
-        is_recordable = all(layer.only_runs_kernels for _, layer in snapshot.walk())
-        return FrozenModel(snapshot.__call__, is_recordable)
+        graph = Graph(["x"], device=self.kernels.device)
+        if type(self).__call__ is Layer.__call__:
+            graph.outputs = [snapshot.add_to(graph, "x")]
+        else:
+            graph.outputs = [graph.add("call", {"x": "x"}, function=snapshot)]
+        return FrozenModel(optimise(graph))
 
-    @property
-    def only_runs_kernels(self) -> bool:
-        """A user's layer may do anything, such as counting its calls, so it is never recorded."""
-        return False
+    def add_to(self, graph: Graph, x: Name) -> Name:
+        """For `freeze`: add what inference does to a graph. A user's layer is one opaque node."""
+        return graph.add("call", {"x": x}, function=Apart(self))
 
-    def prepare_frozen(self) -> None:  # noqa: B027
-        """A hook for `freeze`. A user's layer may edit its weights, so it is left as it is."""
+
+class Apart(NamedTuple):
+    """A layer's inference on copies, since a user's code may write to any array that it sees."""
+
+    layer: Layer
+
+    def __call__(self, x: Array) -> Array:
+        y = Layer.__call__(self.layer, arrays.copy_of(x))
+        return arrays.copy_of(self.layer.kernels.read("a layer's result", y))
+
+    def __repr__(self) -> str:
+        return type(self.layer).__name__
 
 
 def check_member(name: str, value: object, kind: type | UnionType) -> None:

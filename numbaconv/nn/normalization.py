@@ -1,4 +1,4 @@
-"""Batch normalisation."""
+"""Batch and group normalisation."""
 
 from typing import Any, ClassVar, NamedTuple
 
@@ -8,9 +8,11 @@ from numbaconv.core import arrays, options
 from numbaconv.core.arrays import Array
 from numbaconv.core.formulas import activations, arithmetic, batch_norm
 from numbaconv.core.task import Epilogue
-from numbaconv.nn.folding import scale_and_shift
+from numbaconv.functional import group_norm
+from numbaconv.graph.nodes import Graph, Name
+from numbaconv.graph.operators.elementwise import add_batch_norm
 from numbaconv.nn.fusible import FusibleLayer
-from numbaconv.nn.layer import Kept
+from numbaconv.nn.layer import Kept, Layer
 from numbaconv.nn.parameter import Parameter
 
 STATISTICS = "running_mean", "running_var", "num_batches_tracked"
@@ -125,11 +127,12 @@ class BatchNorm(FusibleLayer):
             dx = self.kernels.apply(arithmetic.multiply, [dy], [scale])
         return self.kernels.finish(dx, then, in_place=True)
 
-    def as_scale_and_shift(self) -> tuple[np.ndarray, np.ndarray]:
-        """What inference does to each channel, in float64."""
-        state = self.state_dict()
-        names = "weight", "bias", "running_mean", "running_var"
-        return scale_and_shift(map(state.get, names), self.eps)
+    def _add_to(self, graph: Graph, x: Name) -> Name:
+        if not self.buffers:  # it measures each batch
+            return Layer.add_to(self, graph, x)
+        roles = "weight", "bias", "running_mean", "running_var"
+        stored = self._constants_in(graph, *roles)
+        return add_batch_norm(graph, x, [*map(stored.get, roles)], self.eps, ndims=self.ndims)
 
 
 class BatchNorm1d(BatchNorm):
@@ -142,3 +145,54 @@ class BatchNorm2d(BatchNorm):
 
 class BatchNorm3d(BatchNorm):
     ndims = (5,)
+
+
+class GroupNormKept(NamedTuple):
+    x: Array
+    groups: int
+    statistics: group_norm.Statistics
+    factors: Array | None  # a copy of the weight's values
+    weight: Parameter | None
+    bias: Parameter | None
+
+
+class GroupNorm(FusibleLayer):
+    """Normalises each group of channels of each image, in training and in inference alike."""
+
+    kind = "group_norm"
+    _members: ClassVar = {"weight": Parameter | None, "bias": Parameter | None}
+
+    def __init__(
+        self, num_groups: int, num_channels: int, eps: float = 1e-5, affine: bool = True
+    ) -> None:
+        self.num_groups = groups = options.integer("num_groups", num_groups, 1)
+        self.num_channels = channels = options.integer("num_channels", num_channels, 1)
+        if channels % groups:
+            raise ValueError(
+                f"num_channels must be a multiple of num_groups={groups}, got {channels}"
+            )
+        self.eps, affine = options.number("eps", eps), options.flag("affine", affine)
+        self.weight = Parameter(np.ones(channels, np.float32)) if affine else None
+        self.bias = Parameter(np.zeros(channels, np.float32)) if affine else None
+
+    def _forward(self, x: Array, then: Epilogue) -> tuple[Array, Kept]:
+        x, groups = arrays.channels_last(x) if x.ndim > 2 else x, self.num_groups
+        factors, shift = (
+            self.weight and arrays.copy_of(self.weight.data),
+            self.bias and self.bias.data,
+        )
+        y, statistics = group_norm.normalise(self.kernels, x, groups, self.eps, factors, shift)
+        kept = GroupNormKept(x, groups, statistics, factors, self.weight, self.bias)
+        return self.kernels.finish(y, then, in_place=True), kept
+
+    def _backward(self, kept: GroupNormKept, dy: Array, needs_input: bool, then: Epilogue) -> Array:
+        forward = kept.x, kept.groups, kept.factors, kept.statistics
+        dx, *gradients = group_norm.gradients(self.kernels, dy, *forward)
+        for parameter, gradient in zip((kept.weight, kept.bias), gradients, strict=True):
+            if parameter:
+                parameter.add_gradient(gradient)
+        return self.kernels.finish(dx, then, in_place=True)
+
+    def _add_to(self, graph: Graph, x: Name) -> Name:
+        weights = self._constants_in(graph, "weight", "bias")
+        return graph.add("group_norm", {"x": x, **weights}, groups=self.num_groups, eps=self.eps)

@@ -4,6 +4,7 @@ from numbaconv.core import options
 from numbaconv.core.arrays import Array
 from numbaconv.core.options import Ints, OutputSize, Padding
 from numbaconv.core.task import Epilogue
+from numbaconv.graph.nodes import Graph, Name
 from numbaconv.nn.fusible import FusibleLayer
 from numbaconv.nn.layer import Kept, inferring
 from numbaconv.nn.saved import copy_of_options
@@ -26,6 +27,9 @@ class Pool(FusibleLayer):
     def _backward(self, kept: Kept, dy: Array, needs_input: bool, then: Epilogue) -> Array:
         x, geometry = kept
         return self.kernels.call_then(then, f"{self._function}_backward", dy, x, **geometry)
+
+    def _add_to(self, graph: Graph, x: Name) -> Name:
+        return graph.add(self.family + self.kind, {"x": x}, rank=self.rank, **self.geometry)
 
     def _set_window(
         self, kernel_size: Ints, stride: Ints | None, padding: Padding, **more: object

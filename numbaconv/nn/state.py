@@ -1,4 +1,4 @@
-"""Copy a state dictionary into a model's arrays: all of it, or nothing."""
+"""Copy a state dictionary into a model's or an optimizer's arrays: all of it, or nothing."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,7 +12,7 @@ NAMED_KEYS = 4
 OPTIONAL = "num_batches_tracked"  # many published files lack it, and PyTorch loads them
 
 
-def load(targets: dict[str, Array], given: Mapping[str, Array]) -> None:
+def load(targets: dict[str, Array], given: Mapping[str, Array], owner: str = "model") -> None:
     if not isinstance(given, Mapping):
         raise TypeError(f"state_dict must map keys to arrays, got {type(given).__name__}")
     targets = {
@@ -25,7 +25,7 @@ def load(targets: dict[str, Array], given: Mapping[str, Array]) -> None:
     if missing or unexpected:
         found = ("missing", missing), ("unexpected", unexpected)
         raise ValueError("; ".join(f"{what} {_listed(keys)}" for what, keys in found if keys))
-    values = {key: _fitted(key, given[key], target) for key, target in targets.items()}
+    values = {key: _fitted(key, given[key], target, owner) for key, target in targets.items()}
     first_keys: dict[int, str] = {}
     for key, target in targets.items():
         first = first_keys.setdefault(id(target), key)
@@ -36,13 +36,13 @@ def load(targets: dict[str, Array], given: Mapping[str, Array]) -> None:
             target[...] = arrays.beside(target, values[key])
 
 
-def _fitted(key: str, value: Any, target: Array) -> np.ndarray:
+def _fitted(key: str, value: Any, target: Array, owner: str) -> np.ndarray:
     array = arrays.to_host(arrays.as_array(repr(key), value))
     if array.shape != target.shape:
-        raise ValueError(f"{key!r} has shape {array.shape}, but the model's is {target.shape}")
+        raise ValueError(f"{key!r} has shape {array.shape}, but the {owner}'s is {target.shape}")
     if not arrays.on_gpu(target) and not target.flags.writeable:
-        raise ValueError(f"the model's {key!r} is read-only")
-    misfit = ValueError(f"{key!r} has values that do not fit the model's {target.dtype}")
+        raise ValueError(f"the {owner}'s {key!r} is read-only")
+    misfit = ValueError(f"{key!r} has values that do not fit the {owner}'s {target.dtype}")
     try:
         with np.errstate(over="raise", invalid="raise"):
             fitted = array.astype(target.dtype)

@@ -5,7 +5,7 @@ finite differences.
 """
 
 from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from numbaconv import reference
 from numbaconv.core import arrays
 from numbaconv.core.arrays import Array
 from numbaconv.core.formulas import Formula
+from numbaconv.core.sampling import Sampling
 from numbaconv.core.task import Epilogue
 from numbaconv.functional.elementwise import Arrays
 from numbaconv.nn import Layer
@@ -48,7 +49,26 @@ class ReferenceKernels(Kernels):
     def apply(
         self, formula: Formula, operands: Arrays, coefficients: Arrays = (), out: Arrays = ()
     ) -> Array:
-        return self._evaluate(formula, operands, coefficients)[0]
+        (result,) = self._evaluate(formula, operands, coefficients)
+        for target in out:
+            target[...] = result
+        return result
+
+    @np.errstate(invalid="ignore", over="ignore")
+    def apply_with(self, formula: Formula, operands: Arrays, settings: Sequence[float]) -> Array:
+        return formula(*map(np.float64, operands), *settings)[0]
+
+    def resize(self, x: Array, samplings: Sequence[Sampling], is_backward: bool = False) -> Array:
+        for axis, sampling in enumerate(samplings, 2):
+            outputs, pixels, weights = sampling.terms()
+            sources, targets = (outputs, pixels) if is_backward else (pixels, outputs)
+            terms = np.moveaxis(x, axis, -1)[..., sources] * weights
+            sums = np.zeros(
+                (*terms.shape[:-1], sampling.length if is_backward else sampling.outputs)
+            )
+            np.add.at(sums, (..., targets), terms)
+            x = np.moveaxis(sums, -1, axis)
+        return x
 
     def channel_sums(
         self, formula: Formula, count: int, operands: Arrays, coefficients: Arrays = ()

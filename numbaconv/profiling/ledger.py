@@ -86,6 +86,8 @@ def _flops(task: Task) -> int:
             return operations_in(problem.formula) * prod(problem.shape)
         case Pass.CHANNEL_SUM | Pass.FORMULA_SUM:
             return (operations_in(problem.formula) + len(task.results)) * prod(problem.shape)
+        case Pass.RESIZE:  # the nearest pixel is only copied
+            return 0 if problem.sampling.rounding and not problem.is_backward else 2 * problem.reads
         case Pass.MAX_ROUTE:
             return prod(problem.output_shape)
         case Pass.MAX_INPUT:

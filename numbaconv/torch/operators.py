@@ -105,14 +105,9 @@ class Operator:
 
     def plan(self, arrays: Sequence[Array], options: Options) -> Call:
         """The call of a public kernel, such as `conv2d_backward`, not yet run."""
-        rank, options = arrays[0].ndim - 2, dict(options)
-        del options["channels_last"]  # a kernel's result has the order of its input
-        if "padding" in options:
-            options["padding"] = sides(options["padding"], rank)
-        if "needs" in options:
-            options["needs"] = [*compress(GRADIENTS, options["needs"])]
-        stem, suffix, _ = self.name.partition("_backward")
-        return getattr(functional, f"{stem}{rank}d{suffix}").prepare(*arrays, **options)
+        rank, (stem, suffix, _) = arrays[0].ndim - 2, self.name.partition("_backward")
+        kernel = getattr(functional, f"{stem}{rank}d{suffix}")
+        return kernel.prepare(*arrays, **for_kernel(options, rank))
 
     def run(self, *arguments: Any) -> Results:
         """With no autograd. A result that was not asked for is `None`."""
@@ -182,6 +177,17 @@ def fill_results(call: Call, targets: Sequence[Array]) -> None:
     # A bias gradient that comes free with the weight's has no step of its own.
     for target in remaining:
         target[...] = returned.bias
+
+
+def for_kernel(options: Options, rank: int) -> Options:
+    """An operator's options as the public kernel takes them."""
+    options = dict(options)
+    del options["channels_last"]  # a kernel's result has the order of its input
+    if "padding" in options:
+        options["padding"] = sides(options["padding"], rank)
+    if "needs" in options:
+        options["needs"] = [*compress(GRADIENTS, options["needs"])]
+    return options
 
 
 def hashable(options: Sequence[Any]) -> tuple:

@@ -221,7 +221,7 @@ def test_a_frozen_model_is_one_list_that_threads_can_share(noise, last_program):
     frozen(inputs[0]), frozen(inputs[0])
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(frozen, inputs))
-    assert always_exits(last_program()) == 1  # NumPy's tanh
+    assert not always_exits(last_program())
     for x, y in zip(inputs, results, strict=True):
         assert_close(y, model(x))
     assert_close(pickle.loads(pickle.dumps(frozen))(inputs[0]), results[0])

@@ -80,7 +80,7 @@ def test_an_activation_at_every_scale(activation, definition, dtype):
     call = nc.conv2d.prepare(x, np.ones((32, 1, 1, 1), dtype), groups=32, algorithm="depthwise")
     assert call.steps[0].fuse(Epilogue(activation=activation))
     y, expected = call.run(), definition(np.float64(x))
-    tolerance = 4e-7 if dtype is np.float32 or activation is activations.gelu else 1e-15
+    tolerance = 4e-7 if dtype is np.float32 else 2e-15
     assert (np.isnan(y) == np.isnan(x)).all()
     assert not (abs(y - expected) > tolerance * abs(x)).any()
 

@@ -30,6 +30,8 @@ def layers_of_rank(rank):
         ("BatchNorm", (2,)),
     ]:
         yield getattr(nn, f"{name}{rank}d")(*arguments), (3, 2, *[5] * rank)
+    yield nn.GroupNorm(2, 6), (3, 6, *[4] * (rank - 1))
+    yield nn.Upsample(None, 1.7, ("linear", "bilinear", "trilinear")[rank - 1]), (3, 2, *[5] * rank)
 
 
 IMAGES = 3, 2, 6, 7
@@ -44,6 +46,8 @@ LAYERS = [
         (layer, IMAGES)
         for layer in (
             *(nn.ReLU(), nn.Tanh(), nn.Dropout(), nn.Flatten(), nn.Identity(), nn.Sequential()),
+            *(nn.ReLU6(), nn.LeakyReLU(), nn.Sigmoid(), nn.Hardsigmoid(), nn.Hardswish()),
+            *(nn.SiLU(), nn.GELU(), nn.GELU("tanh"), nn.Upsample((4, 9))),
             twice(conv(groups=2, bias=False)),
             nn.Residual(nn.Identity()),
             nn.Residual(nn.ReLU(), conv()),
@@ -74,6 +78,7 @@ def test_gradients_match_finite_differences(layer, shape, random):
 
     runner = deepcopy(model)
     y, saved = runner.forward(x)
+    assert_close(model.freeze()(x), model(x))
     dy = random.standard_normal(y.shape)
     given = x.copy(), dy.copy()
     dx = runner.backward(saved, dy)

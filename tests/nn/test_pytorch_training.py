@@ -37,6 +37,7 @@ def in_pytorch(layer):
         ("SGD", {"lr": 0.02, "momentum": 0.9, "nesterov": True}),
         ("SGD", {"lr": 0.02, "momentum": 0.5, "dampening": 0.3}),
         ("SGD", {"lr": 0.02, "weight_decay": 0.1}),
+        ("AdamW", {"lr": 3e-3, "eps": 1e-4, "weight_decay": 0.5}),
         ("Adam", {"lr": 3e-3, "betas": (0.8, 0.99), "eps": 1e-4, "weight_decay": 1e-2}),
     ],
 )

@@ -14,6 +14,7 @@ from torch.nn import functional  # noqa: E402
 from torch.utils._pytree import tree_map  # noqa: E402
 
 from numbaconv.cpu.common.panels import WeightPacking  # noqa: E402
+from numbaconv.graph import optimise  # noqa: E402
 from numbaconv.torch import accelerate, compiler  # noqa: E402
 from numbaconv.torch.compiler import freezing, segments  # noqa: E402
 from tests.torch.helpers import (  # noqa: E402
@@ -61,7 +62,7 @@ def left_to_pytorch(graph):
 
 def steps_in(graph):
     texts = (args[0] for name, args in graph if name == "numbaconv.segment.default")
-    return [segments.Segment.decode(text).steps for text in texts]
+    return [optimise(segments.decode(text)).nodes for text in texts]
 
 
 @torch.no_grad()
@@ -110,8 +111,9 @@ def test_through_inductor(graphs, inductor, uncached):
         for each in twin, model:
             each.norm.running_mean.data.add_(1)
     assert not any(map(left_to_pytorch, graphs))
-    ((conv, pool, _),) = steps_in(graphs[1])
-    assert (conv.activation, len(conv.norm), pool.name) == ("relu6", 2, "max_pool")
+    ((*_, conv, pool, _),) = steps_in(graphs[1])
+    assert (conv.options["activation"], pool.operator) == ("relu6", "max_pool")
+    assert conv.inputs.keys() == {"x", "weight", "bias", "scale", "shift"}
 
 
 class Block(nn.Module):
@@ -145,10 +147,32 @@ def test_what_is_fused(activation, name, graphs, no_inductor):
     model = nn.Sequential(*(Block(activation, conv) for conv in convs)).eval()
     for shape in (2, 16, 12, 12), (1, 16, 1, 1):  # on one pixel, no kernel has an epilogue
         assert_infers_as(compiled(model, dynamic=False), model, 3 * torch.randn(shape))
-    steps = [step for segment in steps_in(graphs[0]) for step in segment]
-    assert [(step.activation, step.addend is None) for step in steps] == [(name, False)] * 3
+    (nodes,) = steps_in(graphs[0])
+    convs = [node for node in nodes if node.operator.startswith("conv")]
+    assert [(each.options.get("activation"), "addend" in each.inputs) for each in convs] == [
+        (name, True)
+    ] * 3
     assert not any("batch_norm" in target for target, _ in graphs[0])
-    assert len(steps_in(graphs[0])) == (1 if name else 3)
+
+
+def test_gates_and_concatenations_stay_in_one_segment(graphs, no_inductor):
+    class Dense(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.norm = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8)
+            self.second, self.gate = nn.Conv2d(8, 8, 3, padding=1), nn.Conv2d(16, 16, 1)
+            self.last = nn.Conv2d(16, 4, 1)
+
+        def forward(self, x):
+            x = self.first(x)
+            x = torch.cat([x, self.second(self.norm(torch.cat([x], 1)).relu())], 1)
+            gate = functional.hardsigmoid(self.gate(x.mean((2, 3), keepdim=True)))
+            return self.last(gate * x), x, x.clone()
+
+    model = Dense().eval()
+    assert_infers_as(compiled(model), model, torch.randn(2, 3, 9, 8))
+    (nodes,) = steps_in(graphs[0])
+    assert {"x_scale", "x_gate"} < {role for node in nodes for role in node.inputs}
 
 
 def test_a_result_that_is_used_twice_is_not_fused_away(no_inductor):
@@ -326,7 +350,10 @@ def test_freezing_folds_and_packs_once_for_each_model(switch, inductor, monkeypa
             model.conv.weight.data.zero_()
             assert_infers_as(ours, before, x)
     assert len(packings) == 2
-    assert [len(each.segment.constants) for each in freezing._by_number.values()][-2:] == [2, 2]
+    assert [len(each.executor.graph.constants) for each in freezing._by_number.values()][-2:] == [
+        2,
+        2,
+    ]
 
 
 def test_freezing_leaves_a_filter_that_is_an_argument(inductor):

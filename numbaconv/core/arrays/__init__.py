@@ -19,6 +19,7 @@ from numbaconv.core.arrays.layout import (
     is_aligned,
     is_dense,
     is_usable,
+    pitched_format,
 )
 from numbaconv.core.arrays.outputs import check_out, may_overlap
 from numbaconv.core.arrays.placement import (
@@ -33,6 +34,8 @@ from numbaconv.core.arrays.placement import (
     empty_beside,
     empty_like,
     flat,
+    full_beside,
+    span,
     to_gpu,
     to_host,
     zeros_like,

@@ -16,7 +16,7 @@ class AbstractArray:
     memory: object  # shared with its views
     duplicate: Callable[[], Array]  # a copy that takes memory, but counts as no layer's work
     like: Callable[..., Array]  # (shape, strides, dtype): a new array with memory of its own
-    with_strides: Callable[..., Array]  # a view
+    with_strides: Callable[..., Array]  # (strides, [shape]): a view
     dry_run: Callable[..., None]  # (step, operands, results): records the step, and runs nothing
 
 

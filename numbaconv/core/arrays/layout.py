@@ -14,10 +14,15 @@ Layout = tuple[tuple[int, ...], tuple[int, ...], np.dtype]  # an array's shape, 
 
 
 class Format(NamedTuple):
-    """How a dense array is stored."""
+    """How an array is stored. It is dense, unless it has a `pitch`."""
 
     dtype: np.dtype
     channels_last: bool = False
+    pitch: int = 0  # for some channels of a channels-last array: the channels of the whole
+
+    def steps(self, shape: tuple[int, ...], unit: int = 1) -> tuple[int, ...]:
+        whole = (shape[0], self.pitch, *shape[2:]) if self.pitch else shape
+        return dense_steps(whole, self.channels_last, unit)
 
 
 @lru_cache(maxsize=1024)
@@ -49,6 +54,13 @@ def format_for(layout: Layout) -> Format:
     return Format(native, steps == sorted(steps))
 
 
+def pitched_format(array: Array) -> Format | None:
+    """The format in which a channels-last array, or a slice of its channels, needs no copy."""
+    dense = Format(native_dtype(array.dtype), channels_last=True)
+    pitched = dense._replace(pitch=max(array.strides[-1] // array.itemsize, array.shape[1]))
+    return next((form for form in (dense, pitched) if is_usable(array, form)), None)
+
+
 def is_usable(array: np.ndarray, form: Format) -> bool:
     """Whether kernels can use `array` as it is, as an array of this format."""
     return is_aligned(array) and is_dense((array.shape, array.strides, array.dtype), form)
@@ -57,8 +69,7 @@ def is_usable(array: np.ndarray, form: Format) -> bool:
 @lru_cache(maxsize=1024)
 def is_dense(layout: Layout, form: Format) -> bool:
     shape, strides, dtype = layout
-    dense = dense_steps(shape, form.channels_last, dtype.itemsize)
-    axes = zip(shape, strides, dense, strict=True)
+    axes = zip(shape, strides, form.steps(shape, dtype.itemsize), strict=True)
     return dtype == form.dtype and all(size < 2 or stride == step for size, stride, step in axes)
 
 

@@ -20,6 +20,15 @@ def flat(array: Array) -> Array:
     return _view_on_gpu(array, (array.size,), None) if on_gpu(array) else array.ravel("K")
 
 
+def span(array: Array) -> Array:
+    """A one-dimensional view from the first element to the last, with any gaps. Not for a GPU."""
+    last = sum((size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True))
+    shape, strides = (last // array.itemsize + 1,), (array.itemsize,)
+    if isinstance(array, AbstractArray):
+        return array.with_strides(strides, shape)
+    return _strided(array, shape, strides)
+
+
 def as_dense(array: np.ndarray, form: Format) -> np.ndarray:
     """`array` itself if it has this format, otherwise a copy that has."""
     if is_usable(array, form):
@@ -46,7 +55,7 @@ def empty_beside(neighbour: Array, shape: tuple[int, ...], form: Format) -> np.n
 
 def empty(shape: tuple[int, ...], form: Format) -> np.ndarray:
     """A new array that starts on a cache line, so that no vector straddles two."""
-    dtype, channels_last = form
+    dtype, channels_last = form.dtype, form.channels_last
     size = prod(shape) * dtype.itemsize
     try:
         memory = np.empty(size + CACHE_LINE, np.uint8)
@@ -85,7 +94,7 @@ def channels_last(x: ArrayLike) -> np.ndarray:
         return array.with_strides(strides)
     if on_gpu(array):
         return _view_on_gpu(array, array.shape, strides)
-    return np.lib.stride_tricks.as_strided(array, array.shape, strides)
+    return _strided(array, array.shape, strides)
 
 
 def empty_like(array: Array, dtype: np.dtype) -> Array:
@@ -108,6 +117,14 @@ def zeros_like(array: Array, dtype: np.dtype) -> Array:
     with device_of(array):
         zeros[...] = 0
     return zeros
+
+
+def full_beside(neighbour: Array, length: int, value: float, dtype: np.dtype) -> Array:
+    """A row of equal values, made on the device of `neighbour`, with no copy from the host."""
+    row = empty_beside(neighbour, (length,), Format(dtype))
+    with device_of(neighbour):
+        row[...] = value
+    return row
 
 
 def device_of(array: Array) -> AbstractContextManager:
@@ -141,6 +158,12 @@ def to_gpu(array: Array, number: int) -> Array:
 def beside(neighbour: Array, array: Array) -> Array:
     """`array`, moved to the device of `neighbour` if it is elsewhere."""
     return to_gpu(array, neighbour.device.id) if on_gpu(neighbour) else to_host(array)
+
+
+def _strided(array: np.ndarray, shape: tuple[int, ...], strides: tuple[int, ...]) -> np.ndarray:
+    """As bits, since `as_strided` would lose a dtype that NumPy does not have built in."""
+    bits = array.view(f"u{array.itemsize}")
+    return np.lib.stride_tricks.as_strided(bits, shape, strides).view(array.dtype)
 
 
 def _view_on_gpu(array: Array, shape: tuple[int, ...], strides: tuple[int, ...] | None) -> Array:

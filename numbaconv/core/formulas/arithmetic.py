@@ -14,8 +14,16 @@ def add(x: Value, addend: Value) -> tuple:
     return (x + addend,)
 
 
+def subtract(x: Value, other: Value) -> tuple:
+    return (x - other,)
+
+
 def multiply(x: Value, factor: Value) -> tuple:
     return (x * factor,)
+
+
+def divide(x: Value, divisor: Value) -> tuple:
+    return (x / divisor,)
 
 
 def keep_busy(x: Value) -> tuple:

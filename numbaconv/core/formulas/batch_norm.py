@@ -1,10 +1,19 @@
-"""Batch normalisation: its statistics, its result and its gradient."""
+"""Batch and group normalisation: their statistics, their results and their gradients."""
 
-from numbaconv.core.formulas.primitives import Value, positive_part
+from numbaconv.core.formulas.primitives import Value, positive_part, square_root
 
 
 def squared_deviation(x: Value, mean: Value) -> tuple:
     return ((x - mean) * (x - mean),)
+
+
+def scale_for(variance: Value, weight: Value, eps: Value) -> tuple:
+    return (weight / square_root(variance + eps),)
+
+
+def shift_for(mean: Value, scale: Value, shift: Value) -> tuple:
+    """What `scale_and_shift` needs, to stand in for `normalise`."""
+    return (shift - mean * scale,)
 
 
 def normalise(x: Value, mean: Value, scale: Value, shift: Value) -> tuple:
@@ -31,3 +40,9 @@ def normalise_gradient(
     dy: Value, x: Value, mean: Value, scale: Value, mean_dy: Value, slope: Value
 ) -> tuple:
     return ((dy - mean_dy - (x - mean) * slope) * scale,)
+
+
+def group_gradient(
+    dy: Value, x: Value, mean: Value, scale: Value, offset: Value, slope: Value
+) -> tuple:
+    return (dy * scale - offset - (x - mean) * slope,)

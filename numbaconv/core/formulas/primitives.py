@@ -1,5 +1,6 @@
 """What a formula may call. These bodies serve NumPy; each device has its own for the same names."""
 
+from math import erfc
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -20,13 +21,21 @@ def square_root(x: Value) -> Value:
     return np.sqrt(x)
 
 
-# A GPU has no bodies for the rest.
-
-
-def clamp(x: Value, low: float, high: float) -> Value:
-    """A NaN stays one."""
-    return np.clip(x, low, high)
+def clamp(x: Value, low: Value, high: Value) -> Value:
+    """A NaN stays one. If the bounds cross, `high` wins."""
+    return np.minimum(np.maximum(x, low), high)
 
 
 def exponential(x: Value) -> Value:
     return np.exp(x)
+
+
+def exponential_minus_one(x: Value) -> Value:
+    """Accurate near zero too."""
+    return np.expm1(x)
+
+
+def normal_cdf(x: Value) -> Value:
+    """The share of the standard normal distribution that lies below `x`."""
+    cdf = np.frompyfunc(lambda z: erfc(-z * 0.5**0.5) / 2, 1, 1)(x)
+    return cdf.astype(x.dtype) if isinstance(cdf, np.ndarray) else cdf

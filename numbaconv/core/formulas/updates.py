@@ -34,6 +34,7 @@ def adam(
     mean: Value,
     mean_square: Value,
     decay: Value,
+    retained: Value,
     rate: Value,
     epsilon: Value,
     mean_weight: Value,
@@ -41,9 +42,12 @@ def adam(
     mean_share: Value,
     square_share: Value,
 ) -> tuple:
-    """The averages start at zero, so each is divided by its bias correction, or `share`."""
+    """The averages start at zero, so each is divided by its bias correction, or `share`.
+
+    Adam's weight decay joins the gradient. AdamW's leaves only a `retained` share of the data.
+    """
     grad = grad + decay * where_positive(data, decay)
     mean = mean + mean_weight * (grad - mean)
     mean_square = mean_square + square_weight * (grad * grad - mean_square)
     size = (square_root(mean_square / square_share) + epsilon) * mean_share
-    return data - rate * mean / size, mean, mean_square
+    return data * retained - rate * mean / size, mean, mean_square

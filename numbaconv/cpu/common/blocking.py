@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from numbaconv.core.arrays import Format, dense_steps
+from numbaconv.core.arrays import Format
 from numbaconv.core.problem import Shape
 from numbaconv.core.task import Pass, Task
 from numbaconv.core.window import ceil_div
@@ -34,7 +34,7 @@ def source_and_target(task: Task) -> tuple[Shape, Shape]:
 
 def steps_of(shape: Shape, form: Format) -> tuple[Shape, int]:
     """An array's steps along the four axes, and between its channels."""
-    batch_step, channel_step, *spatial = dense_steps(shape, form.channels_last)
+    batch_step, channel_step, *spatial = form.steps(shape)
     return four_axes(batch_step, spatial, 0), channel_step
 
 

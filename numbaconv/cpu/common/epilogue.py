@@ -1,6 +1,5 @@
 """Apply a layer's `Epilogue` while its result is still in the cache."""
 
-from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +9,7 @@ from numbaconv.core.formulas.primitives import clamp, where_positive
 from numbaconv.core.task import Epilogue
 from numbaconv.cpu import simd
 from numbaconv.cpu.runtime.kernel import Flat, Table, compiled, inlined
-from numbaconv.cpu.runtime.launch import flat_operand
+from numbaconv.cpu.runtime.launch import flat_or_empty
 
 LOOKAHEAD = 12  # pixels
 # A kernel takes its activation as a number, so that one compilation serves them all.
@@ -37,17 +36,10 @@ class FlatEpilogue(NamedTuple):
 
 
 def flat_epilogue(epilogue: Epilogue, dtype: np.dtype) -> FlatEpilogue:
-    def flat(array: np.ndarray | None) -> np.ndarray:
-        return _absent(dtype) if array is None else flat_operand(array)
-
-    scale, shift = map(flat, epilogue.norm or (None, None))
+    arrays = *(epilogue.norm or (None, None)), epilogue.addend, epilogue.gate
+    scale, shift, addend, gate = (flat_or_empty(each, dtype) for each in arrays)
     activation = (None, *ACTIVATIONS).index(epilogue.activation)
-    return FlatEpilogue(scale, shift, flat(epilogue.addend), activation, flat(epilogue.gate))
-
-
-@cache
-def _absent(dtype: np.dtype) -> np.ndarray:
-    return flat_operand(np.empty(0, dtype))
+    return FlatEpilogue(scale, shift, addend, activation, gate)
 
 
 @np.errstate(invalid="ignore", over="ignore")
@@ -65,6 +57,20 @@ def apply_with_numpy(epilogue: Epilogue, result: np.ndarray) -> None:
 def is_active(epilogue: FlatEpilogue) -> bool:
     has_arrays = len(epilogue.scale) + len(epilogue.addend) + len(epilogue.gate) > 0
     return has_arrays or epilogue.activation != NO_ACTIVATION
+
+
+@inlined
+def fits_registers(epilogue: FlatEpilogue) -> bool:
+    """Whether it is no more than a sum and a ReLU, which a kernel can do before it stores."""
+    return len(epilogue.scale) + len(epilogue.gate) == 0 and epilogue.activation <= RELU6
+
+
+@inlined
+def ceiling_of(epilogue: FlatEpilogue) -> float:
+    """Of its ReLU, or zero if it has none."""
+    if epilogue.activation == RELU6:
+        return 6.0
+    return np.inf if epilogue.activation == RELU else 0.0
 
 
 @inlined

@@ -72,6 +72,7 @@ def with_fallback(task: Task, attempt: Plan, plain: Plan) -> Plan:
     return attempt._replace(
         run=run,
         fuses_epilogue=attempt.fuses_epilogue and plain.fuses_epilogue,
+        takes_pitch=attempt.takes_pitch and plain.takes_pitch,
         sums_bias=attempt.sums_bias and plain.sums_bias,
     )
 

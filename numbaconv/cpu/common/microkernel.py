@@ -46,6 +46,13 @@ class MatrixC(NamedTuple):
     rows: Table
 
 
+class Finish(NamedTuple):
+    """The part of an epilogue that is cheap enough to be done while a tile is in registers."""
+
+    addend: Flat  # laid out as `C` is, or empty
+    ceiling: float  # of a ReLU: 6 or infinity. Zero stands for no ReLU.
+
+
 def can_take_pairs(task: Task) -> bool:
     """Whether the processor's dot product of bfloat16 pairs can do this task, twice as fast."""
     problem, forms = task.problem, task.operands[:2]
@@ -68,6 +75,7 @@ def multiply_tiles(
     bias: Flat,
     upcoming: Flat,
     holds_pairs: bool | None,
+    finish: Finish | None,
 ) -> None:
     """The two inner loops. `vectors` and `most_rows` are constants, which fix NR and MR."""
     simd.keep_small()
@@ -87,6 +95,11 @@ def multiply_tiles(
                 tile, a.values, a.rows, m, simd.read(a.columns, k), b, k * nr, holds_pairs
             )
         tile = simd.add_row_or_rows(tile, bias, c.values, c.rows, m)
+        if finish is not None:
+            if len(finish.addend):
+                tile = simd.add_rows(tile, finish.addend, c.rows, m)
+            if finish.ceiling:
+                tile = simd.rectified(tile, finish.ceiling)
         simd.store_rows(tile, c.values, c.rows, m)
 
 
@@ -100,6 +113,13 @@ def count_edge_rows(rows: int) -> int:
     return min(left_over + WIDE_MR if left_over + WIDE_MR <= 2 * EDGE_MR else left_over, rows)
 
 
+@inlined
+def finish_if(is_last: bool, finish: Finish | None) -> Finish | None:
+    if finish is None:
+        return None
+    return Finish(finish.addend[: len(finish.addend) * is_last], finish.ceiling if is_last else 0.0)
+
+
 @compiled
 def multiply(
     vectors: int,
@@ -109,6 +129,7 @@ def multiply(
     bias: Flat,
     upcoming: Flat,
     holds_pairs: bool | None = None,
+    finish: Finish | None = None,
 ) -> None:
     """The product, with an NR of so many vectors. With an empty `bias`, add it to `C` instead.
 
@@ -125,6 +146,7 @@ def multiply(
             b[start * nr :],
         )
         initial = bias[:0] if block else bias
+        last = finish_if(block == blocks - 1, finish)
         if vectors == MAX_VECTORS:
             edge = len(a.rows) - count_edge_rows(len(a.rows))
             a_tall = MatrixA(a.values, a.rows[:edge], a_block.columns)
@@ -132,15 +154,20 @@ def multiply(
             a_edge = MatrixA(a.values, a.rows[edge:], a_block.columns)
             c_edge = MatrixC(c.values, c.rows[edge:])
             multiply_tiles(
-                MAX_VECTORS, FULL_MR, a_tall, b_block, c_tall, initial, upcoming, holds_pairs
+                MAX_VECTORS, FULL_MR, a_tall, b_block, c_tall, initial, upcoming, holds_pairs, last
             )
+            nothing = upcoming[:0]
             multiply_tiles(
-                MAX_VECTORS, EDGE_MR, a_edge, b_block, c_edge, initial, upcoming[:0], holds_pairs
+                MAX_VECTORS, EDGE_MR, a_edge, b_block, c_edge, initial, nothing, holds_pairs, last
             )
         elif vectors == 1:
-            multiply_tiles(1, FULL_MR, a_block, b_block, c, initial, upcoming, holds_pairs)
+            multiply_tiles(1, FULL_MR, a_block, b_block, c, initial, upcoming, holds_pairs, last)
         elif MAX_VECTORS > 2:  # a constant, so a target with few registers compiles neither
             if vectors == 2:
-                multiply_tiles(2, FULL_MR, a_block, b_block, c, initial, upcoming, holds_pairs)
+                multiply_tiles(
+                    2, FULL_MR, a_block, b_block, c, initial, upcoming, holds_pairs, last
+                )
             else:
-                multiply_tiles(3, FULL_MR, a_block, b_block, c, initial, upcoming, holds_pairs)
+                multiply_tiles(
+                    3, FULL_MR, a_block, b_block, c, initial, upcoming, holds_pairs, last
+                )

@@ -75,4 +75,4 @@ def if_finite(usual: Plan, plan_fallback: Callable[[], Plan], threads: int) -> P
         flag = extras.cached("has non-finite", lambda: has_non_finite(given[1], threads))
         unless(flag, lambda: usual.run(*given, extras=extras), run_fallback, *given, extras=extras)
 
-    return usual.wrapped(run)
+    return usual._replace(run=run)

@@ -100,3 +100,13 @@ def flat_operand(array: np.ndarray) -> np.ndarray:
     flat = flat_result(array)
     flat.setflags(write=False)
     return flat
+
+
+def flat_or_empty(array: np.ndarray | None, dtype: np.dtype) -> np.ndarray:
+    """An optional operand. Kernels tell by its length whether it is there."""
+    return _absent(dtype) if array is None else flat_operand(array)
+
+
+@cache
+def _absent(dtype: np.dtype) -> np.ndarray:
+    return flat_operand(np.empty(0, dtype))

@@ -3,6 +3,7 @@
 None of them checks its indices, except under `NUMBA_BOUNDSCHECK=1`.
 """
 
+from numbaconv.cpu.simd import elementary
 from numbaconv.cpu.simd.aliases import Vector
 from numbaconv.cpu.simd.closures import (
     address_of,
@@ -45,6 +46,7 @@ from numbaconv.cpu.simd.tile import (
     add_row_or_rows,
     add_rows,
     add_rows_to,
+    rectified,
     shape_of,
     store_rows,
     zeros,

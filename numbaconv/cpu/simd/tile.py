@@ -13,6 +13,7 @@ from numbaconv.cpu.simd import target
 from numbaconv.cpu.simd.aliases import Builder, Context, Definition, Signature, Type, Value, Values
 from numbaconv.cpu.simd.memory import INDEX, Memory, broadcast, call, minimum, suffix
 from numbaconv.cpu.simd.target import lanes, tile_height
+from numbaconv.cpu.simd.vector import clamp
 
 
 class RegisterTile(types.Type):
@@ -202,6 +203,19 @@ def add_row_or_rows(
         return add_terms(builder, args[0], terms)
 
     return tile(tile, row, c, rows, types.intp), codegen
+
+
+@intrinsic
+def rectified(_: Context, tile: Type, ceiling: Type) -> Definition:
+    """`min(max(tile, 0), ceiling)`. A NaN stays one."""
+
+    def codegen(context: Context, builder: Builder, signature: Signature, args: Values) -> Value:
+        high = broadcast(builder, context.cast(builder, args[1], ceiling, tile.dtype), tile.lanes)
+        vectors = cgutils.unpack_tuple(builder, args[0])
+        zero = high.type(None)
+        return cgutils.pack_array(builder, [clamp(builder, each, zero, high) for each in vectors])
+
+    return tile(tile, ceiling), codegen
 
 
 @intrinsic

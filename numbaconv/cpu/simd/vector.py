@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from math import factorial, log
 
 from llvmlite import ir
 from numba import types
@@ -15,7 +14,6 @@ from numbaconv.cpu.simd.memory import INDEX, Memory, broadcast, call, lane_mask,
 from numbaconv.cpu.simd.target import lanes
 
 FUSABLE = ("contract",)  # a product and a sum may become one instruction; NaNs keep their meaning
-LOG_2 = 355 / 512, -2.1219444005469058e-4  # in two parts, the first of which multiplies exactly
 
 
 class SimdType(types.Type):
@@ -38,7 +36,7 @@ class VectorModel(models.PrimitiveModel):
         super().__init__(manager, vector, ir.VectorType(element, vector.lanes))
 
 
-def _define(
+def define(
     function: Callable[..., object], emit: Callable[..., Value], arity: int = 2, result: Type = None
 ) -> None:
     """Make `function` work on vectors, through `emit(builder, *vectors)`."""
@@ -62,7 +60,8 @@ def _define(
 
     if arity == 3:
         type_callable(function)(lambda _: lambda first, second, third: result_type(first))
-        lower_builtin(function, SimdType, types.Number, types.Number)(lower)
+        for others in types.Number, SimdType:
+            lower_builtin(function, SimdType, others, others)(lower)
         return
     if arity == 1:
         type_callable(function)(lambda _: lambda only: result_type(only))
@@ -100,54 +99,24 @@ def clamp(builder: Builder, x: Value, low: Value, high: Value) -> Value:
     return builder.select(builder.fcmp_ordered(">", x, high), high, x)
 
 
-def exponential(builder: Builder, x: Value) -> Value:
-    """`2**n * exp(r)`, where `x = n * log(2) + r`. Taylor's series gives `exp(r)`.
-
-    Within a factor of two of overflow it gives infinity, and for subnormal results zero.
-    """
-    fraction_bits, bias, terms = (
-        (23, 127, 8) if x.type.element == ir.FloatType() else (52, 1023, 14)
-    )
-
-    def multiply_add(value: Value, factor: Value, addend: Value) -> Value:
-        return builder.fadd(builder.fmul(value, factor, flags=FUSABLE), addend, flags=FUSABLE)
-
-    def constant(number: float) -> Value:
-        return x.type([number] * x.type.count)
-
-    x = clamp(builder, x, constant(-bias * log(2)), constant((bias + 1) * log(2)))
-    # Adding this rounds to an integer, and leaves the exponent of `2**n` in the lowest bits.
-    rounder = constant(1.5 * 2**fraction_bits + bias)
-    shifted = multiply_add(x, constant(1 / log(2)), rounder)
-    n, exponent = builder.fsub(shifted, rounder), _as_integers(builder, shifted)
-    power = builder.shl(exponent, exponent.type([fraction_bits] * x.type.count))
-    for part in LOG_2:
-        x = multiply_add(n, constant(-part), x)
-    series = constant(1 / factorial(terms - 1))
-    for degree in reversed(range(terms - 1)):
-        series = multiply_add(series, x, constant(1 / factorial(degree)))
-    return builder.fmul(series, builder.bitcast(power, x.type))
-
-
 for _plus in (operator.add, operator.iadd):
-    _define(_plus, lambda builder, *pair: builder.fadd(*pair, flags=FUSABLE))
-_define(operator.sub, lambda builder, *pair: builder.fsub(*pair, flags=FUSABLE))
-_define(operator.mul, lambda builder, *pair: builder.fmul(*pair, flags=FUSABLE))
-_define(operator.truediv, lambda builder, *pair: builder.fdiv(*pair))
-_define(operator.and_, lambda builder, *pair: builder.and_(*pair))
-_define(operator.lshift, lambda builder, *pair: builder.shl(*pair))
-_define(operator.or_, lambda builder, *pair: builder.or_(*pair))
-_define(operator.lt, lambda builder, *pair: builder.fcmp_ordered("<", *pair), 2, types.boolean)
-_define(operator.gt, lambda builder, *pair: builder.fcmp_ordered(">", *pair), 2, types.boolean)
-_define(operator.eq, lambda builder, *pair: builder.fcmp_ordered("==", *pair), 2, types.boolean)
-_define(operator.ne, _differ, 2, types.boolean)
-_define(operator.neg, lambda builder, x: builder.fneg(x), 1)
-_define(abs, absolute, 1)
-_define(primitives.clamp, clamp, 3)
-_define(primitives.exponential, exponential, 1)
-_define(primitives.where_positive, where_positive)
-_define(primitives.positive_part, positive_part, 1)
-_define(
+    define(_plus, lambda builder, *pair: builder.fadd(*pair, flags=FUSABLE))
+define(operator.sub, lambda builder, *pair: builder.fsub(*pair, flags=FUSABLE))
+define(operator.mul, lambda builder, *pair: builder.fmul(*pair, flags=FUSABLE))
+define(operator.truediv, lambda builder, *pair: builder.fdiv(*pair))
+define(operator.and_, lambda builder, *pair: builder.and_(*pair))
+define(operator.lshift, lambda builder, *pair: builder.shl(*pair))
+define(operator.or_, lambda builder, *pair: builder.or_(*pair))
+define(operator.lt, lambda builder, *pair: builder.fcmp_ordered("<", *pair), 2, types.boolean)
+define(operator.gt, lambda builder, *pair: builder.fcmp_ordered(">", *pair), 2, types.boolean)
+define(operator.eq, lambda builder, *pair: builder.fcmp_ordered("==", *pair), 2, types.boolean)
+define(operator.ne, _differ, 2, types.boolean)
+define(operator.neg, lambda builder, x: builder.fneg(x), 1)
+define(abs, absolute, 1)
+define(primitives.clamp, clamp, 3)
+define(primitives.where_positive, where_positive)
+define(primitives.positive_part, positive_part, 1)
+define(
     primitives.square_root,
     lambda builder, x: call(builder, f"llvm.sqrt.{suffix(x.type)}", x.type, x),
     1,
@@ -223,14 +192,14 @@ def add_to(_: Context, vector: Type, totals: Type, start: Type, count: Type) -> 
     return types.void(vector, totals, types.intp, types.intp), codegen
 
 
-def _as_integers(builder: Builder, vector: Value) -> Value:
+def as_integers(builder: Builder, vector: Value) -> Value:
     size = 32 if vector.type.element == ir.FloatType() else 64
     return builder.bitcast(vector, ir.VectorType(ir.IntType(size), vector.type.count))
 
 
 def larger_size(builder: Builder, left: Value, right: Value) -> Value:
     """The maximum of values that are not negative. As integers, a NaN is the largest of all."""
-    pair = [_as_integers(builder, each) for each in (left, right)]
+    pair = [as_integers(builder, each) for each in (left, right)]
     larger = call(builder, f"llvm.smax.{suffix(pair[0].type)}", pair[0].type, *pair)
     return builder.bitcast(larger, left.type)
 

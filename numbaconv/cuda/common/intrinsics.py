@@ -431,8 +431,8 @@ def _primitive(function: Callable, emit: Callable, typer: Callable, arity: int) 
 
 def _zero_where(relation: str, builder: Builder, *args: ir.Value) -> ir.Value:
     """The first argument, or zero if the last one has that relation to zero."""
-    value, gate, zero = args[0], args[-1], args[0].type(0)
-    return builder.select(builder.fcmp_ordered(relation, gate, zero), zero, value)
+    value, gate = args[0], args[-1]
+    return builder.select(builder.fcmp_ordered(relation, gate, gate.type(0)), value.type(0), value)
 
 
 def _square_root(builder: Builder, x: ir.Value) -> ir.Value:

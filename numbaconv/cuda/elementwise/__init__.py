@@ -5,6 +5,7 @@
     apply.py         stores a formula's results
     sums.py          adds them up by channel, in channels-last arrays
     plane_sums.py    the bias gradient of a channels-first array
+    elementary.py    the exponential, and the other functions that formulas call
     cross_entropy.py the loss and its gradient
 
 The formulas themselves are in `core/formulas/`.
@@ -12,7 +13,7 @@ The formulas themselves are in `core/formulas/`.
 
 from numbaconv.core.task import Pass, Plan, Planner, Task
 from numbaconv.cuda.common.layout import with_flat_pixels
-from numbaconv.cuda.elementwise import apply, cross_entropy, plane_sums, sums
+from numbaconv.cuda.elementwise import apply, cross_entropy, elementary, plane_sums, sums  # noqa: F401
 
 
 def plan_bias_gradient(task: Task, multiprocessors: int) -> Plan:

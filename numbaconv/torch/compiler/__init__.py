@@ -4,7 +4,8 @@ PyTorch turns a model into a graph of ATen operators with no mutation: for train
 both passes. `rewrite` edits that graph, and Inductor compiles what is left.
 
     replacement.py   convolutions and pools become numbaconv's operators
-    fusion.py        for inference, runs of them become segments, with their norms and activations
+    partition.py     for inference, runs of them become segments, with what lies between them
+    rules.py         each operator of a segment as a node of `numbaconv.graph`
     segments.py      the operator that runs a segment, as one list of launches
     layout.py        activations stay channels-last, wherever nobody can tell
     group_norm.py    a form of that operator which suits this order
@@ -22,13 +23,16 @@ from torch.fx import Graph, GraphModule
 
 from numbaconv.core.cache import digest_of_sources
 from numbaconv.torch import internals, translation
-from numbaconv.torch.compiler import freezing, fusion, layout, replacement
+from numbaconv.torch.compiler import freezing, layout, partition, replacement, rules
 from numbaconv.torch.compiler.group_norm import with_group_norm
 from numbaconv.torch.internals import Decompositions
 from numbaconv.torch.tensors import is_light_subclass, without_subclass
 
-KEPT_WHOLE = {*translation.RULES, *fusion.FUSIBLE}  # until `rewrite` has seen them
-SOURCES = digest_of_sources(Path(__file__).parents[1])  # for the key of Inductor's caches
+KEPT_WHOLE = {*translation.RULES, *rules.COMPOSITES}  # until `rewrite` has seen them
+# For the key of Inductor's caches, which hold the segments' text.
+SOURCES = b"".join(
+    digest_of_sources(Path(__file__).parents[2] / each) for each in ("torch", "graph")
+)
 
 
 def backend(
@@ -66,7 +70,7 @@ def rewrite(graph: Graph, decompositions: Decompositions) -> None:
     with internals.fake_mode_of(graph):
         replacement.use_kernels(graph)
         if not any(node.name.startswith("tangents") for node in graph.find_nodes(op="placeholder")):
-            fusion.make_segments(graph)
+            partition.make_segments(graph)
         replacement.decompose(graph, KEPT_WHOLE & decompositions.keys(), decompositions)
         followers = layout.keep_channels_last(graph)
         if not decompositions:

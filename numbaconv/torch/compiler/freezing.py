@@ -5,32 +5,39 @@ freeze_segments   after Inductor has folded its constants: each segment takes it
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import count
 from operator import attrgetter
 from typing import Any
 from weakref import WeakValueDictionary
 
+import numpy as np
 import torch
-from torch import Tensor
-from torch.fx import Graph, GraphModule
+from torch import Tensor, fx
+from torch.fx import GraphModule
 
 from numbaconv.core import arrays
 from numbaconv.core.arrays import Array
 from numbaconv.functional import repeats
-from numbaconv.nn.folding import fold
+from numbaconv.graph import Executor, Graph, optimise
 from numbaconv.torch import internals
 from numbaconv.torch.calls import Outputs, Tensors
+from numbaconv.torch.compiler import segments
 from numbaconv.torch.compiler.replacement import add_call
-from numbaconv.torch.compiler.segments import SEGMENT, Segment, SegmentCall, Step
 from numbaconv.torch.operators import LIBRARY
-from numbaconv.torch.tensors import as_array, as_dense
+from numbaconv.torch.tensors import CPU, as_array, as_dense, run_on
 
 
 class Frozen:
     """A segment that has its weights, and so its own recordings. The compiled function owns it."""
 
-    def __init__(self, segment: Segment) -> None:
-        self.segment, self.histories = segment, repeats.new_histories()
+    def __init__(self, graph: Graph) -> None:
+        self.executor, self.histories = Executor(optimise(graph)), repeats.new_histories()
+        # This one only gives shapes, so it lets go of the weights that have been folded.
+        outlines = {
+            name: np.broadcast_to(x.flat[0], x.shape) for name, x in graph.constants.items()
+        }
+        self.graph = replace(graph, constants=outlines)
         self.number = next(_numbers)
         _by_number[self.number] = self
 
@@ -70,52 +77,26 @@ def bind_weights(module: GraphModule, inputs: Sequence) -> list:
     return others
 
 
-def freeze_segments(graph: Graph) -> list[Frozen]:
+def freeze_segments(graph: fx.Graph) -> list[Frozen]:
     made = []
-    for node in graph.find_nodes(op="call_function", target=SEGMENT):
-        segment = Segment.decode(node.args[0])
+    for node in graph.find_nodes(op="call_function", target=segments.SEGMENT):
+        segment = segments.decode(node.args[0])
         inputs = dict(zip(segment.inputs, node.args[1], strict=True))
-        constants = {
-            name: attrgetter(each.target)(graph.owning_module)
-            for name, each in inputs.items()
-            if each.op == "get_attr"
-        }
+        others = {name: each for name, each in inputs.items() if each.op != "get_attr"}
         with internals.without_modes():
-            made.append(frozen := Frozen(_with_constants(segment, constants)))
+            constants = {
+                name: _copy_of(attrgetter(each.target)(graph.owning_module))
+                for name, each in inputs.items()
+                if name not in others
+            }
+            frozen = run_on(CPU, Frozen, replace(segment, inputs=[*others], constants=constants))
+        made.append(frozen)
         with internals.fake_mode_of(graph):
-            remaining = [inputs[name] for name in frozen.segment.inputs]
-            node.replace_all_uses_with(add_call(node, FROZEN_SEGMENT, frozen.number, remaining))
+            call = add_call(node, FROZEN_SEGMENT, frozen.number, [*others.values()])
+        node.replace_all_uses_with(call)
         graph.erase_node(node)
     graph.eliminate_dead_code()
     return made
-
-
-def _with_constants(segment: Segment, known: dict[str, Tensor]) -> Segment:
-    steps: list[Step] = []
-    constants: dict[str, Array] = {}
-    packed: dict[str, dict] = {}
-    for step in segment.steps:
-        if step.weights and known.keys() >= {*step.weights, *step.norm}:
-            weights = _folded(step, known)
-            names = [f"{step.result}.{kind}" for kind in ("weight", "bias")][: len(weights)]
-            constants.update(zip(names, weights, strict=True))
-            packed[step.result] = {}
-            step = step._replace(weights=names, norm=())
-        steps.append(step)
-    needed = {name for step in steps for name in step.operands}
-    inputs = [name for name in segment.inputs if name in needed]
-    return Segment(inputs, steps, segment.outputs, constants, packed)
-
-
-def _folded(step: Step, known: dict[str, Tensor]) -> list[Array]:
-    """The weight and any bias, with the norm in them, in memory of their own."""
-    weights = [_copy_of(known[name]) for name in step.weights]
-    if not step.norm:
-        return weights
-    weight, bias = weights[0], weights[1] if len(weights) > 1 else None
-    scale, shift = (_copy_of(known[name]) for name in step.norm)
-    groups, is_transposed = step.named_options["groups"], step.name == "conv_transpose"
-    return [*map(arrays.copy_of, fold(weight, bias, scale, shift, groups, is_transposed))]
 
 
 def _copy_of(tensor: Tensor) -> Array:
@@ -123,10 +104,10 @@ def _copy_of(tensor: Tensor) -> Array:
     return arrays.copy_of(as_array(dense))
 
 
-class FrozenCall(SegmentCall):
+class FrozenCall(segments.SegmentCall):
     @staticmethod
-    def find_segment(number: int) -> Segment:
-        return _by_number[number].segment
+    def find_segment(number: int) -> tuple[Graph, Executor]:
+        return _by_number[number].graph, _by_number[number].executor
 
 
 def _run(number: int, inputs: Tensors) -> Outputs:
@@ -134,7 +115,7 @@ def _run(number: int, inputs: Tensors) -> Outputs:
 
 
 def _fake(number: int, inputs: Tensors) -> list[Tensor]:
-    return _by_number[number].segment.allocate(inputs)
+    return segments.allocate(_by_number[number].graph, inputs)
 
 
 LIBRARY.define("frozen_segment(int number, Tensor[] inputs) -> Tensor[]")

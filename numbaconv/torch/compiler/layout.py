@@ -16,7 +16,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from numbaconv.torch import internals
 from numbaconv.torch.compiler.replacement import add_call, evaluate
-from numbaconv.torch.compiler.segments import SEGMENT, Segment
+from numbaconv.torch.compiler.segments import SEGMENT, are_images, decode
 from numbaconv.torch.operators import OPERATORS
 from numbaconv.torch.tensors import axis_order
 from numbaconv.torch.translation import value_of
@@ -47,7 +47,8 @@ def keep_channels_last(graph: Graph) -> list[Node]:
     orders, followers = Orders(graph), []
     for node in [*graph.nodes]:
         if node.target is SEGMENT:
-            pairs = zip(node.args[1], Segment.decode(node.args[0]).are_images, strict=True)
+            text, given = node.args
+            pairs = zip(given, are_images(decode(text), [*map(value_of, given)]), strict=True)
             inputs = [orders.channels_last(x, node) if is_image else x for x, is_image in pairs]
             node.update_arg(1, inputs)
             evaluate(node)

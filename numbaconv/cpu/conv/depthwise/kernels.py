@@ -15,9 +15,17 @@ taps, stride and dilation, which fix the terms of a patch.
 from collections.abc import Callable
 from functools import cache
 
+import numpy as np
+
 from numbaconv.cpu import simd
 from numbaconv.cpu.common.channelwise.runs import PixelRun, look_ahead, run_functions
-from numbaconv.cpu.common.epilogue import FlatEpilogue, finish_in_place
+from numbaconv.cpu.common.epilogue import (
+    FlatEpilogue,
+    ceiling_of,
+    finish_in_place,
+    fits_registers,
+    no_epilogue,
+)
 from numbaconv.cpu.conv.depthwise.patches import (
     Buffers,
     Geometry,
@@ -75,6 +83,7 @@ def _over_patches(
         block: int,
         tap_rows: int,
         visited: int,
+        ceiling: float,
     ) -> None:
         lanes, channels = simd.lanes_of(weights), geometry.channels if is_grouped else 1
         first = block * geometry.block_vectors
@@ -113,7 +122,7 @@ def _over_patches(
                     else:
                         patch = add_filtered(patch, pixels, picks, weights, at)
             if not is_weight:
-                store_patch(patch, own)
+                store_patch(simd.rectified(patch, ceiling) if ceiling else patch, own)
 
     @compiled
     def do_item(
@@ -123,7 +132,9 @@ def _over_patches(
         target: PixelRun,
         weights: Flat,
         item: int,
+        ceiling: float,
     ) -> None:
+        """`ceiling` is that of a ReLU for the results, or zero."""
         simd.keep_small()
         items, own, (_, height, width) = geometry.items, target.box, geometry.items.axes
         block, visited = item // len(items.own.boxes) % items.blocks, 0
@@ -158,7 +169,17 @@ def _over_patches(
                             origin,
                             column + run * across,
                         )
-                    do_patch(geometry, buffers, source, target, weights, block, tap_rows, visited)
+                    do_patch(
+                        geometry,
+                        buffers,
+                        source,
+                        target,
+                        weights,
+                        block,
+                        tap_rows,
+                        visited,
+                        ceiling,
+                    )
                     column, visited = column + results + across, visited + 2 * results
 
     return do_item
@@ -180,14 +201,16 @@ def correlating(pattern: Pattern) -> Kernel:
         buffers: Buffers,
     ) -> None:
         simd.keep_small()
-        items = geometry.items
+        items, ceiling = geometry.items, 0.0
+        if fits_registers(epilogue) and not len(epilogue.addend):
+            ceiling, epilogue = ceiling_of(epilogue), no_epilogue(epilogue)
         for item in take_jobs(part, items.total):
             needed = open_run(
                 source, buffers.source, items, items.outputs if is_backward else items.inputs, item
             )
             results = open_run(target, buffers.target, items, items.own, item)
             pack(needed)
-            do_item(geometry, buffers, needed, results, weights, item)
+            do_item(geometry, buffers, needed, results, weights, item, ceiling)
             finish_in_place(
                 results.values, epilogue, results.block_start + results.box.first * results.pitch
             )
@@ -222,6 +245,6 @@ def summing(pattern: Pattern, is_literal: bool) -> Kernel:
                 gradients = open_run(dy, buffers.target, items, items.outputs, item)
                 pack(inputs)
                 pack(gradients)
-                do_item(geometry, buffers, inputs, gradients, own, item)
+                do_item(geometry, buffers, inputs, gradients, own, item, np.float64(0))
 
     return parallel(sum_taps, f"depthwise_weights_{pattern}{'_literal' * is_literal}")

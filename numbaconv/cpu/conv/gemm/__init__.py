@@ -17,6 +17,7 @@ the indirect GEMM of XNNPACK (Dukhan, "The Indirect Convolution Algorithm", 2019
     item, job    one panel of one block; a run of items that one thread takes
     part         one thread's call of a kernel
     packing      copying into a buffer, in the layout that the microkernel reads fastest
+    prologue     what a network does to the source as it is packed: a norm, or a gate
     epilogue     what a layer does to a result as it is stored: a norm, a sum, an activation
     margin       padding that copies pixels, as "reflect" does. The input gradient is computed
                  there too, and added to the pixels that were copied.

@@ -8,7 +8,7 @@ Both correlate a *source* with the weights, to make a *target*. Along one axis:
 Only the tables of offsets differ between the two:
 
     for each block of target pixels, shared out among the threads:
-        pack the source pixels that it needs: padded, with channels innermost
+        pack the source pixels that it needs: through the prologue, padded, with channels innermost
         for each panel of NR target channels:
             C[m, n] = bias[n]
             for each tap group (usually there is one):
@@ -24,11 +24,20 @@ from typing import NamedTuple
 
 from numbaconv.cpu import simd
 from numbaconv.cpu.common.blocking import share_before
-from numbaconv.cpu.common.epilogue import FlatEpilogue, epilogue_from, is_active, scatter_finished
+from numbaconv.cpu.common.epilogue import (
+    FlatEpilogue,
+    ceiling_of,
+    epilogue_from,
+    fits_registers,
+    is_active,
+    no_epilogue,
+    scatter_finished,
+)
 from numbaconv.cpu.common.indirection import BlockView, list_pixels, pack_block
-from numbaconv.cpu.common.microkernel import MatrixA, MatrixC, multiply
+from numbaconv.cpu.common.microkernel import Finish, MatrixA, MatrixC, multiply
 from numbaconv.cpu.common.packing import scatter, scatter_add
 from numbaconv.cpu.common.panels import Panels, locate_panel
+from numbaconv.cpu.conv.gemm.prologue import FlatPrologue, has_prologue, pack_prepared
 from numbaconv.cpu.conv.gemm.tap_groups import TapGroups, list_rows
 from numbaconv.cpu.runtime.kernel import Flat, Part, Table, parallel, take_jobs
 
@@ -72,6 +81,7 @@ def correlate(
     weights: Flat,  # [panel, k, NR]
     biases: Flat,  # [panel, NR]
     target: Flat,
+    prologue: FlatPrologue,
     epilogue: FlatEpilogue,
     geometry: Geometry,
     buffers: Buffers,
@@ -86,6 +96,11 @@ def correlate(
     source_as_is, target_as_is = simd.same_type_or(source, sums), simd.same_type_or(target, sums)
     packed = source_as_is if source_view.in_place else buffers.source
     prefetched = target_as_is if prefetch.is_of_target else source_as_is
+    is_finished_in_registers = (
+        target_view.in_place and fits_registers(epilogue) and not tap_groups.accumulate
+    )
+    early = epilogue if is_finished_in_registers else no_epilogue(epilogue)
+    epilogue = no_epilogue(epilogue) if is_finished_in_registers else epilogue
     needs_pixels = tap_groups.accumulate or is_active(epilogue) or not target_view.in_place
     source_tables = buffers.source_offsets, buffers.source_slots
     last_block, pixels, rows = -1, 0, 0
@@ -94,7 +109,9 @@ def correlate(
         for item in range(geometry.job_bounds[job], geometry.job_bounds[job + 1]):
             block, panel = item // panels.total, item % panels.total
             is_new, last_block = block != last_block, block
-            if is_new and not source_view.in_place:
+            if is_new and has_prologue(prologue):
+                pack_prepared(source, source_view, block, *source_tables, packed, prologue)
+            elif is_new and not source_view.in_place:
                 pack_block(source, source_view, block, *source_tables, packed)
             if is_new and needs_pixels:
                 pixels = list_pixels(target_view, block, offsets, slots)
@@ -105,12 +122,13 @@ def correlate(
             bias = biases[panel * panels.width :]
             c_values = target_as_is[first_channel:] if target_view.in_place else sums
             all_rows, nothing = (offsets if target_view.in_place else slots)[:pixels], bias[:0]
+            finish = Finish(early.addend[first_channel:], ceiling_of(early))
             if tap_groups.accumulate:  # a product with K = 0 starts every output at the bias
                 a, c = (
                     MatrixA(a_values, all_rows, a_columns[:0]),
                     MatrixC(c_values, all_rows),
                 )
-                multiply(panels.vectors, a, nothing, c, bias, nothing, geometry.holds_pairs)
+                multiply(panels.vectors, a, nothing, c, bias, nothing, geometry.holds_pairs, finish)
                 bias = nothing  # with no bias, `multiply` adds to C
             next_block = (
                 int(len(prefetched) * share_before(target_view.blocks, block)) + prefetch.distance
@@ -124,9 +142,8 @@ def correlate(
                 b = weights[(panel * len(a_columns) + first_k) * panels.width :]
                 upcoming = prefetched[next_block + (panel * group_count + group) * prefetch.share :]
                 c = MatrixC(c_values, c_rows[:rows])
-                multiply(
-                    panels.vectors, a, b, c, bias, upcoming[: prefetch.share], geometry.holds_pairs
-                )
+                upcoming = upcoming[: prefetch.share]
+                multiply(panels.vectors, a, b, c, bias, upcoming, geometry.holds_pairs, finish)
 
             step = target_view.channel_step
             results = target[first_channel * step :]

@@ -17,6 +17,7 @@ from numbaconv.cpu.common.panels import Panels, WeightPacking
 from numbaconv.cpu.common.views import Access, ArrayView, pitch_for
 from numbaconv.cpu.conv.gemm import tap_groups
 from numbaconv.cpu.conv.gemm.correlate import Buffers, Geometry, Prefetch, correlate
+from numbaconv.cpu.conv.gemm.prologue import flat_prologue
 from numbaconv.cpu.runtime import limits
 from numbaconv.cpu.runtime.launch import Launch, flat_operand, flat_result
 from numbaconv.cpu.runtime.workspace import Buffer, Workspace
@@ -31,7 +32,14 @@ ENOUGH_ROWS = 192
 
 def plan(task: Task, threads: int, only_margins: bool = False) -> Plan:
     correlation = Correlation(task, threads, only_margins)
-    usual = Plan(correlation.run, correlation.workspace_bytes, correlation.macs, correlation.fuses)
+    usual = Plan(
+        correlation.run,
+        correlation.workspace_bytes,
+        correlation.macs,
+        fuses_epilogue=correlation.fuses,
+        fuses_prologue=correlation.source.has_vectors_of(correlation.dtype),
+        takes_pitch=correlation.fuses,
+    )
     if correlation.takes_any_weights or task.holds_pairs:  # pairs are checked before they are made
         return usual
     # The weights are checked on each call, and get another plan if one is not finite.
@@ -51,7 +59,7 @@ class Correlation:
         lengths = four_axes(problem.batch, target_shape[2:], 1)
 
         self.threads, self.dtype = threads, arrays.sum_dtype(task.results[0].dtype)
-        self.holds_pairs = task.holds_pairs
+        self.holds_pairs, self.has_prologue = task.holds_pairs, task.has_prologue
         self.channels = source_shape[1] // problem.groups
         self.panels = Panels.fit(problem.groups, target_shape[1] // problem.groups, self.dtype)
         source = ArrayView(
@@ -92,10 +100,11 @@ class Correlation:
         weights, biases = extras.cached(self.cache_key, lambda: self._pack(*weight_and_bias))
         source, target = flat_operand(source), flat_result(target)
         epilogue = flat_epilogue(extras.epilogue, self.dtype)
+        prologue = flat_prologue(extras.prologue, self.dtype)
         for launch in self.inside:
-            launch(source, weights, biases, target, epilogue)
+            launch(source, weights, biases, target, prologue, epilogue)
         for launch in self.margins:
-            launch(source, weights, self._no_bias, target, epilogue)
+            launch(source, weights, self._no_bias, target, prologue, epilogue)
 
     def _pack(self, weight: np.ndarray, bias: np.ndarray | None = None) -> tuple[np.ndarray, ...]:
         panels, size = self.panels, self.packing.size
@@ -114,7 +123,7 @@ class Correlation:
         problem: ConvProblem = task.problem
         source_lengths = four_axes(source.shape[0], source.shape[2:], 1)
         useful = self.useful = tap_groups.useful_share(source.accesses, source_lengths, lengths)
-        is_readable = source.is_readable(self.dtype)
+        is_readable = source.is_readable(self.dtype) and not task.has_prologue
         reads_no_padding = useful == 1 and problem.pads_with_zeros
         usual_cost = 1 + (PACKING_COST / self.panels.per_group if is_readable else 0)
         is_faster = useful < 1 and useful * (1 + GROUP_COST / self.channels) < usual_cost
@@ -157,7 +166,8 @@ class Correlation:
     ) -> Launch:
         lengths, panels = tuple(map(len, ranges)), self.panels
         parts, box = self._choose_box(lengths, target)
-        source = self.source if is_margin else self.source.with_line_copies(box, lengths[-1])
+        by_pixels = is_margin or self.has_prologue
+        source = self.source if by_pixels else self.source.with_line_copies(box, lengths[-1])
         source_table, target_table = Buffer(source.pixels(box)), Buffer(prod(box))
         workspace = Workspace(
             Buffers,

@@ -79,12 +79,8 @@ class Placeholder(AbstractArray, np.lib.mixins.NDArrayOperatorsMixin):
         copy[...] = self
         return copy
 
-    def with_strides(self, strides: Shape) -> "Placeholder":
-        return self.reinterpreted(self.shape, self.dtype, strides)
-
-    def reinterpreted(self, shape: Shape, dtype: np.dtype, strides: Shape) -> "Placeholder":
-        """Any view that starts where this one does."""
-        model = np.ndarray(shape, dtype, self._pages, self.place.offset, strides)
+    def with_strides(self, strides: Shape, shape: Shape | None = None) -> "Placeholder":
+        model = np.ndarray(shape or self.shape, self.dtype, self._pages, self.place.offset, strides)
         return Placeholder(self.recorder, self.allocation, model, self._pages)
 
     def dry_run(self, step: Any, operands: list, results: list) -> None:

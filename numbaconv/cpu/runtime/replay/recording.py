@@ -156,11 +156,7 @@ def _as_views(value: Any) -> Any:
 
 def _as_bits(array: Array) -> Array:
     """Unsigned integers, from the array's first element to its last."""
-    last = sum((size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True))
-    bits, shape = np.dtype(f"u{array.itemsize}"), (last // array.itemsize + 1,)
-    if isinstance(array, Placeholder):
-        return array.reinterpreted(shape, bits, (array.itemsize,))
-    return np.lib.stride_tricks.as_strided(array.view(bits), shape, (array.itemsize,))
+    return arrays.span(array).view(f"u{array.itemsize}")
 
 
 def _assign(target: np.ndarray, source: np.ndarray) -> None:

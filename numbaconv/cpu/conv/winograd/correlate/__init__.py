@@ -105,6 +105,5 @@ def plan(task: Task, tiling: Tiling, threads: int, plain: Plan) -> Plan:
         unless(counts[early_exit.IN_ALL :], lambda: None, reconsider, counts, *given, extras=extras)
 
     workspace_bytes = (stored_size + columns) * dtype.itemsize + workspace.bytes
-    return Plan(
-        run, workspace_bytes, tiling.macs, fuses_epilogue=tiling.target.has_vectors_of(dtype)
-    )
+    fuses = tiling.target.has_vectors_of(dtype)
+    return Plan(run, workspace_bytes, tiling.macs, fuses_epilogue=fuses, takes_pitch=fuses)

@@ -1,0 +1,1 @@
+"""The parts of perf/inference.py."""
