@@ -66,4 +66,6 @@ def export(model: torch.nn.Module, x: np.ndarray, folder: Path) -> None:
     with contextlib.chdir(folder), warnings.catch_warnings(action="ignore"):
         axes = {0: auto, 2: auto, 3: auto}
         torch.onnx.export(model, (example,), "model.onnx", dynamic_shapes=(axes,), verbose=False)
-        pnnx.export(model, "model.pt", example[:1], fp16=False)
+        # Once it has written ncnn's files, pnnx imports code that has RegNet's hyphens in names.
+        with contextlib.suppress(SyntaxError):
+            pnnx.export(model, "model.pt", example[:1], fp16=False)

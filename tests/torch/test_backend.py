@@ -398,7 +398,7 @@ def test_accelerated_and_exported_models(graphs, no_inductor):
     model, x = network().eval(), torch.randn(2, 4, 9, 8)
     for ours in accelerate(copy.deepcopy(model)), torch.export.export(model, (x,)).module():
         assert_infers_as(compiled(ours), model, x)
-    assert [len(steps_in(graph)) for graph in graphs] == [2, 2]
+    assert [len(steps_in(graph)) for graph in graphs] == [1, 1]
 
 
 @pytest.mark.parametrize("rank", [1, 2, 3])

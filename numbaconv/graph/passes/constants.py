@@ -33,6 +33,8 @@ def norm_into_weights(node: Node, rewrite: Rewrite) -> Node | None:
         return None
     if not all(node.inputs[role] in graph.constants for role in roles):
         return None
+    if not node.options.get("needs_batch", True):
+        return None  # `BatchNorm1d` would take an unbatched signal's samples for its channels
     like = graph.constants[node.inputs["weight"]]
     if like.itemsize < 4:  # a folded weight could overflow
         return None

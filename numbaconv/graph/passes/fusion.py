@@ -41,7 +41,7 @@ def norm_into_epilogue(node: Node, rewrite: Rewrite) -> Node | None:
         return None  # the norm will say what is wrong
     coefficients = {role: name for role, name in node.inputs.items() if role != "x"}
     shift = rewrite.graph.add("norm_shift", coefficients)
-    return _for_batches(conv, node).with_inputs(scale=scale, shift=shift)
+    return _for_batches(conv, node, rewrite.graph).with_inputs(scale=scale, shift=shift)
 
 
 @rule
@@ -69,7 +69,7 @@ def norm_into_prologue(node: Node, rewrite: Rewrite) -> Node | None:
     if not norm or not _suits(norm, node, rewrite.graph):
         return None
     inputs = {role if role == "x" else f"x_{role}": name for role, name in norm.inputs.items()}
-    conv = _for_batches(node, norm).with_inputs(**inputs)
+    conv = _for_batches(node, norm, rewrite.graph).with_inputs(**inputs)
     return conv.with_options(x_activation="relu") if "activation" in norm.options else conv
 
 
@@ -101,6 +101,9 @@ def _suits(norm: Node, conv: Node, graph: Graph) -> bool:
     return ndims is None or graph.constants[conv.inputs["weight"]].ndim in ndims
 
 
-def _for_batches(conv: Node, norm: Node) -> Node:
-    """Without a batch axis, the two layers would disagree on which axis has the channels."""
-    return conv.with_options(needs_batch=True) if "ndims" in norm.options else conv
+def _for_batches(conv: Node, norm: Node, graph: Graph) -> Node:
+    """A convolution may lack its batch axis, where the norm that it takes in would refuse that."""
+    if "ndims" not in norm.options:
+        return conv
+    unbatched = graph.constants[conv.inputs["weight"]].ndim - 1
+    return conv.with_options(needs_batch=unbatched not in norm.options["ndims"])
