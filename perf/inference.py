@@ -43,10 +43,11 @@ def backend(model: torch.nn.Module) -> Engine:
 def first_calls(ours: Engine, size: int) -> list[float]:
     """At new sizes, the first and the second call's time over a warm one's.
 
-    They are medians, which leave out a size that needs another kernel to be compiled.
+    The sizes are 32 apart, so that every layer's is new. The figures are medians, which leave out a
+    size that needs another kernel to be compiled.
     """
     ratios = []
-    for side in range(size + 8, size + 48, 8):
+    for side in size - 64, size - 32, size + 32, size + 64, size + 96:
         call = partial(ours, networks.photographs(side)[:1])
         first, second = seconds(call), seconds(call)
         ratios.append(np.array([first, second]) / best_times(call)[0])

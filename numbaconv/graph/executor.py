@@ -25,7 +25,8 @@ class Executor:
 
     def __init__(self, graph: Graph) -> None:
         self.graph, self.formulas = graph, Formulas(graph.device)
-        self._packed = {node.name: {} for node in graph.nodes if _has_fixed_weights(node, graph)}
+        fixed = (node for node in graph.nodes if _has_fixed_weights(node, graph))
+        self._packed: dict[Name, dict] = {node.name: {} for node in fixed}
         last_readers = {name: node.name for node in graph.nodes for name in node.inputs.values()}
         self._last_readers = {**last_readers, **dict.fromkeys(graph.outputs, "")}
 

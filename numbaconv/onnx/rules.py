@@ -51,7 +51,8 @@ def _conv_transpose(node: Source) -> Name:
 
 def _pool(operator: str, node: Source) -> Name:
     size = node.get("kernel_shape")
-    options = _window(node, len(size), size) | {"ceil_mode": bool(node.get("ceil_mode", 0))}
+    options = _window(node, len(size), size)
+    options["ceil_mode"] = bool(node.get("ceil_mode", 0))
     if operator == "avg_pool":
         options["count_include_pad"] = bool(node.get("count_include_pad", 0))
         if options["count_include_pad"] and options["ceil_mode"] and max(options["dilation"]) > 1:
@@ -82,7 +83,9 @@ def _gemm(node: Source) -> Name:
     is_transposed = node.get("transB", 0)
     weight = b if is_transposed else graph.add("transpose", {"x": b})
     matrix, row = node.constant(1), node.constant(2)
-    is_bias = matrix is not None and np.shape(row) == (matrix.shape[not is_transposed],)
+    is_bias = (
+        matrix is not None and row is not None and row.shape == (matrix.shape[not is_transposed],)
+    )
     if alpha == beta == 1 and (is_bias or not c):
         return graph.add("linear", {"x": x, "weight": weight, "bias": c})
     y = graph.add("times", {"x": graph.add("linear", {"x": x, "weight": weight})}, settings=[alpha])

@@ -41,7 +41,8 @@ class SizeFunction:
 
     def __call__(self, *inputs: np.ndarray) -> np.ndarray:
         named = dict(zip(filter(None, self.node.input), inputs, strict=True))
-        return np.asarray(self._evaluator.run(None, named)[0])
+        (result,) = self._evaluator.run(None, named)
+        return np.asarray(result)
 
     @cached_property
     def _evaluator(self) -> "onnx.reference.ReferenceEvaluator":

@@ -62,12 +62,11 @@ class ReferenceKernels(Kernels):
         for axis, sampling in enumerate(samplings, 2):
             outputs, pixels, weights = sampling.terms()
             sources, targets = (outputs, pixels) if is_backward else (pixels, outputs)
-            terms = np.moveaxis(x, axis, -1)[..., sources] * weights
-            sums = np.zeros(
-                (*terms.shape[:-1], sampling.length if is_backward else sampling.outputs)
-            )
-            np.add.at(sums, (..., targets), terms)
-            x = np.moveaxis(sums, -1, axis)
+            terms = (np.moveaxis(x, axis, -1)[..., sources] * weights).T
+            length = sampling.length if is_backward else sampling.outputs
+            sums = np.zeros((length, *terms.shape[1:]))
+            np.add.at(sums, targets, terms)
+            x = np.moveaxis(sums.T, -1, axis)
         return x
 
     def channel_sums(

@@ -44,10 +44,12 @@ def largest_box(lengths: Shape, fits: Callable[[Shape], bool]) -> Shape:
     for axis in reversed(range(len(lengths))):
         sizes = range(1, lengths[axis] + 1)
         outer, inner = box[:axis], box[axis + 1 :]
+        if len(sizes) == 1 or fits((*outer, lengths[axis], *inner)):
+            box[axis] = lengths[axis]
+            continue
         size = max(bisect_right(sizes, False, key=lambda size: not fits((*outer, size, *inner))), 1)
         box[axis] = _evened(lengths[axis], size)
-        if size < lengths[axis]:
-            break
+        break
     return tuple(box)
 
 

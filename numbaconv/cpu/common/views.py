@@ -11,7 +11,7 @@ For three outputs of two taps, the buffer holds these pixels:
 """
 
 from collections.abc import Sequence
-from functools import reduce
+from functools import lru_cache, reduce
 from math import prod
 from typing import NamedTuple
 
@@ -47,6 +47,7 @@ class Access(NamedTuple):
     mode: str
 
     @classmethod
+    @lru_cache(maxsize=32)  # a network has few kinds of window, and each plan asks for eight
     def forward(cls, window: Window) -> "Access":
         shifts = np.arange(window.size) * window.dilation - window.before
         return cls(shifts, np.zeros_like(shifts), window.stride, 1, window.mode)
@@ -66,6 +67,11 @@ class Access(NamedTuple):
     @property
     def span(self) -> int:
         return abs(self.shifts.item(-1) - self.shifts.item(0)) + 1
+
+    def stays_inside(self, length: int, outputs: int) -> bool:
+        """Whether so many outputs read no padding of a source of this length."""
+        end = (outputs - 1) // self.phases * self.stride + self.lowest_shift + self.span
+        return self.lowest_shift >= 0 and end <= length
 
     def segments(self, outputs: int, prefer_shared: bool) -> "Segments":
         """The layout of what so many consecutive outputs read."""

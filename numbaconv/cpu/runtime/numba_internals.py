@@ -6,6 +6,7 @@ Numba's version because of them.
 
 import pickle
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from importlib import import_module
 from typing import Any, TypeAlias
 from uuid import uuid4
@@ -93,19 +94,20 @@ class KernelCache(NullCache):
 class Pretyped(tuple):
     """A tuple that states its own type. Numba would spend microseconds on finding it, each call."""
 
-    def __init__(self, values: tuple) -> None:
-        self._numba_type_ = types.Tuple([*map(_type_of, values)])
+    @cached_property
+    def _numba_type_(self) -> types.Type:
+        """`typeof` takes a millisecond for a nested record, so remember it as a dispatcher does."""
+        key = tuple(map(_fingerprint, self))
+        if key not in _tuple_types:
+            _tuple_types[key] = types.Tuple([*map(typeof, self)])
+        return _tuple_types[key]
 
 
-_record_types: dict[tuple[type, bytes], types.Type] = {}
+_tuple_types: dict[tuple, types.Type] = {}
 
 
-def _type_of(value: object) -> types.Type:
-    """`typeof` takes a millisecond for a nested record, so remember it as a dispatcher does."""
-    if not isinstance(value, tuple):
-        return typeof(value)
-    key = type(value), compute_fingerprint(value)
-    return _record_types.get(key) or _record_types.setdefault(key, typeof(value))
+def _fingerprint(value: object) -> object:
+    return value if isinstance(value, types.Type) else (type(value), compute_fingerprint(value))
 
 
 typeof_impl.register(Pretyped, lambda value, _: value._numba_type_)

@@ -86,7 +86,8 @@ def _tail_series(degree: int) -> list[float]:
 
     domain = KNEE / (KNEE + FAR_TAIL), 1
     fit = np.polynomial.Chebyshev.interpolate(np.vectorize(over_bell_and_t), degree, domain)
-    return [0.0, *fit.convert(kind=np.polynomial.Polynomial, domain=(-1, 1)).coef.tolist()]
+    series = fit.convert(kind=np.polynomial.Polynomial, domain=(-1, 1))
+    return [0.0, *map(float, series.coef)]
 
 
 define(primitives.exponential, exponential, 1)

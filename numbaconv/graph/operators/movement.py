@@ -170,8 +170,8 @@ def resize(
     every: list = [1.0] * x.ndim if sizes is None else [*x.shape]
     for axis, value in zip(range(x.ndim) if axes is None else axes, given, strict=True):
         every[axis] = float(value) if sizes is None else int(value)
-    new = (None, every) if sizes is None else (every, None)
-    samplings = resizing.samplings_for(x.shape, *new, coordinates, rounding)
+    sizes, scales = (None, every) if sizes is None else (every, None)
+    samplings = resizing.samplings_for(x.shape, sizes, scales, coordinates, rounding)
     return resizing.resize(x, samplings, device=context.device)
 
 

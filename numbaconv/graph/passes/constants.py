@@ -38,7 +38,8 @@ def norm_into_weights(node: Node, rewrite: Rewrite) -> Node | None:
     like = graph.constants[node.inputs["weight"]]
     if like.itemsize < 4:  # a folded weight could overflow
         return None
-    given = {role: np.float64(arrays.to_host(graph.constants[node.inputs[role]])) for role in roles}
+    stored = {role: graph.constants[node.inputs[role]] for role in roles}
+    given = {role: arrays.to_host(each).astype(np.float64) for role, each in stored.items()}
     weight, scale, groups = given["weight"], given["scale"], node.options.get("groups", 1)
     by_group = weight.reshape(groups, len(weight) // groups, weight.shape[1], -1)
     by_filter = (groups, -1, 1, 1) if node.operator == "conv" else (groups, 1, -1, 1)

@@ -114,7 +114,7 @@ def _arithmetic(operator: str, node: Node, graph: Graph, name_of: Names) -> Name
 
 
 def _concat(node: Node, graph: Graph, name_of: Names) -> Name | None:
-    parts, axis = (*node.args, 0)[:2]
+    parts, axis = node.args[0], node.args[1] if len(node.args) > 1 else 0
     if node.kwargs or not _have_dtype_of(node, parts):
         return None
     return graph.add("concat", numbered([*map(name_of, parts)]), axis=axis % value_of(node).dim())

@@ -89,12 +89,15 @@ class Channelwise:
             return "a window's pixels lie too far apart for its buffers"
         return None
 
-    def cut(self, parts: int, visits: Shape) -> tuple[Items, Buffer]:
-        """The items, and a buffer for any run. A kernel's loops cover the shape `visits`."""
+    def cut(self, parts: int, visits: Shape, patch: int = 1) -> tuple[Items, Buffer]:
+        """The items, and a buffer for any run.
+
+        A kernel's loops cover the shape `visits`, and compute `patch` pixels at once.
+        """
         # A box holds at least a few windows, so that little is fetched twice.
         room = max(limits.BLOCK_BYTES // 3, 3 * self._least_bytes)
         blocks = self.blocks.images * self.blocks.in_image
-        share = prod(self.lengths) * blocks // (4 * parts if parts > 1 else 1)
+        share = max(prod(self.lengths) * blocks // (4 * parts if parts > 1 else 1), patch)
         sizes = largest_box(
             self.lengths, lambda box: prod(box) <= share and self._buffer_bytes(box) <= room
         )

@@ -121,7 +121,7 @@ def _lay_out(
     )
     vectors = ChannelVectors(task, split.blocks.groups, threads)
     parts = limits.parts_for(prod(problem.input_shape) * limits.MOVE_COST + problem.macs, threads)
-    items, run_buffer = split.cut(parts, split.lengths)
+    items, run_buffer = split.cut(parts, split.lengths, patch=2 * pattern.results)
     _, layer_taps, row_taps, _ = four_axes(1, problem.weight_shape[2:], 1)
     geometry = Geometry(
         items,

@@ -42,6 +42,10 @@ class TapGroups(NamedTuple):
 
 
 def by_phase(accesses: Sequence[Access], channels: int) -> TapGroups:
+    if all(access.phases == 1 for access in accesses):  # the usual case, which is quick to plan
+        taps = prod(len(access.shifts) for access in accesses)
+        outputs = _table(np.zeros((1, AXES)), *EVERYWHERE)
+        return TapGroups(outputs, np.arange(taps), np.array([0, taps * channels]), False)
     phases = _for_each_tap([access.phase_of_tap for access in accesses])
     order = np.lexsort(phases.T[::-1])
     phases = phases[order]
@@ -67,8 +71,11 @@ def useful_share(accesses: Sequence[Access], source_lengths: Shape, target_lengt
     """The share of all taps of all outputs that do not fall on padding."""
     share = 1.0
     for access, source_length, length in zip(accesses, source_lengths, target_lengths, strict=True):
-        starts, stops = np.clip(_outputs_inside(access, source_length), 0, length)
-        share *= float(np.mean(stops - starts)) / length
+        if not access.stays_inside(source_length, length):
+            starts, stops = np.minimum(
+                np.maximum(_outputs_inside(access, source_length), 0), length
+            )
+            share *= int((stops - starts).sum()) / (len(starts) * length)
     return share
 
 
