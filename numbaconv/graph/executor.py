@@ -18,6 +18,7 @@ from numbaconv.core.problem import Shape
 from numbaconv.functional.formulas import Formulas
 from numbaconv.graph.nodes import Graph, Name, Node
 from numbaconv.graph.operators import OPERATORS, Context
+from numbaconv.graph.operators.movement import VIEWS
 
 
 class Executor:
@@ -29,6 +30,7 @@ class Executor:
         self._packed: dict[Name, dict] = {node.name: {} for node in fixed}
         last_readers = {name: node.name for node in graph.nodes for name in node.inputs.values()}
         self._last_readers = {**last_readers, **dict.fromkeys(graph.outputs, "")}
+        self._are_shared = _are_outputs_shared(graph)
 
     def __reduce__(self) -> tuple[type, tuple[Graph]]:
         """Packed weights suit only this process. A copy makes its own."""
@@ -41,15 +43,17 @@ class Executor:
         places = Places(graph, inputs[0], dict(zip(graph.outputs, out, strict=False)))
         with arrays.device_of(inputs[0]):
             for node in graph.nodes:
-                values[node.name] = self._run_node(node, values, places)
+                try:
+                    values[node.name] = self._run_node(node, values, places)
+                except ValueError as error:
+                    error.add_note(f"in the node {node}")
+                    raise
                 places.release(node)
                 for name in {*node.inputs.values()}:
                     if self._last_readers[name] == node.name:
                         del values[name]
-            return [
-                self._deliver(name, values[name], target)
-                for name, target in zip_longest(graph.outputs, out)
-            ]
+            outputs = (values[name] for name in graph.outputs)
+            return [_deliver(*each) for each in zip_longest(outputs, self._are_shared, out)]
 
     def _run_node(self, node: Node, values: dict[Name, Array], places: "Places") -> Array:
         given = {role: values[name] for role, name in node.inputs.items()}
@@ -58,14 +62,6 @@ class Executor:
         context = Context(self.formulas, self._packed.get(node.name), partial(places.target, node))
         result = OPERATORS[node.operator](context, **given, **node.options)
         return places.fill(node, result)
-
-    def _deliver(self, name: Name, value: Array, target: Array | None) -> Array:
-        """An output, which the caller may overwrite."""
-        if target is None:
-            return arrays.copy_of(value) if name in self.graph.constants else value
-        if value is not target:
-            target[...] = value
-        return target
 
 
 class Places:
@@ -119,3 +115,25 @@ class Places:
 def _has_fixed_weights(node: Node, graph: Graph) -> bool:
     weights = [name for role, name in node.inputs.items() if role in ("weight", "bias")]
     return bool(weights) and all(name in graph.constants for name in weights)
+
+
+def _are_outputs_shared(graph: Graph) -> list[bool]:
+    """For each output, whether it may lie in an input, a constant or an earlier output."""
+    memory = {name: {name} for name in (*graph.inputs, *graph.constants)}
+    taken, are_shared = set(memory), []
+    for node in graph.nodes:
+        own = memory[node.inputs["x"]] if node.operator in VIEWS else {node.name}
+        memory[node.name] = own | {node.place.buffer} if node.place else own
+    for name in graph.outputs:
+        are_shared.append(not taken.isdisjoint(memory[name]))
+        taken |= memory[name]
+    return are_shared
+
+
+def _deliver(value: Array, is_shared: bool, target: Array | None) -> Array:
+    """An output, which the caller may overwrite."""
+    if target is None:
+        return arrays.copy_of(value) if is_shared else value
+    if value is not target:
+        target[...] = value
+    return target

@@ -46,13 +46,16 @@ class BatchNorm(FusibleLayer):
         momentum: float | None = 0.1,
         affine: bool = True,
         track_running_stats: bool = True,
+        *,
+        bias: bool = True,
     ) -> None:
         self.num_features = channels = options.integer("num_features", num_features, 1)
         self.eps = options.number("eps", eps)
         self.momentum = None if momentum is None else options.number("momentum", momentum, 1)
         affine = options.flag("affine", affine)
         self.weight = Parameter(np.ones(channels, np.float32)) if affine else None
-        self.bias = Parameter(np.zeros(channels, np.float32)) if affine else None
+        has_bias = options.flag("bias", bias) and affine
+        self.bias = Parameter(np.zeros(channels, np.float32)) if has_bias else None
         if options.flag("track_running_stats", track_running_stats):
             self.buffers = STATISTICS
             self.running_mean: Array = np.zeros(channels, np.float32)
@@ -163,7 +166,13 @@ class GroupNorm(FusibleLayer):
     _members: ClassVar = {"weight": Parameter | None, "bias": Parameter | None}
 
     def __init__(
-        self, num_groups: int, num_channels: int, eps: float = 1e-5, affine: bool = True
+        self,
+        num_groups: int,
+        num_channels: int,
+        eps: float = 1e-5,
+        affine: bool = True,
+        *,
+        bias: bool = True,
     ) -> None:
         self.num_groups = groups = options.integer("num_groups", num_groups, 1)
         self.num_channels = channels = options.integer("num_channels", num_channels, 1)
@@ -173,7 +182,8 @@ class GroupNorm(FusibleLayer):
             )
         self.eps, affine = options.number("eps", eps), options.flag("affine", affine)
         self.weight = Parameter(np.ones(channels, np.float32)) if affine else None
-        self.bias = Parameter(np.zeros(channels, np.float32)) if affine else None
+        has_bias = options.flag("bias", bias) and affine
+        self.bias = Parameter(np.zeros(channels, np.float32)) if has_bias else None
 
     def _forward(self, x: Array, then: Epilogue) -> tuple[Array, Kept]:
         x, groups = arrays.channels_last(x) if x.ndim > 2 else x, self.num_groups

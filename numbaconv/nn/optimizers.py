@@ -285,6 +285,10 @@ class AdamW(Adam):
     def _decay(self) -> tuple[float, float]:
         return 0, 1 - self.lr * self.weight_decay
 
+    def state_dict(self) -> dict[str, np.ndarray]:
+        """With one more key, so that it and `Adam` refuse each other's."""
+        return super().state_dict() | {"decoupled_weight_decay": np.array(1)}
+
 
 def _check(parameter: Parameter) -> None:
     data, grad = parameter.data, parameter.grad

@@ -30,8 +30,9 @@ class Model(NamedTuple):
 
 
 def read(path: str | os.PathLike) -> Model:
+    file = Path(path)  # its `TypeError` is no fault of a file
     try:
-        return _read(Path(path))
+        return _read(file)
     except FAULTS as error:
         raise ValueError(f"{path} is damaged, or is no ONNX model: {error}") from None
 

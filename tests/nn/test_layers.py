@@ -306,3 +306,14 @@ def test_an_infinite_parameter_stays_so(optimizer):
     mask.grad = np.zeros(2)
     optimizer([mask]).step()
     assert mask.data.tolist() == [-np.inf, 1]
+
+
+@pytest.mark.parametrize(("kind", "sizes"), [(nn.BatchNorm2d, [4]), (nn.GroupNorm, [2, 4])])
+def test_a_norm_with_a_weight_and_no_bias(kind, sizes, random):
+    layer, usual = kind(*sizes, bias=False), kind(*sizes)
+    layer.weight.data[:] = usual.weight.data[:] = 1, 2, 3, 4
+    x = random.standard_normal((2, 4, 3, 3), np.float32)
+    assert layer.parameters() == [layer.weight]
+    for each in layer, layer.freeze():
+        assert_close(each(x), usual(x))
+    nn.check_gradients(layer, x)

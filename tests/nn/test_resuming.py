@@ -70,3 +70,10 @@ def test_a_state_that_does_not_fit_changes_nothing(change, message):
     with pytest.raises(ValueError, match="missing keys"):
         optimizer.load_state_dict(nn.SGD(model.parameters()).state_dict())
     np.testing.assert_equal(optimizer.state_dict(), before)
+
+
+@pytest.mark.parametrize(("saved", "loaded"), [(nn.Adam, nn.AdamW), (nn.AdamW, nn.Adam)])
+def test_adam_and_adamw_refuse_each_others_state(saved, loaded):
+    parameters = network(0).parameters()
+    with pytest.raises(ValueError, match="decoupled_weight_decay"):
+        loaded(parameters).load_state_dict(saved(parameters).state_dict())

@@ -1,6 +1,7 @@
 """What `load_onnx` takes and refuses, and how its result is called."""
 
 import pickle
+from itertools import combinations, starmap
 
 import numpy as np
 import onnx
@@ -160,3 +161,36 @@ def test_onnx_is_imported_only_when_it_is_needed():
             print(error)
     """
     assert "extra `onnx`" in run_python(code)
+
+
+def test_no_output_shares_memory_with_an_input_or_another(write, inputs):
+    path = write("""
+        model (float[n, 4, h, w] x) => (
+            float[n, 8, h, w] joined, float[n, 4, h, w] a, float[n, 4, h, w] again,
+            float[n, 4, w, h] turned, float[n, m] flat, float[n, 4, h, w] same
+        ) {
+            a = Conv <pads = [1, 1, 1, 1]> (x, weight)
+            b = Conv <pads = [1, 1, 1, 1]> (a, weight)
+            joined = Concat <axis = 1> (a, b)
+            again = Identity (a)
+            turned = Transpose <perm = [0, 1, 3, 2]> (b)
+            flat = Flatten (x)
+            same = Identity (x)
+        }
+    """)
+    frozen, x = nc.load_onnx(path), inputs[0]
+    for _ in range(3):
+        assert not any(starmap(np.shares_memory, combinations((x, *frozen(x)), 2)))
+    assert_as_reference(frozen, path, [x])
+
+
+def test_a_model_in_memory_is_no_path(write):
+    for given in onnx.load(path := write()), path.read_bytes():
+        with pytest.raises(TypeError, match=r"^.{,200}PathLike.{,200}$"):
+            nc.load_onnx(given)
+
+
+def test_an_error_names_its_node(write, inputs):
+    x, mask = inputs
+    with pytest.raises(ValueError, match=r"in the node multiply\w* = "):
+        nc.load_onnx(write())(x, mask[:, :, 1:])

@@ -14,6 +14,11 @@ from numbaconv.functional import resizing
 from numbaconv.graph.operators.context import Context, operator
 
 Sizes = Sequence[int]
+# The operators whose result may be their `x`, or a view of it.
+VIEWS = {
+    *("expect", "reshape", "flatten", "as_matrix", "squeeze", "unsqueeze", "transpose"),
+    *("slice", "crop", "resize", "upsample"),
+}
 
 
 @operator
