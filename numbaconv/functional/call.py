@@ -40,6 +40,8 @@ class Step:
         self.task, self.is_dense = _task_for(pass_, problem, layouts, results, precision)
         self.algorithm = algorithm
         self.extras = NO_EXTRAS
+        if str(algorithm) != "auto":  # refuse a wrong one before any step has run
+            dispatch.choose(device, self.task, algorithm)
 
     @property
     def choice(self) -> dispatch.Choice:

@@ -79,7 +79,9 @@ def _gemm(node: Source) -> Name:
     """`alpha * A @ B + beta * C`, where `A` and `B` may come transposed."""
     graph, (a, b), c = node.graph, map(node.value, (0, 1)), node.value(2)
     alpha, beta = node.get("alpha", 1.0), node.get("beta", 1.0)
-    x = graph.add("transpose", {"x": a}) if node.get("transA", 0) else a
+    x = a
+    if node.get("transA", 0) and node.ndim(0) > 1:
+        x = graph.add("transpose", {"x": a}, order=[*range(node.ndim(0) - 2), -1, -2])
     is_transposed = node.get("transB", 0)
     weight = b if is_transposed else graph.add("transpose", {"x": b})
     matrix, row = node.constant(1), node.constant(2)

@@ -16,7 +16,9 @@ from numbaconv.profiling.checking import ReferenceKernels
 from tests.helpers import MODES, ORDERS, TOLERANCES, assert_close, dtype_named, on_device
 
 LANES = simd.lanes(4)
-PRIVATE_PASSES = {Pass.APPLY, Pass.FORMULA_SUM, Pass.CROSS_ENTROPY}  # no public function has these
+CPU_ONLY = {Pass.RESIZE, Pass.SOFTMAX}
+# No public function has these.
+PRIVATE_PASSES = {Pass.APPLY, Pass.FORMULA_SUM, Pass.CROSS_ENTROPY, *CPU_ONLY}
 WIDTHS = range(1, simd.MAX_VECTORS + 1)
 
 
@@ -329,7 +331,8 @@ def test_cross_entropy_of_values_that_are_not_finite(device):
 
 def test_every_device_serves_every_pass():
     for device in filter(lambda device: device.available, nc.devices()):
-        assert {pass_ for each in device.algorithms for pass_ in each.planners} == set(Pass)
+        served = {pass_ for each in device.algorithms for pass_ in each.planners}
+        assert served == set(Pass) - (set() if device.name == "cpu" else CPU_ONLY)
 
 
 @pytest.mark.parametrize("wrong", [np.nan, np.inf, 1.001])

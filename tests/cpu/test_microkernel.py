@@ -10,7 +10,7 @@ import pytest
 from llvmlite import binding
 from numba import njit
 
-from numbaconv.cpu.common.microkernel import FULL_MR, MatrixA, MatrixC, multiply_tiles
+from numbaconv.cpu.common.microkernel import FULL_MR, Finish, MatrixA, MatrixC, multiply_tiles
 from numbaconv.cpu.simd import target
 
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
@@ -22,9 +22,11 @@ def assembly(triple, cpu, features, dtype, vectors):
     target.TARGET = target.find_target(triple, features)
     multiply_tiles.py_func.__globals__["PREFETCHES"] = target.TARGET.prefetches
     kernel = njit(multiply_tiles.py_func, _nrt=False)
-    caller = njit(lambda a, b, c: kernel(vectors, FULL_MR, a, b, c, b, b, None), _nrt=False)
+    caller = njit(
+        lambda a, b, c, finish: kernel(vectors, FULL_MR, a, b, c, b, b, None, finish), _nrt=False
+    )
     values, table = np.empty(0, dtype), np.empty(0, np.int64)
-    operands = MatrixA(values, table, table), values, MatrixC(values, table)
+    operands = MatrixA(values, table, table), values, MatrixC(values, table), Finish(values, 6.0)
     caller.compile(tuple(map(caller.typeof_pyval, operands)))
     text = kernel.inspect_llvm(kernel.signatures[0])
     module = binding.parse_assembly(re.sub(r"(?m)^target .*", "", text))
