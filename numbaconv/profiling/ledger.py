@@ -10,10 +10,17 @@ from typing import Any
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from numbaconv.core.arrays import Array
-from numbaconv.core.formulas import Formula
+from numbaconv.core.formulas import Formula, activations
 from numbaconv.core.problem import ConvProblem
 from numbaconv.core.task import Pass, Task
 from numbaconv.functional.call import Step
+
+# Each counts as one function, however it is computed.
+ACTIVATIONS = {
+    *(activations.relu6, activations.leaky_relu, activations.hardsigmoid, activations.hardswish),
+    *(activations.tanh, activations.sigmoid, activations.silu),
+    *(activations.gelu, activations.tanh_gelu),
+}
 
 
 @dataclass
@@ -110,6 +117,8 @@ class _OperationCounter(NDArrayOperatorsMixin):
 
 @cache
 def operations_in(formula: Formula) -> int:
+    if formula in ACTIVATIONS:
+        return 1
     counter = _OperationCounter()
     formula(*[counter] * len(signature(formula).parameters))
     return counter.operations

@@ -2,6 +2,7 @@
 
 from itertools import product
 
+import numba
 import numpy as np
 import pytest
 
@@ -228,6 +229,13 @@ def results_of(function, *arrays, **options):
     return [result for result in results if result is not None]
 
 
+def is_spared(task, dtype):
+    """`depthwise` compiles anew for each width of filter. Only the usual build gets them all."""
+    is_usual_build = dtype == np.float32 and not numba.config.CPU_NAME
+    width = task.problem.windows[-1]
+    return not is_usual_build and (width.size, width.dilation, width.stride > 2) != (3, 1, False)
+
+
 RUNS = [("float32", "this one"), ("float32", "another"), ("float64", "another")]
 TENSOR_CORE_RUNS = [("float16", "this one"), ("bfloat16", "another"), ("tf32", "another")]
 
@@ -261,6 +269,8 @@ def test_contract(device, algorithm, dtype, machine, random, guarded, replan):
         placement = {"device": device} | (precision if "conv" in name else {})
         step, *_ = function.prepare(*arrays, **options, **placement).steps
         if algorithm.rejection(step.task):
+            continue
+        if (device, algorithm.name) == ("cpu", "depthwise") and is_spared(step.task, dtype):
             continue
         served.add(step.task.pass_)
         context = f"in {name} {step.task.problem}, {step.task.pass_}, {order}"

@@ -53,7 +53,7 @@ def bias_gradient(dy):
 @each_shape
 def test_formulas_keep_to_the_budget(shape, random):
     x = nc.channels_last(random.random(shape, np.float32))
-    mean, settings = random.random(shape[1], np.float32), [np.ones(256, np.float32)] * 7
+    mean, settings = random.random(shape[1], np.float32), [np.ones(256, np.float32)] * 8
     apply, update = nc.trace(elementwise.apply), nc.trace(elementwise.update)
     assert_within_budget(apply(activations.relu, [x]), x, x)
     assert_within_budget(apply(batch_norm.normalise, [x], [mean] * 3), x, x)

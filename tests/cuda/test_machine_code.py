@@ -84,7 +84,7 @@ def launch_formulas(x):
     elementwise.apply(batch_norm.normalise_add_relu, [x, x], [ones] * 3, "emulator")
     elementwise.channel_sums(batch_norm.normalise_sums, 2, [x, x], [ones], "emulator")
     losses.cross_entropy(x, np.zeros(x[:, 0].shape, np.int64), "emulator")
-    elementwise.update(updates.adam, [x] * 4, [ones] * 7, [x.copy("K")] * 3, "emulator")
+    elementwise.update(updates.adam, [x] * 4, [ones] * 8, [x.copy("K")] * 3, "emulator")
 
 
 def every_launch(dtype):

@@ -178,7 +178,8 @@ def test_each_call_is_as_it_would_be_alone(shares_arena, request, monkeypatch, t
         return [outcome(case, random, frozen) for case in sequence(seed)]
 
     for seed in seeds(request, range(shares_arena, 24, 2)):
-        before, kept = len(replays), model.freeze()
+        kept = model.freeze()
+        before = len(replays)
         alone = outcomes(seed, "0", model.freeze)
         assert len(replays) == before
         in_turn = outcomes(seed, "1", lambda kept=kept: kept)

@@ -313,3 +313,13 @@ def test_a_layer_that_works_in_place_passes_the_check():
     report = nc.profile(model, (1, 2, 4, 4), measure=False, check=True).to_dict()
     assert [layer["kind"] for layer in report["layers"]] == ["tanh", "halved", "halved", "add"]
     assert report["total"]["error"] < 1e-5
+
+
+def test_activations_group_norm_and_resizing_are_counted_and_checked():
+    kinds = nn.ReLU6, nn.LeakyReLU, nn.Sigmoid, nn.Hardsigmoid, nn.Hardswish, nn.SiLU, nn.GELU
+    others = nn.GroupNorm(2, 4), nn.Upsample(scale_factor=2, mode="bilinear")
+    model = nn.Sequential(*(kind() for kind in kinds), *others)
+    rows = nc.profile(model, (2, 4, 5, 3), check=True).to_dict()["layers"]
+    assert [row["flops"] for row in rows[: len(kinds)]] == [2 * 4 * 5 * 3] * len(kinds)
+    assert all(row["flops"] and row["backward_flops"] and not row["uncounted"] for row in rows)
+    assert max(row["error"] for row in rows) < 1e-5
