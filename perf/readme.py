@@ -20,7 +20,13 @@ INSIDE = [
     "Backend, against Inductor or eager",
     "Both with freezing",
 ]
-IMAGE_PEERS, ONNX = "OpenCV and SciPy", "ONNX Runtime"
+ENGINES = "ONNX Runtime", "OpenVINO", "ncnn"
+INFERENCE = [
+    "`load_onnx`, against the best of ONNX Runtime, OpenVINO and ncnn",
+    "Batch 1",
+    "Batch 8",
+]
+IMAGE_PEERS = "OpenCV and SciPy"
 LINES = [  # the work, its peer, and its groups in the report
     ("3x3 convolutions, all three passes", "PyTorch", ["3x3"]),
     ("Other dense convolutions; unusual layers", "PyTorch", ["other dense", "other layers"]),
@@ -31,11 +37,6 @@ LINES = [  # the work, its peer, and its groups in the report
         "A training step of `simple_cnn`; ResNet-18",
         "PyTorch",
         ["simple_cnn training step", "resnet18 training step"],
-    ),
-    (
-        "Inference of VGG-16; ResNet-18; ResNet-50",
-        ONNX,
-        ["vgg16 inference", "resnet18 inference", "resnet50 inference"],
     ),
 ]
 
@@ -65,6 +66,14 @@ def _backends_ratio(row: Row) -> float:
     return min(row["eager"], row["Inductor"]) / row["backend"]
 
 
+def inference() -> Iterator[list[str]]:
+    rows = json.loads((ROOT / "perf/results/inference.json").read_text())["rows"]
+    for network in dict.fromkeys(row["network"] for row in rows):
+        times = [row["seconds"] for row in rows if row["network"] == network]
+        ratios = (min(map(each.get, ENGINES)) / each["numbaconv"] for each in times)
+        yield [network, *(f"{each:.1f}x" for each in ratios)]
+
+
 def figures() -> str:
     runs = [
         json.loads((ROOT / "perf/results" / name).read_text())["rows"] for name in RUNS.values()
@@ -77,8 +86,9 @@ def figures() -> str:
     losses = [f"{sum(ratio(row) < SLOW for row in rows)} of {len(rows)}" for rows in runs]
     lines.append([f"Cases under {SLOW}x", "", *losses])
     lines.append(["The worst case", "", *(f"{min(map(ratio, rows)):.2f}x" for rows in runs)])
-    tables = table(["Work", "Against", *RUNS], lines), table(INSIDE, [*inside_pytorch()])
-    return "\n{}\n{}\n".format(*tables)
+    kernels = table(["Work", "Against", *RUNS], lines)
+    networks = table(INFERENCE, [*inference()]), table(INSIDE, [*inside_pytorch()])
+    return "\n{}\n{}\n{}\n".format(kernels, *networks)
 
 
 def main(

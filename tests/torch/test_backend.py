@@ -394,6 +394,31 @@ def test_any_size_with_one_graph(graphs, no_inductor):
     assert len(graphs) == 2
 
 
+@pytest.mark.parametrize(("batch", "side"), [(1, 1), (3, 2), (11, 1)])
+def test_a_classifier_is_one_segment_with_its_head(batch, side, graphs, no_inductor):
+    model = nn.Sequential(
+        *(nn.Conv2d(3, 8, 1), nn.AdaptiveAvgPool2d(side), nn.Flatten(), nn.Dropout()),
+        *(nn.Linear(8 * side**2, 9), nn.BatchNorm1d(9), nn.ReLU(), nn.Linear(9, 5)),
+    ).eval()
+    assert_infers_as(compiled(model), model, torch.randn(batch, 3, 6, 6))
+    (nodes,) = steps_in(graphs[0])
+    assert [node.operator for node in nodes].count("linear") == 2
+
+
+def test_features_that_leave_a_head_stay_a_view(no_inductor):
+    conv, linear = nn.Conv2d(3, 8, 6), nn.Linear(8, 5)
+
+    def with_features(x):
+        features = conv(x).flatten(1)
+        return linear(features), features, features.view(-1, 8, 1, 1)
+
+    x = torch.randn(2, 3, 6, 6)
+    assert_infers_as(ours := compiled(with_features), with_features, x)
+    with torch.no_grad():
+        _, features, images = ours(x)
+    assert features.data_ptr() == images.data_ptr()
+
+
 def test_accelerated_and_exported_models(graphs, no_inductor):
     model, x = network().eval(), torch.randn(2, 4, 9, 8)
     for ours in accelerate(copy.deepcopy(model)), torch.export.export(model, (x,)).module():

@@ -36,11 +36,11 @@ def rule_for(node: Node, is_in_segment: Callable[[Node], bool]) -> Rule | None:
         return None
     tensors = [*map(value_of, node.all_input_nodes)]
     result = value_of(node)[0] if has_pair and value_of(node) else value_of(node)
-    if not all(map(_is_plain, [result, *tensors])) or result.dim() not in (3, 4, 5):
+    if not all(map(_is_plain, [result, *tensors])) or result.dim() not in (2, 3, 4, 5):
         return None
-    if node.target in OPERATORS:
+    if node.target in OPERATORS and result.dim() > 2:
         return _window
-    if node.target is aten.mean.dim:
+    if node.target is aten.mean.dim and result.dim() > 2:
         return _global_average
     return JOINERS.get(node.target) if any(map(is_in_segment, node.all_input_nodes)) else None
 
@@ -84,6 +84,28 @@ def _same_view(node: Node, graph: Graph, name_of: Names) -> Name | None:
         return None
     layouts = ((*each.shape, *each.stride()[:2]) for each in (view, base))
     return name_of(node.args[0]) if statically_known_true(sym_eq(*layouts)) else None
+
+
+def _flatten(node: Node, graph: Graph, name_of: Names) -> Name | None:
+    """Only before a linear layer or dropout. Others might tell that it is no longer a view."""
+    x, y = value_of(node.args[0]), value_of(node)
+    if y.dim() != 2 or not statically_known_true(x.shape[0] == y.shape[0]):
+        return None
+    if any(user.target not in (aten.addmm.default, aten.clone.default) for user in node.users):
+        return None
+    return graph.add("flatten", {"x": name_of(node.args[0])}, start_dim=1, end_dim=-1)
+
+
+def _linear(node: Node, graph: Graph, name_of: Names) -> Name | None:
+    """PyTorch has made it `addmm(bias, x, weight.T)`."""
+    bias, x, transposed = node.args
+    is_swap = transposed.target is aten.permute.default and transposed.args[1] == [1, 0]
+    if node.kwargs or not (is_swap or transposed.target is aten.t.default):
+        return None
+    if not statically_known_true(sym_eq(value_of(bias).shape, value_of(node).shape[1:])):
+        return None
+    inputs = {"x": x, "weight": transposed.args[0], "bias": bias}
+    return graph.add("linear", {role: name_of(each) for role, each in inputs.items()})
 
 
 def _batch_norm(node: Node, graph: Graph, name_of: Names) -> Name:
@@ -144,4 +166,7 @@ JOINERS: dict[Any, Rule] = COMPOSITES | {
     aten.cat.default: _concat,
     aten.clone.default: _alias,
     aten.as_strided.default: _same_view,
+    aten.view.default: _flatten,
+    aten._unsafe_view.default: _flatten,
+    aten.addmm.default: _linear,
 }

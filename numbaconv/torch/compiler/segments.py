@@ -59,6 +59,10 @@ def _result_of(node: Node, inputs: Tensors) -> Any:
         shape, axis = [*inputs[0].shape], node.options["axis"]
         shape[axis] = sum(part.shape[axis] for part in inputs)
         return inputs[0].new_empty(shape)
+    if node.operator == "flatten":
+        return inputs[0].new_empty(inputs[0].shape).flatten(1)
+    if node.operator == "linear":
+        return inputs[0].new_empty((inputs[0].shape[0], inputs[1].shape[0]))
     if "y" in node.inputs:
         return torch.broadcast_tensors(*inputs)[0]
     return inputs[0]
